@@ -1,0 +1,80 @@
+"""Pretrain a model on your own files, on a laptop or a Ray cluster.
+
+Every public name lives here, and is imported when it is first used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from orchestra.config.fields import setting as setting
+    from orchestra.config.schema import Config as Config
+    from orchestra.config.schema import DataSettings as DataSettings
+    from orchestra.contract.batch import Batch as Batch
+    from orchestra.contract.dataset import Dataset as Dataset
+    from orchestra.contract.inputs import InputFile as InputFile
+    from orchestra.contract.inputs import find_files as find_files
+    from orchestra.contract.metrics import Confusion as Confusion
+    from orchestra.contract.metrics import Mean as Mean
+    from orchestra.contract.metrics import MetricState as MetricState
+    from orchestra.contract.source import Rows as Rows
+    from orchestra.contract.source import Skipped as Skipped
+    from orchestra.contract.source import Source as Source
+    from orchestra.contract.source import Totals as Totals
+    from orchestra.contract.splits import held_out as held_out
+    from orchestra.contract.workload import Check as Check
+    from orchestra.contract.workload import Workload as Workload
+    from orchestra.driver.load import load as load
+    from orchestra.driver.prepare import prepare as prepare
+    from orchestra.driver.pretrain import Run as Run
+    from orchestra.driver.pretrain import pretrain as pretrain
+    from orchestra.errors import ConfigError as ConfigError
+    from orchestra.errors import InputError as InputError
+    from orchestra.errors import NodeCheckError as NodeCheckError
+    from orchestra.errors import OrchestraError as OrchestraError
+    from orchestra.errors import StorageError as StorageError
+    from orchestra.errors import TrainingError as TrainingError
+
+_HOMES = {
+    "Batch": "contract.batch",
+    "Check": "contract.workload",
+    "Config": "config.schema",
+    "ConfigError": "errors",
+    "Confusion": "contract.metrics",
+    "DataSettings": "config.schema",
+    "Dataset": "contract.dataset",
+    "InputError": "errors",
+    "InputFile": "contract.inputs",
+    "Mean": "contract.metrics",
+    "MetricState": "contract.metrics",
+    "NodeCheckError": "errors",
+    "OrchestraError": "errors",
+    "Rows": "contract.source",
+    "Run": "driver.pretrain",
+    "Skipped": "contract.source",
+    "Source": "contract.source",
+    "StorageError": "errors",
+    "Totals": "contract.source",
+    "TrainingError": "errors",
+    "Workload": "contract.workload",
+    "find_files": "contract.inputs",
+    "held_out": "contract.splits",
+    "load": "driver.load",
+    "prepare": "driver.prepare",
+    "pretrain": "driver.pretrain",
+    "setting": "config.fields",
+}
+__all__ = list(_HOMES)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'orchestra' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"orchestra.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__():
+        return [*__all__, "__version__"]

@@ -1,0 +1,85 @@
+"""Declaring a setting, with its meaning and the values it accepts."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from orchestra.errors import ConfigError
+
+_RULE = "orchestra"
+
+
+@dataclass(frozen=True)
+class Rule:
+    doc: str = ""
+    choices: Sequence[Any] | None = None
+    minimum: float | None = None
+    maximum: float | None = None
+    above: float | None = None
+    below: float | None = None
+    path: bool = False
+
+    def enforce(self, key: str, value: Any) -> None:
+        if value is None:
+            return
+        if isinstance(value, list | tuple):
+            for item in value:
+                self.enforce(key, item)
+        elif need := self._unmet(value):
+            raise ConfigError(f"{key}={value} is not allowed: it must be {need}.")
+
+    def _unmet(self, value: Any) -> str | None:
+        if self.choices is not None and value not in self.choices:
+            return "one of " + ", ".join(map(str, self.choices))
+        if self.path and (not isinstance(value, str) or not value):
+            return "a path, or a list of paths"
+        if isinstance(value, float) and not math.isfinite(value):
+            return "a finite number"
+        if self.minimum is not None and value < self.minimum:
+            return f"at least {self.minimum}"
+        if self.maximum is not None and value > self.maximum:
+            return f"at most {self.maximum}"
+        if self.above is not None and value <= self.above:
+            return f"above {self.above}"
+        if self.below is not None and value >= self.below:
+            return f"below {self.below}"
+        return None
+
+
+def setting(
+    default: Any,
+    doc: str = "",
+    *,
+    choices: Sequence[Any] | None = None,
+    minimum: float | None = None,
+    maximum: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+    path: bool = False,
+) -> Any:
+    """A dataclass field whose value is checked before anything starts.
+
+    With `path=True` the value is made absolute, since workers run in another directory.
+    """
+    metadata = {_RULE: Rule(doc, choices, minimum, maximum, above, below, path)}
+    if isinstance(default, list | dict):
+        return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def rule_of(field: dataclasses.Field[Any]) -> Rule:
+    rule: Rule = field.metadata.get(_RULE, Rule())
+    return rule
+
+
+def leaves(settings: Any, prefix: str = "") -> Iterator[tuple[str, Rule, Any]]:
+    """The dotted key, rule and value of every setting in a tree of dataclasses."""
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if dataclasses.is_dataclass(value):
+            yield from leaves(value, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, rule_of(field), value

@@ -1,0 +1,61 @@
+"""Which settings make a run the run it is: its default name, and what a resume may change."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from orchestra.config.merge import flat_settings
+from orchestra.config.recipes import PACKAGE
+from orchestra.config.schema import Config
+
+_FREE_GROUPS = ("cluster.", "log.", "eval.", "checkpoint.")
+_FREE_KEYS = {
+    "run.storage",
+    "run.name",
+    "run.time_limit",
+    "train.micro_batch_size",
+    "train.precision",
+    "train.compile",
+    "train.deterministic",
+}
+_LENGTH_KEYS = {"train.steps", "train.epochs"}
+# Ray unpacks each submission's working directory under a new name.
+_JOB_DIRECTORY = re.compile(r"^.*/working_dir_files/[^/]+/")
+
+
+def default_name(recipe: str, config: Config) -> str:
+    shaping = json.dumps(_shaping(flat_settings(config)), sort_keys=True)
+    return f"{recipe}-{hashlib.sha256(shaping.encode()).hexdigest()[:8]}"
+
+
+def forbidden_changes(stored: Mapping[str, Any], config: Config) -> list[str]:
+    """The differences that a resume refuses, a line each. The length is judged apart."""
+    before = _shaping(stored)
+    after = _shaping(json.loads(json.dumps(flat_settings(config))))
+    if after["optim.decay_steps"] is None:
+        del after["optim.decay_steps"]
+    return [
+        f"{key}: {json.dumps(before[key])} -> {json.dumps(value)}"
+        for key, value in after.items()
+        if key in before and key not in _LENGTH_KEYS and before[key] != value
+    ]
+
+
+def _shaping(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _portable(value)
+        for key, value in settings.items()
+        if key not in _FREE_KEYS and not key.startswith(_FREE_GROUPS)
+    }
+
+
+def _portable(value: Any) -> Any:
+    """Drop the part of a path that only says where the checkout lies."""
+    if isinstance(value, list):
+        return [_portable(item) for item in value]
+    if isinstance(value, str):
+        return _JOB_DIRECTORY.sub("", value).removeprefix(f"{PACKAGE.parent}{os.sep}")
+    return value

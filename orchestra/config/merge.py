@@ -1,0 +1,197 @@
+"""From defaults, recipes and overrides to one checked Config, and back to text."""
+
+import dataclasses
+import difflib
+import enum
+import os
+import re
+import types
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from orchestra.config.fields import Rule, leaves, rule_of
+from orchestra.config.recipes import Layer, parse_yaml
+from orchestra.config.schema import CORE_GROUPS, Config
+from orchestra.errors import ConfigError
+
+SAMPLE_PREFIX = "sample:"
+_CLEARS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+Schema = dict[str, tuple[Any, Rule]]
+
+
+def command_line_layer(arguments: Sequence[str]) -> Layer:
+    values = {}
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if not equals or not key:
+            raise ConfigError(
+                f"'{argument}' is not a setting. Write key=value, such as data.path={argument}; "
+                "quote a glob, and write several paths as data.path=[a,b]."
+            )
+        values[key] = value
+    return Layer(values, typed=False)
+
+
+def named_workload(layers: Sequence[Layer]) -> str | None:
+    names = [layer.values["workload"] for layer in layers if layer.values.get("workload")]
+    return str(names[-1]) if names else None
+
+
+def merge(workload: str, own_groups: Mapping[str, type], layers: Sequence[Layer]) -> Config:
+    """Apply the layers over the defaults of the core's groups and the workload's."""
+    groups = {**CORE_GROUPS, **own_groups}
+    schema = {key: leaf for name, kind in groups.items() for key, leaf in describe(name, kind)}
+    try:
+        tree = OmegaConf.create({name: OmegaConf.structured(kind) for name, kind in groups.items()})
+        for layer in layers:
+            _apply(tree, layer, schema)
+        for key, (_, rule) in schema.items():
+            value = OmegaConf.select(tree, key)
+            rule.enforce(key, OmegaConf.to_object(value) if OmegaConf.is_config(value) else value)
+        settings: dict[str, Any] = {name: OmegaConf.to_object(tree[name]) for name in groups}
+    except MissingMandatoryValue as error:
+        raise ConfigError(f"{error.full_key} has no default. Give it a value.") from None
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    config = Config(workload=workload, **settings)
+    for key, rule, value in leaves(config):
+        if rule.path and value is not None:
+            *parents, name = key.split(".")
+            setattr(reduce(getattr, parents, config), name, _absolute(value))
+    return config
+
+
+def describe(prefix: str, kind: type) -> Iterator[tuple[str, tuple[Any, Rule]]]:
+    """The dotted key, type and rule of each setting that a dataclass declares."""
+    hints = typing.get_type_hints(kind)
+    for field in dataclasses.fields(kind):
+        hint = hints[field.name]
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+            yield from describe(f"{prefix}.{field.name}", hint)
+        else:
+            yield f"{prefix}.{field.name}", (hint, rule_of(field))
+
+
+def flat_settings(config: Config) -> dict[str, Any]:
+    """Every setting by its dotted key, as plain JSON values."""
+    return {key: _plain(value) for key, _, value in leaves(config)}
+
+
+def to_yaml(config: Config) -> str:
+    """A recipe that gives this config again."""
+    tree: dict[str, Any] = {}
+    for key, value in flat_settings(config).items():
+        *parents, name = key.split(".")
+        reduce(lambda node, part: node.setdefault(part, {}), parents, tree)[name] = _literal(value)
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes text such as `1e5`, which recipes read as a number."""
+
+
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9.]+([eE][-+]?[0-9]+)?$"), None
+)
+
+
+def _apply(tree: DictConfig, layer: Layer, schema: Schema) -> None:
+    where = f"{layer.origin}: " if layer.origin else ""
+    values = dict(_dotted(layer.values, "", schema))
+    values.pop("workload", None)
+    for key, given in values.items():
+        if key not in schema:
+            raise ConfigError(where + _unknown(key, schema))
+        hint, rule = schema[key]
+        value = _plain(given) if layer.typed else _parse(given, hint, rule)
+        if _bare(hint) is int and isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if typing.get_origin(_bare(hint)) is list and isinstance(value, str) and "${" not in value:
+            value = [value]
+        try:
+            OmegaConf.update(tree, key, value if layer.interpolate else _literal(value), merge=False)
+        except OmegaConfBaseException as error:
+            kind = _KINDS.get(_bare(hint))
+            reason = f"it must be {kind}" if kind else str(error).splitlines()[0]
+            raise ConfigError(f"{where}{key}={given} is not allowed: {reason}.") from None
+        if key in _CLEARS and value is not None:
+            if values.get(_CLEARS[key]) not in (None, "null"):
+                raise ConfigError(f"{where}Set train.steps or train.epochs, not both.")
+            OmegaConf.update(tree, _CLEARS[key], None)
+
+
+def _dotted(values: Mapping[Any, Any], prefix: str, schema: Schema) -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if key not in schema and isinstance(value, Mapping):
+            yield from _dotted(value, f"{key}.", schema)
+        elif value is not None or not any(known.startswith(f"{key}.") for known in schema):
+            yield key, value
+
+
+def _unknown(key: str, schema: Schema) -> str:
+    same_name = [known for known in schema if known.split(".")[-1] == key.split(".")[-1]]
+    near = difflib.get_close_matches(key, same_name or [*schema, "workload"], n=1, cutoff=0)
+    return f"There is no setting '{key}'. The nearest is '{near[0]}'."
+
+
+def _bare(hint: Any) -> Any:
+    """The type without its `| None`."""
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+        kinds = [kind for kind in typing.get_args(hint) if kind is not type(None)]
+        return kinds[0] if len(kinds) == 1 else hint
+    return hint
+
+
+def _parse(text: str, hint: Any, rule: Rule) -> Any:
+    """A command-line value, read as its setting's type requires."""
+    if text == "null":
+        return None
+    if _bare(hint) is str or (rule.path and (not text.startswith("[") or os.path.exists(text))):
+        return text
+    try:
+        value = parse_yaml(text)
+    except yaml.YAMLError:
+        return text
+    if rule.path and isinstance(value, list):
+        return [str(item) for item in value]
+    return text if isinstance(value, str) else value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, enum.Enum):
+        return value.name
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _plain(dataclasses.asdict(value))
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _literal(value: Any) -> Any:
+    """Escape what OmegaConf would take for an interpolation."""
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", value)
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    return [_literal(item) for item in value] if isinstance(value, list) else value
+
+
+def _absolute(path: Any) -> Any:
+    if isinstance(path, list):
+        return [_absolute(item) for item in path]
+    if "://" in path or path.startswith(SAMPLE_PREFIX):
+        return path
+    return os.path.abspath(os.path.expanduser(path))

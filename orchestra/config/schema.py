@@ -1,0 +1,230 @@
+"""Every setting of the core. A workload adds its own under data, model and objective."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestra.config.fields import setting
+from orchestra.errors import ConfigError
+
+AUTO = "auto"
+NO_CLUSTER = "none"
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+@dataclass
+class RunSettings:
+    storage: str | None = setting(
+        None,
+        "A directory that every node sees. Default: `$ORCHESTRA_STORAGE`, else `~/orchestra-runs`.",
+        path=True,
+    )
+    name: str | None = setting(
+        None, "Default: the recipe, and a hash of the settings that shape the result."
+    )
+    seed: int = setting(0, "Seeds the weights, order, masks and dropout.", minimum=0, below=2**63)
+    time_limit: str | None = setting(
+        None,
+        "When to save and stop: seconds, `90m`, `12h`, `2d` or `H:MM:SS`. "
+        "Default: shortly before Slurm's limit, if there is one.",
+    )
+
+    def __post_init__(self) -> None:
+        self.storage = self.storage or os.environ.get("ORCHESTRA_STORAGE") or "~/orchestra-runs"
+        if self.name is not None and (
+            self.name == "blocks" or not re.fullmatch(r"[^./\\\x00-\x1f][^/\\\x00-\x1f]*", self.name)
+        ):
+            raise ConfigError(
+                f"run.name={self.name} cannot name a run's directory. "
+                "Choose a name with no slash and no leading dot, other than 'blocks'."
+            )
+        self.time_limit_s()
+
+    def time_limit_s(self) -> float | None:
+        if self.time_limit is None:
+            return None
+        if match := re.fullmatch(r"(\d+(?:\.\d*)?) ?([smhd]?)", self.time_limit):
+            return float(match[1]) * _SECONDS[match[2] or "s"]
+        if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", self.time_limit):
+            return int(match[1]) * 3600 + int(match[2]) * 60 + int(match[3])
+        raise ConfigError(
+            f"run.time_limit={self.time_limit} is not a duration. "
+            "Write seconds, or a form such as 90m, 12h, 2d or 11:30:00."
+        )
+
+
+@dataclass
+class DataSettings:
+    """The `data.*` keys that every workload has. Subclass it to add more."""
+
+    path: Any = setting(None, "A file, directory or glob, or a list of them.", path=True)
+    length: int | None = setting(None, "Positions in a row: bases, frames or genes.", minimum=1)
+    valid_path: Any = setting(None, "Held-out input, in the same forms as `path`.", path=True)
+    valid_fraction: float = setting(
+        0.05, "The share to hold out when the input names no split; 0 for none.", minimum=0, below=1
+    )
+
+
+@dataclass
+class NoSettings:
+    """Stands in for a group that a workload does not declare."""
+
+
+@dataclass
+class TrainSettings:
+    steps: int | None = setting(1000, "The length of the run. Clears `epochs`.", minimum=1)
+    epochs: float | None = setting(None, "The length of the run. Clears `steps`.", above=0)
+    batch_size: int = setting(32, "Rows per step, over all workers.", minimum=1)
+    micro_batch_size: Any = setting(
+        AUTO, "Rows a worker holds at once. `auto`: its whole share, halved when memory runs out."
+    )
+    precision: str = setting(
+        AUTO,
+        "`auto`: bf16 or else fp16 where every GPU has it, otherwise fp32.",
+        choices=(AUTO, "fp32", "bf16", "fp16"),
+    )
+    compile: Any = setting(AUTO, "Whether to use `torch.compile`. `auto` does not.")
+    deterministic: bool = setting(False, "Use only deterministic GPU kernels, for exact resumes.")
+
+    def __post_init__(self) -> None:
+        if self.steps is None and self.epochs is None:
+            raise ConfigError("The run has no length. Set train.steps or train.epochs.")
+        size = self.micro_batch_size
+        if size != AUTO and (type(size) is not int or size < 1):
+            raise ConfigError(
+                f"train.micro_batch_size={size} is not allowed: it must be auto, or at least 1."
+            )
+        if self.compile != AUTO and not isinstance(self.compile, bool):
+            raise ConfigError(
+                f"train.compile={self.compile} is not allowed: it must be auto, true or false."
+            )
+
+
+@dataclass
+class OptimSettings:
+    name: str = setting("adamw", "The optimiser.", choices=("adamw", "adam", "sgd"))
+    lr: float = setting(1e-3, "The peak learning rate.", above=0)
+    min_lr: float = setting(0.0, "The rate at the end of the decay.", minimum=0)
+    betas: list[float] = setting(
+        [0.9, 0.999], "Adam's two betas. SGD takes the first as momentum.", minimum=0, below=1
+    )
+    eps: float = setting(1e-8, "Adam's epsilon.", above=0)
+    weight_decay: float = setting(0.01, "By default, on matrices only.", minimum=0)
+    clip: float | None = setting(1.0, "The largest gradient norm; null or 0 for any.", minimum=0)
+    warmup: float = setting(
+        0.05, "Warm-up steps, or if below 1, a share of `decay_steps`.", minimum=0
+    )
+    warmup_lr: float = setting(0.0, "The rate from which the warm-up rises.", minimum=0)
+    schedule: str = setting(
+        "cosine",
+        "The rate after the warm-up. `wsd` holds it, then lowers it over the last fifth.",
+        choices=("cosine", "linear", "constant", "wsd"),
+    )
+    decay_steps: int | None = setting(
+        None, "The step at which the decay ends. Default: the run's first length.", minimum=1
+    )
+    skip_spikes: bool = setting(
+        False,
+        "Skip an update whose loss or gradient norm is 6 standard deviations above the last 128.",
+    )
+
+    def __post_init__(self) -> None:
+        if len(self.betas) != 2:
+            raise ConfigError(f"optim.betas={self.betas} must be two numbers, such as [0.9,0.95].")
+
+
+@dataclass
+class EvalSettings:
+    every: int | None = setting(
+        1000, "Steps between evaluations. There is always one at the end.", minimum=0
+    )
+    max_rows: int | None = setting(None, "Evaluate this many rows, evenly spread.", minimum=1)
+
+
+@dataclass
+class CheckpointSettings:
+    every: int | None = setting(None, "Steps between checkpoints.", minimum=0)
+    every_s: float | None = setting(
+        None,
+        "Seconds between checkpoints. With neither set: as often as costs under 1% of the run, "
+        "between 30 seconds and ten minutes apart.",
+        minimum=0,
+    )
+    keep: int = setting(3, "How many to keep. The best is kept as well.", minimum=1)
+
+
+@dataclass
+class ClusterSettings:
+    address: str | None = setting(
+        None,
+        "Default: the job's cluster or `RAY_ADDRESS`, else a private local one (`local`). "
+        "`none`: this process, with no Ray.",
+    )
+    workers: int | None = setting(
+        None, "Default: one per GPU, else a fit to the CPUs.", minimum=1
+    )
+    min_workers: int | None = setting(
+        None, "The fewest to go on with. Default: `workers` if that is set, else 1.", minimum=1
+    )
+    device: str = setting(AUTO, "`auto`: GPUs if there are any.", choices=(AUTO, "cpu", "cuda"))
+    max_restarts: int = setting(5, "Restarts in a row without progress.", minimum=0)
+    stall_timeout_s: float = setting(
+        300.0, "Seconds without progress after which a rank counts as stuck.", above=0
+    )
+    wait_s: float = setting(600.0, "Seconds to wait for nodes.", minimum=0)
+    scratch_dir: str | None = setting(
+        None, "Each node's place for spills. Default: its temporary directory.", path=True
+    )
+
+    def __post_init__(self) -> None:
+        if self.workers and self.min_workers and self.min_workers > self.workers:
+            raise ConfigError(
+                f"cluster.min_workers={self.min_workers} exceeds cluster.workers={self.workers}. "
+                "Lower the first or raise the second."
+            )
+
+    @property
+    def fewest_workers(self) -> int:
+        return self.min_workers or self.workers or 1
+
+
+@dataclass
+class LogSettings:
+    every: int = setting(10, "Steps between records in `metrics.jsonl`.", minimum=1)
+
+
+@dataclass
+class Config:
+    """A run's settings. `data`, `model` and `objective` are the workload's own dataclasses."""
+
+    workload: str = setting("", "A built-in name, or `package.module:Class`.")
+    run: RunSettings = field(default_factory=RunSettings)
+    data: Any = field(default_factory=DataSettings)
+    model: Any = field(default_factory=NoSettings)
+    objective: Any = field(default_factory=NoSettings)
+    train: TrainSettings = field(default_factory=TrainSettings)
+    optim: OptimSettings = field(default_factory=OptimSettings)
+    eval: EvalSettings = field(default_factory=EvalSettings)
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
+    log: LogSettings = field(default_factory=LogSettings)
+
+    def __post_init__(self) -> None:
+        if self.cluster.fewest_workers > self.train.batch_size:
+            raise ConfigError(
+                f"{self.cluster.fewest_workers} workers cannot share a batch of "
+                f"{self.train.batch_size} rows: each needs at least one. "
+                "Lower cluster.workers or raise train.batch_size."
+            )
+
+
+CORE_GROUPS: dict[str, type] = {
+    "run": RunSettings,
+    "train": TrainSettings,
+    "optim": OptimSettings,
+    "eval": EvalSettings,
+    "checkpoint": CheckpointSettings,
+    "cluster": ClusterSettings,
+    "log": LogSettings,
+}

@@ -1,0 +1,1 @@
+"""What a user writes against. Importing it does not import torch."""

@@ -1,0 +1,95 @@
+"""A workload: the data, the model, and what a step computes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from orchestra.config.schema import Config, DataSettings, NoSettings
+
+if TYPE_CHECKING:
+    import torch
+
+    from orchestra.contract.batch import Batch
+    from orchestra.contract.dataset import Dataset
+    from orchestra.contract.metrics import MetricState
+
+
+@dataclass(frozen=True)
+class Check:
+    """A test that each device must pass before it is used."""
+
+    name: str
+    run: Callable[[torch.device], str | None]
+    """Called in a child process on the node. Raise to fail; return a detail to show, or None."""
+    remedy: str = ""
+    required: bool = True
+    """If false, a failure is only a warning."""
+
+
+class Workload(ABC):
+    """Write `source`, `model` and `step`; the rest is optional. It is pickled to each worker."""
+
+    data_settings: ClassVar[type] = DataSettings
+    """A dataclass of the `data.*` keys. Those of `DataSettings` are always there."""
+    model_settings: ClassVar[type] = NoSettings
+    objective_settings: ClassVar[type] = NoSettings
+    packages: ClassVar[Sequence[str]] = ()
+    """Modules that every node must be able to import, at the same version."""
+
+    config: Config
+    """The run's settings. Set before any method is called."""
+    dataset: Dataset
+    """The prepared data's description. Set before `model` is called."""
+
+    @abstractmethod
+    def source(self) -> Any:
+        """A `Source`. Called on the driver, once the cluster is up and checked."""
+
+    @abstractmethod
+    def model(self, dataset: Dataset) -> torch.nn.Module:
+        """A new model on the CPU. It must not need the input files."""
+
+    @abstractmethod
+    def step(self, model: Any, batch: Batch) -> Mapping[str, MetricState]:
+        """A `Mean` under "loss", and any other metric states; for training and evaluation."""
+
+    def check_input(self) -> None:  # noqa: B027
+        """Raise `InputError` for what a glance shows, before Ray starts. Read no whole file."""
+
+    def operators(self) -> Sequence[str]:
+        """Which of "fft", "conv", "gru", "lstm", "attention" and "scan" to try on each device."""
+        return ()
+
+    def checks(self) -> Sequence[Check]:
+        """Further tests for each device."""
+        return ()
+
+    def baseline(self, batch: Batch) -> Mapping[str, MetricState]:
+        """The loss of trivial predictors on a held-out batch, by name.
+
+        The batch repeats the `uniform` draws that `step` made, so the targets can be the same.
+        """
+        return {}
+
+    def parameter_groups(self, model: Any) -> list[dict[str, Any]]:
+        """Groups as `torch.optim` takes them; each may set its own `lr` or `weight_decay`."""
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        return [
+            {"params": [parameter for parameter in trained if parameter.ndim >= 2]},
+            {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
+        ]
+
+    def optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer | None:
+        """Your own optimiser over `groups`, or None for the one that `optim.*` describes."""
+        return None
+
+    def schedule(self, step: int) -> float | None:
+        """Your own multiplier of each group's rate at `step` (from 1), or None for `optim.*`'s."""
+        return None
+
+    def after_evaluation(self, step: int, metrics: Mapping[str, Any]) -> bool | None:
+        """Called on the driver with each evaluation's record. Return True to end the run."""
+        return None

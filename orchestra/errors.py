@@ -1,0 +1,44 @@
+"""Errors that a user can act on. Each holds one message: what, where, and the remedy."""
+
+
+class OrchestraError(Exception):
+    """The base of every error that Orchestra raises on purpose."""
+
+    exit_status = 1
+
+
+class ConfigError(OrchestraError):
+    """A setting, recipe or workload definition is wrong."""
+
+    exit_status = 2
+
+
+class InputError(OrchestraError):
+    """An input file is missing or cannot be used."""
+
+    exit_status = 2
+
+
+class NodeCheckError(OrchestraError):
+    """Too few nodes passed their checks."""
+
+    exit_status = 3
+
+
+class StorageError(OrchestraError):
+    """Storage refused a read or a write, or holds something damaged."""
+
+
+class DamagedBlockError(StorageError):
+    """A block does not match its checksum."""
+
+    def __init__(self, message: str, block: str) -> None:
+        super().__init__(message, block)
+        self.block = block
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class TrainingError(OrchestraError):
+    """Training met a fault that a restart does not cure."""

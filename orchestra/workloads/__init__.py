@@ -1,0 +1,1 @@
+"""Built-in workloads, a package each. They use only what `orchestra` exports."""
