@@ -1,0 +1,7 @@
+"""DNA language models on FASTA files: HyenaDNA and Caduceus."""
+
+from orchestra.workloads.genome.settings import GenomeData, GenomeModel, GenomeObjective
+from orchestra.workloads.genome.source import GenomeSource
+from orchestra.workloads.genome.workload import Genome
+
+__all__ = ["Genome", "GenomeData", "GenomeModel", "GenomeObjective", "GenomeSource"]

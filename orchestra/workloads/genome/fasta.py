@@ -1,0 +1,194 @@
+"""The streaming pass over a FASTA file: it checks every letter, and builds the index.
+
+pyfaidx's own indexer refuses or misreads files that people have, and trusts a stale `.fai`.
+"""
+
+import codecs
+import re
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import xxhash
+
+from orchestra import InputError, InputFile
+from orchestra.workloads.genome import text
+from orchestra.workloads.genome.tokens import LETTERS
+
+CONTIG = np.dtype([(name, "i8") for name in ("length", "offset", "width", "stride", "digest")])
+"""The columns of a `.fai` (`width` bases in `stride` bytes a line), and a hash of the letters."""
+
+_KEEP_LETTERS = bytes(byte if byte in LETTERS else 0 for byte in range(256))
+_HEADER = re.compile(rb">[ \t]*(\S*)[^\r\n]*")
+_LINE_END = re.compile(rb"[\r\n]+")
+_COMMENT = re.compile(rb"(?<![^\r\n ]);[^\r\n]*")
+_OTHER_FORMATS = {
+    rb"@(HD|SQ)\t|BAM\x01|CRAM": "alignments, not FASTA. Give the reference genome instead",
+    rb"@": "FASTQ reads, not FASTA. Give an assembly, or convert them with `seqtk seq -a`",
+    rb"LOCUS |ID   ": "GenBank or EMBL records, not FASTA. Download the FASTA form",
+    rb"##fileformat=VCF": "variants (VCF), not FASTA. Give the reference genome instead",
+    rb"##gff": "annotations (GFF), not FASTA. Give the genome's sequence instead",
+    rb"version https://git-lfs": "a Git LFS pointer, not FASTA. Fetch it with `git lfs pull`",
+}
+
+
+@dataclass(frozen=True)
+class Index:
+    """Some or all of a file's contigs."""
+
+    file: InputFile
+    names: list[str]
+    contigs: np.ndarray
+    in_place: bool
+    """Whether offsets are into the file itself; if not, into its letters laid end to end."""
+    bases: int
+    """In the whole file."""
+
+
+def scan(file: InputFile, write: Callable[[bytes], object] | None = None) -> Index:
+    """Read the whole file. `write` is given its letters, with nothing between them."""
+    names: list[str] = []
+    table = array("q")
+    # pyfaidx goes by the name, and browsers unpack files without renaming them.
+    in_place = write is None and text.is_verbatim(file)
+    in_place &= not file.local().lower().endswith((".gz", ".bgz", ".bz2", ".zip"))
+    contig = _Contig()
+    for name, offset, lines, letters in _sequence(file, text.blocks(file)):
+        if name is not None:
+            if names:
+                table.extend(contig.entry())
+            names.append(name or f"unnamed{len(names) + 1}")
+            contig = _Contig()
+        in_place = in_place and contig.follows_layout(offset, lines, len(letters))
+        contig.length += len(letters)
+        contig.digest.update(letters)
+        if write:
+            write(letters)
+    table.extend(contig.entry())
+    contigs = np.frombuffer(table, CONTIG)
+    lengths = contigs["length"]
+    if not lengths.any():
+        problem = "has names but no sequence" if names else "is empty"
+        raise InputError(f"{file} {problem}. Give a FASTA file of DNA or RNA.")
+    if not in_place:
+        contigs["offset"] = lengths.cumsum() - lengths
+        contigs["width"] = contigs["stride"] = lengths
+    return Index(file, names, contigs, in_place, int(lengths.sum()))
+
+
+def glance(file: InputFile) -> None:
+    """Refuse what the start of the file shows to be wrong."""
+    if not file.size:
+        scan(file)
+    with closing(text.blocks(file)) as blocks:
+        for _ in islice(_sequence(file, islice(blocks, 1)), 100):
+            pass
+
+
+class _Contig:
+    """A contig that is being read. Its first line sets the layout that the rest must follow."""
+
+    def __init__(self) -> None:
+        self.length = self.offset = self.width = self.stride = 0
+        self.digest = xxhash.xxh3_64()
+
+    def entry(self) -> tuple[int, ...]:
+        width, stride = self.width or self.length, self.stride or self.length
+        return self.length, self.offset, width, stride, self.digest.intdigest() >> 1
+
+    def follows_layout(self, offset: int, lines: bytes, count: int) -> bool:
+        """Whether the next `count` letters lie where an index would look for them."""
+        if b" " in lines or b"\t" in lines:
+            return False
+        if not count:
+            return True
+        core = lines.strip()
+        offset += lines.find(core[:1])
+        if not self.length:
+            self.offset = offset
+        position = offset - self.offset
+        if not self.width:
+            if position > self.length:
+                self.width, self.stride = self.length, position
+            elif len(core) > count and (end := _LINE_END.search(core)):
+                self.width, self.stride = position + end.start(), position + end.end()
+            else:
+                return True
+        gap = self.stride - self.width
+        if gap > 2 or position != self.length + self.length // self.width * gap:
+            return False
+        ends = b""
+        for column in range(self.width, self.stride):
+            ends += core[(column - position) % self.stride :: self.stride]
+        return len(ends) == len(core) - count and not ends.strip()
+
+
+def _sequence(
+    file: InputFile, blocks: Iterable[bytes]
+) -> Iterator[tuple[str | None, int, bytes, bytes]]:
+    """Runs of sequence: the contig's name if it starts here, an offset, the lines, the letters."""
+    offset = 0
+    started = False
+    for block in map(_blank_out_asides, blocks):
+        name = None
+        start = 0
+        while True:
+            mark = block.find(b">", start)
+            lines = block[start : len(block) if mark < 0 else mark]
+            if started:
+                letters = lines.translate(_KEEP_LETTERS, b" \t\r\n")
+                if 0 in letters:
+                    raise _not_nucleotides(file, offset + start, lines)
+                yield name, offset + start, lines, letters
+            elif lines.strip():
+                raise _not_fasta(file, offset + start, lines)
+            if mark < 0 or not (header := _HEADER.match(block, mark)):
+                break
+            name, start, started = text.decode(header[1]), header.end(), True
+            if start == len(block) and start - mark > text.CHUNK:
+                raise InputError(
+                    f"{file}, line {text.line_at(file, offset + mark)}: the '>' line is longer "
+                    f"than {text.CHUNK:,} bytes. Start the sequence on a line of its own."
+                )
+        offset += len(block)
+
+
+def _blank_out_asides(block: bytes) -> bytes:
+    """Comments and byte-order marks become spaces, so that offsets stay true."""
+    if b"\xef" in block:
+        block = block.replace(codecs.BOM_UTF8, b"   ")
+    if b";" in block:
+        block = _COMMENT.sub(lambda comment: b" " * len(comment[0]), block)
+    return block
+
+
+def _not_fasta(file: InputFile, offset: int, lines: bytes) -> InputError:
+    content = lines.lstrip()
+    for pattern, kind in _OTHER_FORMATS.items():
+        if re.match(pattern, content):
+            return InputError(f"{file} holds {kind}.")
+    if content[257:262] == b"ustar":
+        return InputError(f"{file} is a tar archive. Unpack it, and give the directory.")
+    line = text.line_at(file, offset + len(lines) - len(content))
+    return InputError(
+        f"{file} is not FASTA: line {line} begins {text.decode(content[:30].splitlines()[0])!r}. "
+        "A FASTA file begins with a line such as '>chr1'; add one, or remove what is above it."
+    )
+
+
+def _not_nucleotides(file: InputFile, offset: int, lines: bytes) -> InputError:
+    at = len(lines) - len(lines.lstrip(bytes(LETTERS) + b" \t\r\n"))
+    character = text.decode(lines[at : at + 4])[0]
+    place = f"{file}, line {text.line_at(file, offset + at)}"
+    nearby = lines[max(0, at - 500) : at + 500].upper()
+    amino_acids = sum(map(nearby.count, b"EFILPQ"))
+    if amino_acids > max(1, len(nearby) // 10) and character.isalpha():
+        return InputError(
+            f"{place}: this is protein, not DNA or RNA. Give the nucleotide FASTA (often .fna)."
+        )
+    return InputError(
+        f"{place}: {character!r} is not a base or an IUPAC code. Remove it, or replace it with N."
+    )

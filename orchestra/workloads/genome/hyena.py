@@ -1,0 +1,149 @@
+"""HyenaDNA (Nguyen et al., 2023). Tensors are named as under the release's `hyena.backbone.`."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from orchestra import InputError
+from orchestra.workloads.genome.layers import CausalConv, Embeddings, run_layer
+from orchestra.workloads.genome.settings import GenomeModel
+
+
+class HyenaDNA(nn.Module):
+    """Tokens (batch, length) to the logits of each next token (batch, length, 16)."""
+
+    def __init__(self, settings: GenomeModel, max_length: int) -> None:
+        super().__init__()
+        self.max_length = max_length
+        self.recompute = settings.activation_checkpointing
+        self.embeddings = Embeddings(settings.width, settings.dropout)
+        self.layers = nn.ModuleList(_Layer(settings, max_length) for _ in range(settings.layers))
+        self.ln_f = nn.LayerNorm(settings.width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.embeddings.logits(self.hidden_states(tokens))
+
+    def hidden_states(self, tokens: Tensor) -> Tensor:
+        """The final norm's output, (batch, length, width)."""
+        if tokens.shape[1] > self.max_length:
+            raise InputError(
+                f"This HyenaDNA takes at most {self.max_length:,} bases (model.max_length), "
+                f"but was given {tokens.shape[1]:,}. Use shorter rows."
+            )
+        residual = self.embeddings(tokens)
+        for layer in self.layers:
+            residual = run_layer(layer, self.recompute, residual)
+        hidden: Tensor = self.ln_f(residual)
+        return hidden
+
+    def undecayed(self) -> list[str]:
+        """The parameters that the published recipe exempts from weight decay."""
+        return [name for name, _ in self.named_parameters() if ".implicit_filter." in name]
+
+
+class _Layer(nn.Module):
+    def __init__(self, settings: GenomeModel, max_length: int) -> None:
+        super().__init__()
+        width = settings.width
+        self.norm1 = nn.LayerNorm(width)
+        self.mixer = _Mixer(settings, max_length)
+        self.norm2 = nn.LayerNorm(width)
+        self.mlp = nn.Sequential()
+        self.mlp.add_module("fc1", _linear(width, 4 * width))
+        self.mlp.add_module("gelu", nn.GELU(approximate="tanh"))
+        self.mlp.add_module("fc2", _linear(4 * width, width, residuals=2 * settings.layers))
+
+    def forward(self, residual: Tensor) -> Tensor:
+        residual = residual + self.mixer(self.norm1(residual))
+        return torch.add(residual, self.mlp(self.norm2(residual)))
+
+
+class _Mixer(nn.Module):
+    def __init__(self, settings: GenomeModel, max_length: int) -> None:
+        super().__init__()
+        width = settings.width
+        self.in_proj = _linear(width, 3 * width)
+        self.short_filter = CausalConv(3 * width, 3)
+        self.filter_fn = _LongFilter(settings, max_length)
+        self.out_proj = _linear(width, width, residuals=2 * settings.layers)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        outer_gate, inner_gate, value = self.short_filter(self.in_proj(hidden)).chunk(3, dim=-1)
+        filtered = self.filter_fn(inner_gate * value)
+        mixed: Tensor = self.out_proj(outer_gate * filtered.to(outer_gate.dtype))
+        return mixed
+
+
+class _LongFilter(nn.Module):
+    """A causal convolution as long as the row, whose taps a small network makes from positions."""
+
+    def __init__(self, settings: GenomeModel, max_length: int) -> None:
+        super().__init__()
+        width, inner = settings.width, settings.filter_width
+        self.shift = settings.filter_shift
+        self.bias = nn.Parameter(torch.randn(width))
+        self.implicit_filter = nn.ModuleDict(
+            {
+                "0": _linear(5, inner),
+                "1": _Sine(inner),
+                "2": _linear(inner, inner),
+                "4": _linear(inner, inner),
+                "6": _linear(inner, width, bias=False),
+            }
+        )
+        time = torch.linspace(0, 1, max_length)[None, :, None]
+        turn = 2 * math.pi * torch.arange(max_length)[None, :, None] / max_length
+        angles = turn * torch.tensor([1e-4, 1.0])
+        rates = torch.linspace(math.log(0.01) / 1.5, math.log(0.01) / 0.3, width)
+        self.pos_emb = _frozen(z=torch.cat([time, angles.cos(), -angles.sin()], dim=-1), t=time)
+        self.modulation = _frozen(deltas=rates[None, None])
+
+    def forward(self, signal: Tensor) -> Tensor:
+        length = signal.shape[1]
+        size = _fft_size(2 * length)
+        # Half precision would give neighbouring positions of a long row the same tap.
+        with torch.autocast(signal.device.type, enabled=False):
+            spectrum = torch.fft.rfft(signal.mT.float(), size)
+            taps = torch.fft.rfft(self._taps(length).mT.float(), size) + self.bias[:, None]
+            filtered: Tensor = torch.fft.irfft(spectrum * taps, size)
+        return filtered[..., :length].mT
+
+    def _taps(self, length: int) -> Tensor:
+        network = self.implicit_filter
+        hidden = self.pos_emb.get_parameter("z")[:, :length]
+        for name in "024":
+            hidden = network["1"](network[name](hidden))
+        time = self.pos_emb.get_parameter("t")[:, :length]
+        decay = torch.exp(-time * self.modulation.get_parameter("deltas").abs())
+        return torch.mul(network["6"](hidden), decay + self.shift)
+
+
+class _Sine(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.freq = nn.Parameter(torch.full((1, width), 10.0))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return torch.sin(self.freq * hidden)
+
+
+def _frozen(**tables: Tensor) -> nn.Module:
+    """Tables that are saved with the weights but, unlike buffers, not sent at every step."""
+    module = nn.Module()
+    for name, table in tables.items():
+        module.register_parameter(name, nn.Parameter(table, requires_grad=False))
+    return module
+
+
+def _linear(inputs: int, outputs: int, *, residuals: int = 1, bias: bool = True) -> nn.Linear:
+    linear = nn.Linear(inputs, outputs, bias=bias)
+    nn.init.normal_(linear.weight, std=0.02 / math.sqrt(residuals))
+    if bias:
+        nn.init.zeros_(linear.bias)
+    return linear
+
+
+def _fft_size(least: int) -> int:
+    """A size with small factors: twice 1,023 has the factor 31, which is slow."""
+    return min(odd << ((least - 1) // odd).bit_length() for odd in (1, 3, 5))

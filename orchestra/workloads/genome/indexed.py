@@ -1,0 +1,82 @@
+"""Indexed reads with pyfaidx, from the file itself or from a plain copy of its letters."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+from pyfaidx import Faidx, IndexRecord
+
+from orchestra import InputError, InputFile, Source
+from orchestra.workloads.genome import text
+from orchestra.workloads.genome.fasta import Index, scan
+
+# A small file is unpacked again by the task that reads it, so that a corpus of many small genomes
+# never needs scratch space for all of them.
+SPILL_BASES = 1 << 25
+
+
+def index_file(source: Source, file: InputFile) -> Index:
+    if text.is_verbatim(file) or file.size < SPILL_BASES // 4:
+        return scan(file)
+    # It will need a spill in any case, and one pass can make both.
+    spill = _spill(source, file)
+    names, contigs = json.loads((spill / "names").read_text()), np.load(spill / "contigs.npy")
+    return Index(file, names, contigs, False, int(contigs["length"].sum()))
+
+
+@contextmanager
+def open_contigs(source: Source, index: Index) -> Iterator[Callable[[int, int, int], str]]:
+    """A reader of (contig number, start, end), on a handle that nobody else has."""
+    with ExitStack() as stack:
+        if index.in_place:
+            path = index.file.local()
+        elif index.bases >= SPILL_BASES:
+            path = str(_spill(source, index.file) / "letters")
+        else:
+            copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="orchestra-"))
+            scan(index.file, copy.write)
+            copy.flush()
+            path = copy.name
+        handle = stack.enter_context(_Handle(path, index))
+
+        def read(contig: int, start: int, end: int) -> str:
+            try:
+                letters: str = handle.from_file(contig, start + 1, end)
+            except UnicodeDecodeError:
+                raise changed(index.file) from None
+            if len(letters) != end - start:
+                raise changed(index.file)
+            return letters
+
+        yield read
+
+
+def changed(file: InputFile) -> InputError:
+    return InputError(f"{file} changed while it was being read. Run again once it is complete.")
+
+
+class _Handle(Faidx):  # type: ignore[misc]
+    """pyfaidx with our index, so that no `.fai` is read or written."""
+
+    def __init__(self, path: str, index: Index) -> None:
+        self._contigs = index.contigs
+        super().__init__(path, indexname="", build_index=False)
+
+    def read_fai(self) -> None:
+        for number, (length, offset, width, stride, _) in enumerate(self._contigs.tolist()):
+            end = offset + length + (length - 1) // max(width, 1) * (stride - width)
+            self.index[number] = IndexRecord(length, offset, width, stride, end, None)
+
+
+def _spill(source: Source, file: InputFile) -> Path:
+    def write(directory: Path) -> None:
+        with (directory / "letters").open("wb") as letters:
+            index = scan(file, letters.write)
+        (directory / "names").write_text(json.dumps(index.names))
+        np.save(directory / "contigs.npy", index.contigs)
+
+    return source.workspace.spill(f"{file} ({os.stat(file.local()).st_mtime_ns})", write)

@@ -1,0 +1,128 @@
+"""Dealing spans into pieces, and turning a piece into rows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from orchestra import Rows, Skipped, Source, Totals
+from orchestra.workloads.genome import markov
+from orchestra.workloads.genome.fasta import Index
+from orchestra.workloads.genome.indexed import changed, open_contigs
+from orchestra.workloads.genome.settings import GenomeData
+from orchestra.workloads.genome.splits import Account
+from orchestra.workloads.genome.tokens import LETTERS, PAD, A
+
+PIECE_BASES = 1 << 25
+PIECE_ROWS = 1 << 17
+READ_BASES = 1 << 20
+
+_TO_TOKENS = bytes(LETTERS.get(byte, 0) if byte else PAD for byte in range(256))
+
+
+@dataclass(frozen=True)
+class Piece:
+    parts: list[tuple[Index, np.ndarray]]
+    """Some contigs of a file, and the spans to read from them."""
+    sample_every: int
+    """The Markov chains count one row in this many."""
+    account: Account
+    """The first piece carries it for all."""
+
+
+def row_counts(spans: np.ndarray, length: int) -> np.ndarray:
+    counts: np.ndarray = -((spans["start"] - spans["end"]) // length)
+    return counts
+
+
+def make_pieces(
+    indexes: Sequence[Index], spans: np.ndarray, account: Account, length: int
+) -> list[Piece]:
+    firsts = np.cumsum([0, *(len(index.names) for index in indexes)])
+    trained = int(row_counts(spans[~spans["valid"]], length).sum()) * length
+    sample_every = max(1, trained // markov.SAMPLE_BASES)
+    pieces: list[Piece] = []
+    for group in _deal(spans, length, min(PIECE_ROWS, PIECE_BASES // length)):
+        files = np.searchsorted(firsts, group["contig"], side="right") - 1
+        numbers, cuts = np.unique(files, return_index=True)
+        parts = []
+        for file, own in zip(numbers, np.split(group, cuts[1:]), strict=True):
+            index = indexes[file]
+            used, own["contig"] = np.unique(own["contig"] - firsts[file], return_inverse=True)
+            names = [index.names[number] for number in used.tolist()]
+            parts.append((replace(index, names=names, contigs=index.contigs[used]), own))
+        pieces.append(Piece(parts, sample_every, Account() if pieces else account))
+    return pieces
+
+
+def read_piece(
+    source: Source, piece: Piece, settings: GenomeData
+) -> Iterator[Rows | Skipped | Totals]:
+    yield from piece.account.skipped
+    counts = markov.no_counts()
+    bases = seen = 0
+    for index, spans in piece.parts:
+        with open_contigs(source, index) as read:
+            for group in _deal(spans, settings.length, READ_BASES // settings.length):
+                rows, dropped = _read_rows(read, index, group, settings)
+                if dropped:
+                    yield Skipped("bases in rows that are mostly N", dropped)
+                if len(rows.split):
+                    yield rows
+                bases += int((rows.origin["end"] - rows.origin["start"]).sum())
+                trained = np.flatnonzero(~rows.split)
+                sample = trained[-seen % piece.sample_every :: piece.sample_every]
+                seen += len(trained)
+                if len(sample):
+                    counts += markov.count(rows.columns["tokens"][sample])
+    yield Totals({**piece.account.totals, "bases_kept": bases, "markov_counts": counts})
+
+
+def _deal(spans: np.ndarray, length: int, rows: int) -> Iterator[np.ndarray]:
+    """Groups of spans that give `rows` rows each. A span is cut only between two rows."""
+    counts = row_counts(spans, length)
+    ends = counts.cumsum()
+    rows = max(1, rows)
+    for first in range(0, int(ends[-1]), rows):
+        stop = min(first + rows, ends[-1])
+        low, high = np.searchsorted(ends, [first, stop - 1], side="right")
+        group = spans[low : high + 1].copy()
+        if stop < ends[high]:
+            group["end"][-1] = group["start"][-1] + (stop - ends[high] + counts[high]) * length
+        group["start"][0] += (first - ends[low] + counts[low]) * length
+        yield group
+
+
+def _read_rows(
+    read: Callable[[int, int, int], str], index: Index, spans: np.ndarray, settings: GenomeData
+) -> tuple[Rows, int]:
+    """The spans' rows, and the number of bases in those that were dropped."""
+    length = settings.length
+    counts = row_counts(spans, length)
+    letters = "".join(
+        read(contig, start, end).ljust(count * length, "\0")
+        for (contig, start, end, _), count in zip(spans.tolist(), counts.tolist(), strict=True)
+    ).encode("ascii", errors="replace")
+    encoded = letters.translate(_TO_TOKENS)
+    if 0 in encoded:
+        raise changed(index.file)
+    tokens = np.frombuffer(encoded, np.uint8).reshape(-1, length)
+    lower = np.frombuffer(letters, np.uint8).reshape(-1, length) >= ord("a")
+    soft_mask = np.packbits(lower, axis=1, bitorder="little")
+
+    rows = np.repeat(spans, counts)
+    rows["start"] += (np.arange(len(rows)) - np.repeat(counts.cumsum() - counts, counts)) * length
+    rows["end"] = np.minimum(rows["end"], rows["start"] + length)
+    sizes = rows["end"] - rows["start"]
+    known = np.bitwise_count(np.packbits(tokens - np.uint8(A) < 4, axis=1)).sum(1, dtype=np.int64)
+    keep = sizes - known <= settings.max_n_fraction * sizes
+    if not keep.all():
+        rows, tokens, soft_mask = rows[keep], tokens[keep], soft_mask[keep]
+    origin = {
+        "file": index.file.name,
+        "contig": [index.names[number] for number in rows["contig"].tolist()],
+        "start": rows["start"].copy(),
+        "end": rows["end"].copy(),
+    }
+    columns = {"tokens": tokens, "soft_mask": soft_mask}
+    return Rows(columns, rows["valid"].copy(), origin), int(sizes[~keep].sum())

@@ -1,0 +1,86 @@
+"""The genome workload's `data.*`, `model.*` and `objective.*` keys."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from orchestra import ConfigError, DataSettings, setting
+
+
+@dataclass
+class GenomeData(DataSettings):
+    length: int = setting(1024, "Bases in a row.", minimum=2, maximum=1 << 26)
+    split_by: str = setting(
+        "stretch",
+        "What `valid_fraction` holds out: long stretches, whole contigs or whole files.",
+        choices=("stretch", "contig", "file"),
+    )
+    valid_contigs: Any = setting([], "Contigs to hold out, instead of a fraction.")
+    test_contigs: Any = setting([], "Contigs to leave out of both splits.")
+    intervals: str | None = setting(
+        None, "A BED file of the regions to use. A fourth column names their split.", path=True
+    )
+    valid_labels: Any = setting(
+        ["valid", "validation", "val"], "The labels in that column that are held out."
+    )
+    test_labels: Any = setting(["test"], "The labels in that column that enter neither split.")
+    max_n_fraction: float = setting(
+        0.5, "Drop a row if more than this share of it is not A, C, G or T.", minimum=0, maximum=1
+    )
+
+    def __post_init__(self) -> None:
+        for kind in ("contigs", "labels"):
+            for key in (f"valid_{kind}", f"test_{kind}"):
+                setattr(self, key, _names(key, getattr(self, key)))
+            if both := set(getattr(self, f"valid_{kind}")) & set(getattr(self, f"test_{kind}")):
+                raise ConfigError(
+                    f"'{min(both)}' is in both data.valid_{kind} and data.test_{kind}. "
+                    "Remove it from one."
+                )
+
+
+@dataclass
+class GenomeModel:
+    architecture: str = setting(
+        "hyenadna",
+        "HyenaDNA predicts the next base; Caduceus predicts masked ones.",
+        choices=("hyenadna", "caduceus-ps", "caduceus-ph"),
+    )
+    width: int = setting(128, "Channels at each position.", minimum=1)
+    layers: int = setting(2, "The number of layers.", minimum=1)
+    dropout: float = setting(0.0, "Dropout on the embeddings.", minimum=0, below=1)
+    activation_checkpointing: bool = setting(
+        False, "Recompute each layer in the backward pass, to fit long rows."
+    )
+    filter_width: int = setting(64, "HyenaDNA: the width of the filters' network.", minimum=1)
+    filter_shift: float = setting(
+        0.05, "HyenaDNA: added to the filters' decay. The Hugging Face code fixes it at 0.05."
+    )
+    max_length: int | None = setting(
+        None, "HyenaDNA: the longest input it can ever take. Default: `data.length` + 2.", minimum=2
+    )
+    state_size: int = setting(16, "Caduceus: the scan's states for each channel.", minimum=1)
+    fused_add_norm: bool = setting(
+        True, "Caduceus-PS: exchange the strands at each layer, as the released models do."
+    )
+
+
+@dataclass
+class GenomeObjective:
+    mask_fraction: float = setting(
+        0.15, "Caduceus: the share of bases that are targets.", above=0, maximum=1
+    )
+    repeat_weight: float = setting(1.0, "The loss's weight on lower-case bases.", minimum=0)
+    reverse_complement: bool = setting(False, "Train on the other strand of half the rows.")
+
+
+def _names(key: str, value: Any) -> list[str]:
+    """A list of names from a list, one name, or names with commas between them."""
+    if isinstance(value, str):
+        value = value.split(",")
+    items = [] if value is None else value if isinstance(value, list | tuple) else [value]
+    if not all(type(item) in (str, int) for item in items):
+        raise ConfigError(
+            f"data.{key}={value} is not a list of names. "
+            "Write it as [chr8,chr9], with quotes around a name such as '1.1'."
+        )
+    return [name for item in items if (name := str(item).strip())]

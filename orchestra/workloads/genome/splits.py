@@ -1,0 +1,234 @@
+"""Deciding which stretches of each contig are trained on, held out or left out.
+
+All contigs of all files are laid end to end on one axis, so that a set of stretches is one array
+of (start, end) pairs, however many contigs there are.
+"""
+
+import bisect
+import difflib
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from orchestra import InputError, InputFile, Skipped, held_out
+from orchestra.workloads.genome.bed import Interval, read_intervals
+from orchestra.workloads.genome.fasta import Index
+from orchestra.workloads.genome.settings import GenomeData
+
+SPAN = np.dtype([("contig", "i8"), ("start", "i8"), ("end", "i8"), ("valid", "?")])
+LONG_CONTIG = 100_000
+"""A shorter contig is held out whole or not at all."""
+WINDOW = 1 << 25
+"""A long contig has one held-out stretch for about this many bases."""
+
+_TRAIN, _VALID, _TEST, _OUTSIDE = range(4)
+
+
+@dataclass
+class Account:
+    """What became of the input before any row was read."""
+
+    skipped: list[Skipped] = field(default_factory=list)
+    totals: dict[str, int] = field(default_factory=dict)
+
+    def skip(self, reason: str, count: int, names: Sequence[str] = ()) -> None:
+        if count:
+            self.skipped.append(Skipped(reason, int(count), names[:1000]))
+
+
+class _Axis:
+    def __init__(self, indexes: Sequence[Index]) -> None:
+        self.names = [name for index in indexes for name in index.names]
+        self.lengths = np.concatenate([index.contigs["length"] for index in indexes])
+        self.digests = np.concatenate([index.contigs["digest"] for index in indexes])
+        self.files = np.repeat(np.arange(len(indexes)), [len(index.names) for index in indexes])
+        ends = self.lengths.cumsum()
+        self.starts = ends - self.lengths
+        self.whole = np.stack([self.starts, ends], axis=1)
+
+    @cached_property
+    def numbers(self) -> dict[str, list[int]]:
+        numbers = defaultdict(list)
+        for number, name in enumerate(self.names):
+            numbers[name].append(number)
+        return dict(numbers)
+
+    def named(self, names: Iterable[str], key: str) -> np.ndarray:
+        for name in names:
+            if name not in self.numbers:
+                raise InputError(f"data.{key} names {self.explain([name])} Correct data.{key}.")
+        return self.whole[[number for name in names for number in self.numbers[name]]]
+
+    def respelt(self, names: Iterable[str]) -> tuple[str, str] | None:
+        """One of these names, with the FASTA's other spelling of it."""
+        spellings = {_bare(name): name for name in self.numbers}
+        return next(((n, spellings[_bare(n)]) for n in names if _bare(n) in spellings), None)
+
+    def explain(self, missing: Sequence[str]) -> str:
+        if pair := self.respelt(missing):
+            return (
+                f"the contig '{pair[0]}', which the FASTA calls '{pair[1]}'. "
+                "Names must match exactly; UCSC writes 'chr1' where Ensembl writes '1'."
+            )
+        some = difflib.get_close_matches(missing[0], self.names[:10_000]) or self.names[:3]
+        return f"the contig '{missing[0]}', which the FASTA lacks. It has {', '.join(some)}."
+
+
+def split(
+    indexes: Sequence[Index], valid_files: int, bed: InputFile | None, settings: GenomeData
+) -> tuple[np.ndarray, Account]:
+    """The spans to cut into rows. The last `valid_files` indexes are `data.valid_path`'s."""
+    axis = _Axis(indexes)
+    account = Account()
+    held_files = axis.whole[axis.files >= len(indexes) - valid_files]
+    valid = np.concatenate([held_files, axis.named(settings.valid_contigs, "valid_contigs")])
+    test = axis.named(settings.test_contigs, "test_contigs")
+    train = axis.whole
+    overlap = 0
+    if bed:
+        placed = _place(read_intervals(bed, settings), axis, bed, account)
+        train = placed["train"]
+        valid = np.concatenate([held_files, placed["valid"], _common(valid, train)])
+        test = np.concatenate([test, placed["test"]])
+        overlap = _size(_common(train, np.concatenate([placed["valid"], placed["test"]])))
+    spans, kinds = _paint(axis, train, valid, test)
+    if not len(valid) and settings.valid_fraction:
+        usable = np.unique(spans["contig"][kinds == _TRAIN])
+        valid, fallback = _by_fraction(axis, usable, indexes, settings)
+        spans, kinds = _paint(axis, train, _common(valid, train), test)
+        account.totals["split_fallback"] = fallback
+    sizes = spans["end"] - spans["start"]
+    empty = [axis.names[number] for number in np.flatnonzero(axis.lengths == 0)]
+    account.skip("contigs with no bases", len(empty), empty)
+    account.skip("bases set aside for testing", sizes[kinds == _TEST].sum())
+    account.skip("bases outside the intervals", sizes[kinds == _OUTSIDE].sum())
+    spans = spans[kinds <= _VALID]
+    account.totals |= {
+        "bases_read": int(axis.lengths.sum()),
+        "bases_in_overlapping_intervals": overlap,
+        "bases_in_copied_contigs": _copied(axis, spans),
+        "repeated_names": sum(len(index.names) - len(set(index.names)) for index in indexes),
+    }
+    return spans, account
+
+
+def _place(
+    splits: dict[str, list[Interval]], axis: _Axis, bed: InputFile, account: Account
+) -> dict[str, np.ndarray]:
+    """Each split's intervals on the axis, clipped to their contigs."""
+    intervals = [interval for group in splits.values() for interval in group]
+    absent = [interval.contig for interval in intervals if interval.contig not in axis.numbers]
+    missing = list(dict.fromkeys(absent))
+    if missing and (len(absent) == len(intervals) or axis.respelt(missing)):
+        raise InputError(f"{bed} names {axis.explain(missing)} Rename the contigs in one file.")
+    account.skip("intervals on contigs that the FASTA lacks", len(absent), missing)
+    placed = {}
+    past_end: set[Interval] = set()
+    for name, group in splits.items():
+        pairs = []
+        for interval in group:
+            for number in axis.numbers.get(interval.contig, ()):
+                start, length = axis.starts[number], axis.lengths[number]
+                pairs.append([start + min(at, length) for at in (interval.start, interval.end)])
+                if interval.end > length:
+                    past_end.add(interval)
+        placed[name] = np.array(pairs, np.int64).reshape(-1, 2)
+    clipped = [f"{one.contig}:{one.start}-{one.end}" for one in sorted(past_end)]
+    account.skip("ends of intervals that pass their contig's end", len(clipped), clipped)
+    return placed
+
+
+def _by_fraction(
+    axis: _Axis, usable: np.ndarray, indexes: Sequence[Index], settings: GenomeData
+) -> tuple[np.ndarray, bool]:
+    """The held-out stretches, and whether the input was too small for the usual rule."""
+    fraction = settings.valid_fraction
+    if settings.split_by == "file":
+        stems = [_stem(index.file) for index in indexes]
+        keys = [stems[file] for file in axis.files[usable].tolist()]
+    else:
+        keys = [_bare(axis.names[number]) for number in usable.tolist()]
+    whole = axis.whole[usable]
+    chosen = np.array([held_out(key, fraction) for key in keys], bool)
+    long = axis.lengths[usable] >= LONG_CONTIG
+    if settings.split_by == "stretch" and long.any():
+        return np.concatenate([_middles(whole[long], fraction), whole[chosen & ~long]]), False
+    if chosen.any() and not chosen.all():
+        return whole[chosen], False
+    if settings.split_by == "stretch" or len(set(keys)) < 2:
+        return _middles(whole, fraction), True
+    first = min(dict.fromkeys(keys), key=_least_fraction)
+    return whole[[key == first for key in keys]], True
+
+
+def _middles(contigs: np.ndarray, fraction: float) -> np.ndarray:
+    """The middle of each window. A larger fraction holds out all that a smaller one does."""
+    middles = []
+    for start, end in contigs.tolist():
+        windows = max(1, (end - start) // WINDOW)
+        width = (end - start) // windows
+        size = round(width * fraction)
+        first = start + (width - size) // 2
+        middles += [(first + n * width, first + n * width + size) for n in range(windows)]
+    return np.array(middles, np.int64).reshape(-1, 2)
+
+
+def _least_fraction(key: str) -> int:
+    return bisect.bisect_left(range(1 << 30), True, key=lambda n: held_out(key, n / (1 << 30)))
+
+
+def _bare(name: str) -> str:
+    name = name.lower().removeprefix("chr")
+    return "m" if name == "mt" else name
+
+
+def _stem(file: InputFile) -> str:
+    return re.sub(r"(?i)(\.f[a-z]+)?(\.(gz|bgz|bz2|xz))?$", "", os.path.basename(file.name))
+
+
+def _paint(
+    axis: _Axis, train: np.ndarray, valid: np.ndarray, test: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Cut the contigs into spans of one kind each. Test wins over valid, and valid over train."""
+    edges = np.unique(np.concatenate([axis.whole, train, valid, test]))
+    starts = edges[:-1]
+    kinds = np.full(len(starts), _OUTSIDE)
+    for kind, stretches in ((_TRAIN, train), (_VALID, valid), (_TEST, test)):
+        kinds[_inside(starts, stretches)] = kind
+    contigs = np.searchsorted(axis.starts, starts, side="right") - 1
+    first = (np.diff(kinds, prepend=-1) != 0) | (np.diff(contigs, prepend=-1) != 0)
+    starts, kinds, contigs = starts[first], kinds[first], contigs[first]
+    spans = np.empty(len(starts), SPAN)
+    spans["contig"] = contigs
+    spans["start"] = starts - axis.starts[contigs]
+    spans["end"] = np.append(starts[1:], edges[-1]) - axis.starts[contigs]
+    spans["valid"] = kinds == _VALID
+    return spans, kinds
+
+
+def _inside(points: np.ndarray, stretches: np.ndarray) -> np.ndarray:
+    opened, closed = (np.searchsorted(np.sort(side), points, side="right") for side in stretches.T)
+    return np.greater(opened, closed)
+
+
+def _common(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    edges = np.unique(np.concatenate([one, other]))
+    parts = np.stack([edges[:-1], edges[1:]], axis=1)
+    return parts[np.flatnonzero(_inside(edges[:-1], one) & _inside(edges[:-1], other))]
+
+
+def _size(stretches: np.ndarray) -> int:
+    return int(np.diff(stretches).sum())
+
+
+def _copied(axis: _Axis, spans: np.ndarray) -> int:
+    """Held-out bases whose contig has an exact copy that is trained on whole."""
+    sizes = spans["end"] - spans["start"]
+    whole = sizes == axis.lengths[spans["contig"]]
+    digests = axis.digests[spans["contig"]]
+    return int(sizes[spans["valid"] & np.isin(digests, digests[whole & ~spans["valid"]])].sum())
