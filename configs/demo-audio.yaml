@@ -1,0 +1,18 @@
+# A small APC on shipped recordings of Russian speech; about a minute on two cores.
+extends: apc
+data:
+  path: sample:audio/prompts
+  length: 100
+  valid_fraction: 0.1
+model:
+  width: 128
+  layers: 2
+train:
+  steps: 600
+  batch_size: 16
+optim:
+  lr: 3e-3
+  warmup: 0.05
+  schedule: cosine
+eval:
+  every: 100

@@ -1,0 +1,199 @@
+"""A task's work: from recordings to rows, with an account of every second."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from orchestra import Rows, Skipped, Totals
+from orchestra.workloads.audio import decode
+from orchestra.workloads.audio.decode import Chunk
+from orchestra.workloads.audio.features import Filterbank, Floats, Moments
+from orchestra.workloads.audio.plan import Planned
+from orchestra.workloads.audio.recordings import (
+    EMPTY,
+    NOT_FINITE,
+    OUT_OF_RANGE,
+    TOO_SHORT,
+    Recording,
+    Unusable,
+)
+from orchestra.workloads.audio.review import SUGGESTED_LENGTHS
+from orchestra.workloads.audio.spool import Scratch, Spool
+
+_ROW_BYTES_AT_ONCE = 4 << 20
+
+
+@dataclass
+class _Heard:
+    """What came of one recording."""
+
+    recording: Recording
+    problem: str | None
+    features: Spool
+    moments: Moments
+    seconds: float = 0.0
+    """Counted as they leave the decoder."""
+
+
+class Extractor:
+    """Reads one piece. All meaning comes from `metadata`."""
+
+    def __init__(self, metadata: Mapping[str, Any], scratch: Scratch) -> None:
+        self._metadata, self._scratch = metadata, scratch
+        self._bank = Filterbank(metadata)
+
+    def training_moments(self, piece: Sequence[Planned]) -> Moments:
+        usable = (heard for heard in self._hear(piece) if not heard.problem)
+        return sum((heard.moments for heard in usable if not heard.recording.valid), Moments())
+
+    def read(self, piece: Sequence[Planned], length: int) -> Iterator[Rows | Skipped | Totals]:
+        rows = _RowBuffer(self._bank, length)
+        frames, decoded, skipped = [], 0.0, 0.0
+        for heard in self._hear(piece):
+            decoded += heard.seconds
+            if heard.problem:
+                skipped += heard.seconds
+                yield Skipped(heard.problem, names=[heard.recording.name])
+            else:
+                # Kaldi's frames stop less than one hop before a recording's end.
+                skipped += heard.seconds - self._bank.span(heard.moments.frames) / self._bank.rate
+                frames.append(heard.moments.frames)
+                yield from rows.add(heard, *self._mean_and_deviation(heard))
+        yield from rows.flush()
+        counts = np.array(frames, np.int64)
+        kept = self._bank.span(counts).sum() / self._bank.rate
+        yield Totals(
+            {
+                "recordings": len(counts),
+                "frames": counts.sum(),
+                "seconds_decoded": decoded,
+                "seconds_kept": kept,
+                "seconds_skipped": skipped,
+                "rows_at_suggested_lengths": [(-(-counts // n)).sum() for n in SUGGESTED_LENGTHS],
+            }
+        )
+        higher = (planned.rate for planned in piece if planned.rate > self._bank.rate)
+        yield Totals(Counter(f"downsampled_from_{rate}" for rate in higher))
+
+    def _hear(self, piece: Sequence[Planned]) -> Iterator[_Heard]:
+        """Each is good until the next is asked for."""
+        for planned in piece:
+            with closing(_Segments(planned, self._bank.rate, self._scratch)) as segments:
+                for recording in planned.recordings:
+                    with closing(Spool(self._scratch)) as features:
+                        heard = _Heard(recording, recording.problem, features, Moments())
+                        try:
+                            if not heard.problem:
+                                self._measure(heard, segments)
+                        except Unusable as why:
+                            heard.problem = str(why)
+                        yield heard
+
+    def _measure(self, heard: _Heard, segments: "_Segments") -> None:
+        def counted(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+            for rate, samples in chunks:
+                heard.seconds += len(samples) / rate
+                yield rate, samples
+
+        recording = heard.recording
+        channel = self._metadata["channel"] if recording.channel is None else recording.channel
+        chunks = counted(segments.chunks(recording, channel))
+        with np.errstate(all="ignore"):
+            for features in self._bank.stream(decode.resample(chunks, self._bank.rate)):
+                heard.features.append(features)
+                heard.moments += Moments.of(features)
+        if not heard.seconds:
+            raise Unusable(EMPTY if recording.whole else OUT_OF_RANGE)
+        if recording.end and recording.end - recording.start - heard.seconds > recording.overshoot:
+            raise Unusable(OUT_OF_RANGE)
+        if not heard.moments.frames:
+            raise Unusable(TOO_SHORT)
+        if not np.isfinite(heard.moments.total).all():
+            raise Unusable(NOT_FINITE)
+
+    def _mean_and_deviation(self, heard: _Heard) -> tuple[Any, Any]:
+        if self._metadata["normalize"] == "recording":
+            return heard.moments.mean_and_deviation()
+        return self._metadata.get("mean", 0), self._metadata.get("deviation", 1)
+
+
+class _RowBuffer:
+    """Gathers the rows of several recordings: each `Rows` has a cost, and clips can be short."""
+
+    def __init__(self, bank: Filterbank, length: int) -> None:
+        self._bank, self._length = bank, length
+        self._capacity = max(1, _ROW_BYTES_AT_ONCE // (length * bank.bins * 4))
+        self._features = np.zeros((self._capacity, length, bank.bins), np.float32)
+        self._rows: list[tuple[Recording, int, int]] = []
+
+    def add(self, heard: _Heard, mean: Any, deviation: Any) -> Iterator[Rows]:
+        for first in range(0, heard.moments.frames, self._length):
+            count = min(self._length, heard.moments.frames - first)
+            row = self._features[len(self._rows)]
+            heard.features.read_into(row[:count], first * self._bank.bins)
+            row[:count] -= mean
+            row[:count] /= deviation
+            row[count:] = 0
+            self._rows.append((heard.recording, first, count))
+            if len(self._rows) == self._capacity:
+                yield from self.flush()
+
+    def flush(self) -> Iterator[Rows]:
+        """The features are good until more are added."""
+        if not self._rows:
+            return
+        recordings, firsts, counts = zip(*self._rows, strict=True)
+        self._rows = []
+        bank, lengths = self._bank, np.array(counts, np.int32)
+        starts = np.array([r.start for r in recordings]) + np.array(firsts) * bank.hop / bank.rate
+        yield Rows(
+            {"features": self._features[: len(lengths)], "length": lengths},
+            split=np.array([recording.valid for recording in recordings]),
+            origin={
+                "file": [recording.file.name for recording in recordings],
+                "name": [recording.name for recording in recordings],
+                "start": starts,
+                "end": starts + bank.span(np.array(counts)) / bank.rate,
+            },
+        )
+
+
+class _Segments:
+    """A file's segments. One that cannot be entered exactly is decoded once for all of them."""
+
+    def __init__(self, planned: Planned, rate: int, scratch: Scratch) -> None:
+        self._seeks, self._rate, self._scratch = planned.seeks_exactly, rate, scratch
+        self._decoded: dict[int | None, Spool] = {}
+        self._problems: dict[int | None, Unusable] = {}
+
+    def chunks(self, recording: Recording, channel: int | None) -> Iterator[Chunk]:
+        if recording.whole or self._seeks:
+            yield from decode.decode(recording, channel, recording.start, recording.end)
+            return
+        spool = self._whole(recording, channel)
+        stop = spool.size if recording.end is None else round(recording.end * self._rate)
+        stop = min(stop, spool.size)
+        for first in range(round(recording.start * self._rate), stop, decode.READ_SAMPLES):
+            samples: Floats = np.empty(min(decode.READ_SAMPLES, stop - first), np.float32)
+            spool.read_into(samples, first)
+            yield self._rate, samples
+
+    def close(self) -> None:
+        for spool in self._decoded.values():
+            spool.close()
+
+    def _whole(self, recording: Recording, channel: int | None) -> Spool:
+        if channel not in self._decoded:
+            spool = self._decoded[channel] = Spool(self._scratch)
+            try:
+                for samples in decode.resample(decode.decode(recording, channel), self._rate):
+                    spool.append(samples)
+            except Unusable as problem:
+                self._problems[channel] = problem
+        if channel in self._problems:
+            raise Unusable(*self._problems[channel].args)
+        return self._decoded[channel]

@@ -1,0 +1,91 @@
+"""Reading each file's header, then deciding the split and the pieces."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from orchestra.workloads.audio.recordings import Recording, Unusable
+from orchestra.workloads.audio.settings import AudioData
+from orchestra.workloads.audio.splits import choose_held_out
+
+PIECE_BYTES = 48 << 20
+_FILES_PER_PIECE = 2000
+_HEADERS_PER_TASK = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Planned:
+    """One file's recordings, and what its header claims."""
+
+    recordings: list[Recording]
+    seconds: float = 0.0
+    rate: int = 0
+    seeks_exactly: bool = False
+
+    def seconds_of(self, recording: Recording) -> float:
+        if recording.problem:
+            return 0.0
+        end = self.seconds if recording.end is None else min(recording.end, self.seconds)
+        return max(0.0, end - recording.start)
+
+    def row_bytes(self, data: AudioData) -> int:
+        row_seconds = data.length * data.hop_samples / data.sample_rate
+        rows = sum(math.ceil(self.seconds_of(r) / row_seconds) for r in self.recordings)
+        return rows * data.length * data.bins * 4
+
+
+def plan_files(
+    recordings: Sequence[Recording], data: AudioData, spread: Callable[..., Iterable[list[Planned]]]
+) -> list[Planned]:
+    by_stream: dict[object, list[Recording]] = {}
+    for recording in recordings:
+        by_stream.setdefault(recording.stream, []).append(recording)
+    files = list(by_stream.values())
+    tasks = [files[at : at + _HEADERS_PER_TASK] for at in range(0, len(files), _HEADERS_PER_TASK)]
+    # Starting tasks would take longer than reading a few headers.
+    results = spread(_read_headers, tasks) if len(tasks) > 1 else map(_read_headers, tasks)
+    planned = list(itertools.chain.from_iterable(results))
+    return planned if data.valid_path else _with_split(planned, data)
+
+
+def group_into_pieces(files: Sequence[Planned], data: AudioData) -> Iterator[list[Planned]]:
+    """A long file is one piece, whose rows stream out: its statistics need all of it."""
+    piece: list[Planned] = []
+    size = 0
+    for planned in files:
+        piece.append(planned)
+        size += planned.row_bytes(data)
+        if size >= PIECE_BYTES or len(piece) == _FILES_PER_PIECE:
+            yield piece
+            piece, size = [], 0
+    if piece:
+        yield piece
+
+
+def _read_headers(files: list[list[Recording]]) -> list[Planned]:
+    from orchestra.workloads.audio.decode import read_header
+
+    def read(recordings: list[Recording]) -> Planned:
+        if all(recording.problem for recording in recordings):
+            return Planned(recordings)
+        try:
+            return Planned(recordings, *read_header(recordings[0]))
+        except Unusable as why:
+            return Planned([replace(r, problem=r.problem or str(why)) for r in recordings])
+
+    return list(map(read, files))
+
+
+def _with_split(files: list[Planned], data: AudioData) -> list[Planned]:
+    # Only these can give rows, so only these may stand in when the input is too small to split.
+    shortest = data.window_samples / data.sample_rate
+    usable = [r for file in files for r in file.recordings if file.seconds_of(r) >= shortest]
+    held = choose_held_out(usable, data.split_by, data.valid_fraction)
+    streams = {recording.stream for recording in itertools.compress(usable, held)}
+    return [
+        replace(file, recordings=[replace(r, valid=True) for r in file.recordings])
+        if file.recordings[0].stream in streams
+        else file
+        for file in files
+    ]

@@ -1,0 +1,187 @@
+"""From `data.path` and `data.valid_path` to the recordings that they name."""
+
+import math
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from orchestra import InputError, InputFile, find_files
+from orchestra.workloads.audio.lists import LIST_SUFFIXES, Entry, read_list
+from orchestra.workloads.audio.settings import AudioData
+
+AUDIO_SUFFIXES = (
+    *(".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3"),
+    *(".aif", ".aiff", ".aifc", ".au", ".caf", ".sph", ".w64", ".rf64"),
+    # These cannot be decoded. They are found so that they are reported, not passed over.
+    *(".m4a", ".aac", ".wma"),
+)
+
+MISSING = "missing recordings"
+UNREADABLE = "unreadable recordings"
+EMPTY = "empty recordings"
+TOO_SHORT = "recordings shorter than a frame"
+NOT_FINITE = "recordings with NaN or infinite samples"
+NO_CHANNEL = "recordings without the chosen channel"
+OUT_OF_RANGE = "segments outside their recording"
+FAULTS = (MISSING, UNREADABLE, EMPTY, TOO_SHORT, NOT_FINITE, NO_CHANNEL, OUT_OF_RANGE)
+"""The reasons that count towards `data.max_skipped`."""
+REPEATED = "repeated entries"
+UNUSED = "recordings with no segment"
+
+
+class Unusable(Exception):
+    """A recording must be skipped. Its text is one of the reasons above."""
+
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    """A file, or the segment of one that a list names."""
+
+    file: InputFile
+    name: str
+    speaker: str | None = None
+    start: float = 0.0
+    end: float | None = None
+    overshoot: float = math.inf
+    channel: int | None = None
+    member: tuple[int, int] | None = None
+    """The offset and size of the audio, if the file is an archive."""
+    valid: bool = False
+    problem: str | None = None
+    """Why it is skipped, if that is known before it is decoded."""
+
+    @property
+    def whole(self) -> bool:
+        return self.start == 0 and self.end is None
+
+    @property
+    def stream(self) -> tuple[str, tuple[int, int] | None]:
+        """Equal for the segments of one piece of audio."""
+        return self.file.uri, self.member
+
+
+def find_recordings(data: AudioData) -> list[Recording]:
+    """In input order. What `data.valid_path` names is held out even if `data.path` has it too."""
+    train = list(_named_by(data.path, "data.path", data))
+    valid = list(_named_by(data.valid_path, "data.valid_path", data)) if data.valid_path else []
+    held = set(map(_sound, valid))
+    train = [recording for recording in train if not held or _sound(recording) not in held]
+    if not train:
+        raise InputError(
+            "data.valid_path holds every recording of data.path, which leaves none to train on. "
+            "Correct one of them."
+        )
+    seen, recordings = set(), []
+    for recording in (*train, *(replace(recording, valid=True) for recording in valid)):
+        sound = _sound(recording)
+        recordings.append(replace(recording, problem=REPEATED) if sound in seen else recording)
+        seen.add(sound)
+    return recordings
+
+
+def printable(name: str) -> str:
+    """The same text from any file system, even for a name that is not UTF-8."""
+    text = name.encode(errors="backslashreplace").decode()
+    return unicodedata.normalize("NFC", text)
+
+
+def _sound(recording: Recording) -> object:
+    return recording.stream, recording.start, recording.end, recording.channel
+
+
+def _named_by(paths: Any, key: str, data: AudioData) -> Iterator[Recording]:
+    for path in paths if paths and isinstance(paths, list | tuple) else [paths]:
+        for file in _files(path, key):
+            if file.name.lower().endswith(LIST_SUFFIXES):
+                found = _listed(file, data.root)
+            else:
+                found = [Recording(file, printable(file.name))]
+            for recording in found:
+                if data.speaker_pattern:
+                    match = re.search(data.speaker_pattern, recording.file.name)
+                    recording = replace(recording, speaker=match[1] if match else recording.speaker)
+                yield recording
+
+
+def _files(path: Any, key: str) -> list[InputFile]:
+    """The audio that a path names; if there is none, its lists. A stray table is no list."""
+    files = find_files(path, AUDIO_SUFFIXES + LIST_SUFFIXES, key)
+    if audio := [file for file in files if file.name.lower().endswith(AUDIO_SUFFIXES)]:
+        return audio
+    if not os.path.isdir(path):
+        return files
+    if kaldi := [file for file in files if file.name == "wav.scp"]:
+        return kaldi
+    raise InputError(
+        f"{path} holds no audio file. Correct {key}; to use a list of recordings, name it outright."
+    )
+
+
+def _listed(file: InputFile, root: str | None) -> list[Recording]:
+    path = Path(file.local())
+    entries = read_list(path)
+    recordings = [_locate(entry, str(path.parent), root) for entry in entries]
+    if all(recording.problem == MISSING for recording in recordings):
+        raise InputError(
+            f"{entries[0].place}: {recordings[0].file} does not exist, nor does any other "
+            "recording in this list. Set data.root to the folder where its paths start."
+        )
+    return recordings
+
+
+def _locate(entry: Entry, beside: str, root: str | None) -> Recording:
+    written, member = entry.path, None
+    if match := re.fullmatch(r"(.+\.zip):(\d{1,18}):(\d{1,18})", written, re.IGNORECASE):
+        written, member = match[1], (int(match[2]), int(match[3]))
+    own_root = os.path.join(beside, os.path.expanduser(entry.root))
+    # Kaldi's and NeMo's paths start in the working directory.
+    bases = [root, os.path.join(root, entry.root)] if root else [own_root, beside, entry.root]
+    for base in bases:
+        for spelling in _spellings(written):
+            if os.path.isfile(path := os.path.abspath(os.path.join(base, spelling))):
+                file = InputFile(
+                    path, _name(path, spelling, root or own_root), os.stat(path).st_size
+                )
+                return _recording(entry, file, member, UNUSED if entry.unused else None)
+    file = InputFile(os.path.abspath(os.path.join(bases[0], written)), written, 0)
+    return _recording(entry, file, member, UNUSED if entry.unused else MISSING)
+
+
+def _spellings(path: str) -> Iterator[str]:
+    """The path as written, then as it would be had Windows or macOS saved the list."""
+    yield os.path.expanduser(path)
+    path = path.replace("\\", "/")
+    yield from (unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
+    yield re.sub(
+        "[\udc80-\udcff]", lambda byte: os.fsencode(byte[0]).decode("cp1252", "replace"), path
+    )
+
+
+def _name(path: str, written: str, base: str) -> str:
+    """A name that stays the same when the corpus moves."""
+    if not os.path.isabs(written):
+        return os.path.normpath(written)
+    if Path(path).is_relative_to(base := os.path.abspath(base)):
+        return os.path.relpath(path, base)
+    return os.path.join(*Path(path).parts[-2:])
+
+
+def _recording(
+    entry: Entry, file: InputFile, member: tuple[int, int] | None, problem: str | None
+) -> Recording:
+    name = entry.name or (f"{file.name}:{member[0]}" if member else file.name)
+    return Recording(
+        file,
+        printable(name),
+        speaker=entry.speaker,
+        start=entry.start,
+        end=entry.end,
+        overshoot=entry.overshoot,
+        channel=entry.channel,
+        member=member,
+        problem=problem,
+    )

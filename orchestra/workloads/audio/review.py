@@ -1,0 +1,84 @@
+"""What a user should know about the prepared audio."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from orchestra import Dataset, InputError
+from orchestra.workloads.audio.recordings import FAULTS, UNREADABLE
+from orchestra.workloads.audio.settings import AudioData
+
+log = logging.getLogger(__name__)
+
+SUGGESTED_LENGTHS = (25, 50, 75, 100, 150, 200, 300, 400, 500, 750, 1000, 1500, 2000, 3000)
+_WELL_FILLED = 0.7
+_NAMES_SHOWN = 10
+
+
+def refuse_too_many_skipped(
+    counts: Mapping[str, float], names: Mapping[str, Sequence[str]], usable: int, share: float
+) -> None:
+    faults = {reason: int(counts[reason]) for reason in FAULTS if counts.get(reason)}
+    skipped = sum(faults.values())
+    if usable and skipped <= share * (skipped + usable):
+        return
+    details = "; ".join(_listed(reason, count, names[reason]) for reason, count in faults.items())
+    remedy = "Repair or remove them"
+    if UNREADABLE in faults:
+        remedy += " (WAV, FLAC, Ogg and MP3 can be read; AAC cannot)"
+    raise InputError(
+        f"{skipped:,} of {skipped + usable:,} recordings cannot be used: {details}. {remedy}"
+        + (f", or raise data.max_skipped from {share:g}." if usable else ".")
+    )
+
+
+def review_audio(dataset: Dataset, data: AudioData) -> None:
+    totals = dataset.totals
+    usable = int(totals["recordings"])
+    refuse_too_many_skipped(dataset.skipped, dataset.skipped_names, usable, data.max_skipped)
+    for reason, count in dataset.skipped.items():
+        log.warning(f"Skipped {_listed(reason, int(count), dataset.skipped_names[reason])}.")
+    fill = totals["frames"] / (sum(dataset.rows.values()) * data.length)
+    log.info(
+        f"Kept {totals['seconds_kept']:,.1f} of {totals['seconds_decoded']:,.1f} seconds decoded, "
+        f"from {usable:,} recording{'s' * (usable != 1)}. Rows are {fill:.0%} full."
+    )
+    if fill < 0.5:
+        _suggest_length(dataset, data.length, fill)
+    _report_bandwidth(dataset)
+    if not dataset.rows["valid"] and data.valid_path:
+        raise InputError("No recording of data.valid_path can be used. Repair them, or unset it.")
+
+
+def _listed(reason: str, count: int, names: Sequence[str]) -> str:
+    more = f" and {count - _NAMES_SHOWN:,} more" if count > _NAMES_SHOWN else ""
+    return f"{reason} ({count:,}): {', '.join(names[:_NAMES_SHOWN])}{more}"
+
+
+def _suggest_length(dataset: Dataset, current: int, fill: float) -> None:
+    rows = dataset.totals["rows_at_suggested_lengths"]
+    fills = {
+        length: dataset.totals["frames"] / (count * length)
+        for length, count in zip(SUGGESTED_LENGTHS, rows, strict=True)
+        if length < current
+    }
+    if fills:
+        length = max((n for n in fills if fills[n] >= _WELL_FILLED), default=min(fills))
+        log.warning(
+            f"Rows of data.length={current} are {1 - fill:.0%} padding, which wastes storage and "
+            f"time. With data.length={length} they would be {fills[length]:.0%} full."
+        )
+
+
+def _report_bandwidth(dataset: Dataset) -> None:
+    counts = {
+        int(key.removeprefix("downsampled_from_")): int(count)
+        for key, count in dataset.totals.items()
+        if key.startswith("downsampled_from_")
+    }
+    if counts:
+        rate, files = dataset.metadata["sample_rate"], sum(counts.values())
+        log.warning(
+            f"Resampling to {rate:,} Hz discards all sound above {rate // 2:,} Hz in {files:,} "
+            f"file{'s' * (files != 1)}, recorded at up to {max(counts):,} Hz. "
+            "Speech loses little; to keep higher sounds, raise data.sample_rate."
+        )

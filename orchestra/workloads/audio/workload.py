@@ -1,0 +1,66 @@
+"""The audio workload."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from orchestra import Batch, ConfigError, Dataset, MetricState, Workload
+from orchestra.workloads.audio.settings import AudioData, AudioModel, AudioObjective
+from orchestra.workloads.audio.source import AudioSource
+
+if TYPE_CHECKING:
+    from orchestra.workloads.audio.model import APC
+
+log = logging.getLogger(__name__)
+
+
+class Audio(Workload):
+    """APC, or with `model.codes` VQ-APC."""
+
+    data_settings = AudioData
+    model_settings = AudioModel
+    objective_settings = AudioObjective
+    packages = ("scipy", "soundfile", "soxr")
+
+    def check_input(self) -> None:
+        length, ahead = self.config.data.length, self.config.objective.frames_ahead
+        if length <= ahead:
+            raise ConfigError(
+                f"A row of data.length={length} frames has nothing to predict "
+                f"objective.frames_ahead={ahead} frames on. Raise the first or lower the second."
+            )
+        self.source().files()
+
+    def source(self) -> AudioSource:
+        return AudioSource(self.config.data)
+
+    def operators(self) -> Sequence[str]:
+        return ("gru",)
+
+    def model(self, dataset: Dataset) -> APC:
+        from orchestra.workloads.audio.model import APC
+
+        return APC(dataset.shapes["features"][-1], self.config.model)
+
+    def step(self, model: APC, batch: Batch) -> Mapping[str, MetricState]:
+        from orchestra.workloads.audio.objective import predict_ahead
+
+        ahead = self.config.objective.frames_ahead
+        return predict_ahead(model, batch, ahead, self.config.model.codes)
+
+    def baseline(self, batch: Batch) -> Mapping[str, MetricState]:
+        from orchestra.workloads.audio.objective import baselines
+
+        return baselines(batch, self.config.objective.frames_ahead)
+
+    def after_evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
+        use = metrics.get("codebook")
+        # The codes then carry under a third of the bits that they could.
+        if use and use["perplexity"] < use["size"] ** (1 / 3):
+            log.warning(
+                f"The codebook has collapsed at step {step:,}: {use['used']} of {use['size']} "
+                f"codes are in use, with perplexity {use['perplexity']:.1f}. If it does not "
+                "recover, lower optim.lr or set optim.warmup."
+            )
