@@ -1,5 +1,10 @@
 """Errors that a user can act on. Each holds one message: what, where, and the remedy."""
 
+import re
+import traceback
+
+_MACHINERY = re.compile(r"/(orchestra/(training|blocks|cluster|driver)|site-packages/torch)/")
+
 
 class OrchestraError(Exception):
     """The base of every error that Orchestra raises on purpose."""
@@ -42,3 +47,11 @@ class DamagedBlockError(StorageError):
 
 class TrainingError(OrchestraError):
     """Training met a fault that a restart does not cure."""
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback from the workload's first frame on, if the error passed through one."""
+    trace = traceback.TracebackException.from_exception(error)
+    theirs = [i for i, frame in enumerate(trace.stack) if not _MACHINERY.search(frame.filename)]
+    trace.stack = traceback.StackSummary.from_list(trace.stack[min(theirs, default=0) :])
+    return "".join(trace.format()).rstrip()

@@ -85,15 +85,19 @@ class Location:
         except (ValueError, RecursionError) as error:
             raise StorageError(f"{self} is damaged ({error}). Restore it from a copy.") from None
 
-    def write_bytes(self, data: Bytes) -> None:
-        """Replace the file. A reader sees the old content or the new, never a part."""
-        self._retry("write", lambda: self._put(lambda partial: _write_durably(partial, data)))
+    def write_bytes(self, data: Bytes, durable: bool = True) -> None:
+        """Replace the file. A reader sees the old content or the new, never a part.
+
+        What can be checked and made again need not be `durable`, which waits for the disk.
+        """
+        self._retry("write", lambda: self._put(lambda path: _write(path, data, durable), durable))
 
     def write_json(self, value: object) -> None:
         self.write_bytes(json_bytes(value))
 
     def append(self, data: bytes) -> None:
         def attempt() -> None:
+            self.local().parent.mkdir(parents=True, exist_ok=True)
             with self.local().open("ab", buffering=0) as file:
                 end = file.tell()
                 if file.write(data) != len(data):
@@ -109,11 +113,20 @@ class Location:
         def fill(partial: Path) -> None:
             partial.mkdir()
             for name, data in contents:
-                _write_durably(partial / name, data)
+                _write(partial / name, data, durable=True)
             _sync_directory(partial)
             self.remove()
 
-        self._retry("write", lambda: self._put(fill))
+        self._retry("write", lambda: self._put(fill, durable=True))
+
+    def move_to(self, target: "Location") -> None:
+        """Rename this directory. If the target is already there, it is kept and this one goes."""
+        try:
+            self.local().rename(target.uri)
+        except OSError as error:
+            if not target.exists():
+                raise StorageError(f"Cannot create {target}: {error.strerror}.") from None
+            self.remove()
 
     def remove(self) -> None:
         """Delete the file or directory. It is renamed first, so that none sees a half of it."""
@@ -128,7 +141,7 @@ class Location:
     def _partial(self) -> Path:
         return self.local().with_name(f"{_PARTIAL}{secrets.token_hex(6)}")
 
-    def _put(self, fill: Callable[[Path], None]) -> None:
+    def _put(self, fill: Callable[[Path], None], durable: bool) -> None:
         partial = self._partial()
         partial.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -137,7 +150,8 @@ class Location:
         except BaseException:
             _delete(partial)
             raise
-        _sync_directory(partial.parent)
+        if durable:
+            _sync_directory(partial.parent)
 
     def _retry(self, verb: str, action: Callable[[], T]) -> T:
         delays = iter(RETRY_DELAYS_S)
@@ -159,15 +173,27 @@ class Location:
                 time.sleep(delay)
 
 
+def require_format(stored: Any, newest: int, where: Location) -> None:
+    """Refuse a stored description whose format this release does not know."""
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    if not isinstance(version, int):
+        raise StorageError(f"{where} is damaged: it has no format version. Restore it from a copy.")
+    if version > newest:
+        raise ConfigError(
+            f"{where} has format {version}, and this Orchestra reads up to {newest}. Upgrade it."
+        )
+
+
 def json_bytes(value: object) -> bytes:
     return (json.dumps(value, indent=1) + "\n").encode()
 
 
-def _write_durably(path: Path, data: Bytes) -> None:
+def _write(path: Path, data: Bytes, durable: bool) -> None:
     with path.open("wb") as file:
         file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def _sync_directory(path: Path) -> None:

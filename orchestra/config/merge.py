@@ -114,10 +114,12 @@ def _apply(tree: DictConfig, layer: Layer, schema: Schema) -> None:
         value = _plain(given) if layer.typed else _parse(given, hint, rule)
         if _bare(hint) is int and isinstance(value, float) and value.is_integer():
             value = int(value)
-        if typing.get_origin(_bare(hint)) is list and isinstance(value, str) and "${" not in value:
+        if typing.get_origin(_bare(hint)) is list and _is_single(value):
             value = [value]
         try:
-            OmegaConf.update(tree, key, value if layer.interpolate else _literal(value), merge=False)
+            OmegaConf.update(
+                tree, key, value if layer.interpolate else _literal(value), merge=False
+            )
         except OmegaConfBaseException as error:
             kind = _KINDS.get(_bare(hint))
             reason = f"it must be {kind}" if kind else str(error).splitlines()[0]
@@ -141,6 +143,10 @@ def _unknown(key: str, schema: Schema) -> str:
     same_name = [known for known in schema if known.split(".")[-1] == key.split(".")[-1]]
     near = difflib.get_close_matches(key, same_name or [*schema, "workload"], n=1, cutoff=0)
     return f"There is no setting '{key}'. The nearest is '{near[0]}'."
+
+
+def _is_single(value: Any) -> bool:
+    return isinstance(value, str | int | float) and "${" not in str(value)
 
 
 def _bare(hint: Any) -> Any:

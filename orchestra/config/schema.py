@@ -33,7 +33,8 @@ class RunSettings:
     def __post_init__(self) -> None:
         self.storage = self.storage or os.environ.get("ORCHESTRA_STORAGE") or "~/orchestra-runs"
         if self.name is not None and (
-            self.name == "blocks" or not re.fullmatch(r"[^./\\\x00-\x1f][^/\\\x00-\x1f]*", self.name)
+            self.name == "blocks"
+            or not re.fullmatch(r"[^./\\\x00-\x1f][^/\\\x00-\x1f]*", self.name)
         ):
             raise ConfigError(
                 f"run.name={self.name} cannot name a run's directory. "
@@ -161,9 +162,7 @@ class ClusterSettings:
         "Default: the job's cluster or `RAY_ADDRESS`, else a private local one (`local`). "
         "`none`: this process, with no Ray.",
     )
-    workers: int | None = setting(
-        None, "Default: one per GPU, else a fit to the CPUs.", minimum=1
-    )
+    workers: int | None = setting(None, "Default: one per GPU, else a fit to the CPUs.", minimum=1)
     min_workers: int | None = setting(
         None, "The fewest to go on with. Default: `workers` if that is set, else 1.", minimum=1
     )
@@ -172,7 +171,12 @@ class ClusterSettings:
     stall_timeout_s: float = setting(
         300.0, "Seconds without progress after which a rank counts as stuck.", above=0
     )
-    wait_s: float = setting(600.0, "Seconds to wait for nodes.", minimum=0)
+    wait_s: float | None = setting(
+        None,
+        "Seconds to wait for nodes. Default: 600, but a cluster that is too small from the start "
+        "is refused at once.",
+        minimum=0,
+    )
     scratch_dir: str | None = setting(
         None, "Each node's place for spills. Default: its temporary directory.", path=True
     )
@@ -187,6 +191,10 @@ class ClusterSettings:
     @property
     def fewest_workers(self) -> int:
         return self.min_workers or self.workers or 1
+
+    @property
+    def patience_s(self) -> float:
+        return 600.0 if self.wait_s is None else self.wait_s
 
 
 @dataclass

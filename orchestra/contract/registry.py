@@ -9,9 +9,11 @@ import pkgutil
 import sys
 from collections.abc import Iterator
 from functools import cache, reduce
+from typing import Any
 
 from orchestra.config.recipes import PACKAGE
 from orchestra.config.schema import DataSettings
+from orchestra.contract.source import Source
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError
 
@@ -56,7 +58,7 @@ def known_workload(name: str) -> type[Workload]:
     """The class that a stored run names. Nothing is imported but a built-in."""
     if ":" not in name:
         return _built_in(name)
-    kinds = list(_subclasses(Workload))
+    kinds: list[type[Workload]] = list(_subclasses(Workload))
     exact = [kind for kind in kinds if name_of(kind) == name]
     # A script's class is in `__main__` when it is run, and in a module when it is imported.
     alike = [kind for kind in kinds if kind.__qualname__ == name.partition(":")[2]]
@@ -66,6 +68,15 @@ def known_workload(name: str) -> type[Workload]:
         f"The run was made with the workload {name}, and opening a run never imports code. "
         "Import that class first, or pass it as `workload`."
     )
+
+
+def known_source(name: str) -> type[Source]:
+    """The built-in source of that name; for any other, the base class."""
+    for workload in built_in_names():
+        if name.startswith(f"{BUILT_IN_PACKAGE}.{workload}."):
+            _built_in(workload)
+    built_in = [kind for kind in _subclasses(Source) if is_built_in(kind)]
+    return next((kind for kind in built_in if name_of(kind) == name), Source)
 
 
 def instantiate(kind: type[Workload]) -> Workload:
@@ -119,10 +130,11 @@ def _built_in(name: str) -> type[Workload]:
             + ("" if near else f"Use one of {', '.join(names)}, or package.module:Class.")
         )
     importlib.import_module(f"{BUILT_IN_PACKAGE}.{name}")
-    return next(kind for kind in _subclasses(Workload) if name_of(kind) == name)
+    found: type[Workload] = next(kind for kind in _subclasses(Workload) if name_of(kind) == name)
+    return found
 
 
-def _subclasses(kind: type[Workload]) -> Iterator[type[Workload]]:
+def _subclasses(kind: type) -> Iterator[Any]:
     for child in kind.__subclasses__():
         yield child
         yield from _subclasses(child)

@@ -1,0 +1,1 @@
+"""Fixed-length rows in Arrow files: their format, making, order and loading."""

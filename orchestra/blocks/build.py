@@ -1,0 +1,132 @@
+"""From a source to a directory of blocks, with whatever runs the tasks."""
+
+import json
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+from orchestra.blocks.fingerprint import digest
+from orchestra.blocks.format import SPLITS, Block, Column
+from orchestra.blocks.manifest import Manifest
+from orchestra.blocks.piece import Receipt, read_piece
+from orchestra.blocks.trees import add_into, pack, unpack
+from orchestra.contract.dataset import Dataset
+from orchestra.contract.registry import name_of
+from orchestra.contract.source import Source
+from orchestra.errors import InputError
+from orchestra.storage import Location
+
+TaskMap = Callable[[str, Callable[[Any], Any], list[Any]], Iterable[Any]]
+"""Takes a label, a function and items; gives the function's results in the items' order."""
+
+
+def directory_for(root: Location, fingerprint: str | None) -> Location:
+    return root / (fingerprint or f".unnamed-{secrets.token_hex(6)}")
+
+
+def build(
+    source: Source,
+    directory: Location,
+    fingerprint: str | None,
+    tasks: TaskMap,
+    metadata: Mapping[str, Any] | None = None,
+) -> Manifest:
+    """Write the blocks and then the manifest. Pieces that an earlier try finished are kept."""
+    pieces = list(source.pieces())
+    if metadata is None:
+        metadata = source.metadata(_statistics(source, pieces, tasks))
+    # As it will be when read back, so that a block made again comes out the same.
+    metadata = unpack(*pack(metadata, "metadata"))
+    total = Receipt()
+    write = partial(_write_piece, source, metadata, directory)
+    for receipt in tasks("Preparing", write, list(enumerate(pieces))):
+        total.add(receipt)
+    manifest = _manifest(source, directory, fingerprint, metadata, total)
+    source.review(manifest.dataset)
+    if not total.blocks:
+        skipped = "; ".join(f"{count:,} {why}" for why, count in total.skipped.items()) or "nothing"
+        raise InputError(f"The input gave no rows (skipped: {skipped}). Check the data.* settings.")
+    manifest.write()
+    for note in (directory / "pieces").children():
+        note.remove()
+    with suppress(OSError):  # Another job may be preparing the same data.
+        (directory / "pieces").local().rmdir()
+    if fingerprint is None:
+        manifest = replace(manifest, directory=directory.parent / manifest.fingerprint)
+        directory.move_to(manifest.directory)
+    return manifest
+
+
+def rebuild_piece(source: Source, manifest: Manifest, index: int, tasks: TaskMap) -> None:
+    """Write a piece's blocks again. One that no longer matches the manifest is not written."""
+    expected = {b for blocks in manifest.blocks.values() for b in blocks if b.piece == index}
+    store = partial(_store_if_expected, manifest.directory, expected)
+    read = partial(read_piece, source, manifest.dataset.metadata, index, store=store)
+    list(tasks("Repairing", read, list(source.pieces())[index : index + 1]))
+
+
+def _statistics(source: Source, pieces: list[Any], tasks: TaskMap) -> dict[str, Any]:
+    sums: dict[str, Any] = {}
+    if type(source).statistics is not Source.statistics:
+        for values in tasks("Measuring", source.statistics, pieces):
+            add_into(sums, values)
+    return sums
+
+
+def _write_piece(
+    source: Source, metadata: Mapping[str, Any], directory: Location, item: tuple[int, Any]
+) -> Receipt:
+    index, piece = item
+    note = directory / f"pieces/{index:06d}"
+    with suppress(FileNotFoundError, ValueError):
+        receipt = _decode_receipt(note.read_bytes())
+        if all((directory / block.file).size() == block.size for block in receipt.blocks):
+            return receipt
+    receipt = read_piece(source, metadata, index, piece, partial(_store, directory))
+    tree, arrays = pack(asdict(receipt), "totals")
+    note.write_bytes(json.dumps(tree).encode() + b"\n" + arrays, durable=False)
+    return receipt
+
+
+def _decode_receipt(content: bytes) -> Receipt:
+    tree, arrays = content.split(b"\n", 1)
+    fields = unpack(json.loads(tree), arrays)
+    fields["columns"] = [Column(**{**c, "shape": tuple(c["shape"])}) for c in fields["columns"]]
+    fields["blocks"] = [Block(**block) for block in fields["blocks"]]
+    return Receipt(**fields)
+
+
+def _store(directory: Location, block: Block, content: memoryview) -> None:
+    (directory / block.file).write_bytes(content, durable=False)
+
+
+def _store_if_expected(
+    directory: Location, expected: set[Block], block: Block, content: memoryview
+) -> None:
+    if block in expected:
+        _store(directory, block, content)
+
+
+def _manifest(
+    source: Source,
+    directory: Location,
+    fingerprint: str | None,
+    metadata: Mapping[str, Any],
+    total: Receipt,
+) -> Manifest:
+    blocks = {split: [b for b in total.blocks if b.file.startswith(split)] for split in SPLITS}
+    in_batch = [column for column in total.columns if not column.origin]
+    dataset = Dataset(
+        shapes={column.name: column.shape for column in in_batch},
+        dtypes={column.name: column.dtype for column in in_batch},
+        rows={split: sum(block.rows for block in blocks[split]) for split in SPLITS},
+        metadata=metadata,
+        totals=unpack(*pack(total.totals, "totals")),
+        skipped=total.skipped,
+        skipped_names=total.skipped_names,
+    )
+    fingerprint = fingerprint or digest(total.blocks, dataset)
+    return Manifest(directory, fingerprint, name_of(type(source)), total.columns, blocks, dataset)

@@ -1,0 +1,89 @@
+"""One block: an uncompressed Arrow IPC file of scalar and fixed-size list columns."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
+
+from orchestra.errors import DamagedBlockError
+from orchestra.storage import Bytes, Location
+
+SPLITS = ("train", "valid")
+BLOCK_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    dtype: str
+    shape: tuple[int, ...] = ()
+    origin: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.dtype}{list(self.shape) if self.shape else ''}"
+
+    @property
+    def row_bytes(self) -> int:
+        return 0 if self.origin else math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Block:
+    file: str
+    rows: int
+    size: int
+    checksum: str
+    piece: int
+
+
+def checksum(data: Bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def encode(columns: Mapping[str, NDArray[Any]], origin: Mapping[str, pa.Array]) -> memoryview:
+    arrays = {}
+    for name, values in columns.items():
+        # Arrow packs booleans into bits, which cannot be mapped as an array.
+        flat = pa.array(values.reshape(-1).view(np.uint8 if values.dtype == bool else values.dtype))
+        width = math.prod(values.shape[1:])
+        arrays[name] = pa.FixedSizeListArray.from_arrays(flat, width) if values.ndim > 1 else flat
+    batch = pa.record_batch({**arrays, **origin})
+    buffer = pa.allocate_buffer(_write(batch, pa.MockOutputStream()).size())
+    _write(batch, pa.FixedSizeBufferWriter(buffer))
+    return memoryview(buffer).cast("B")
+
+
+def _write(batch: pa.RecordBatch, sink: pa.NativeFile) -> pa.NativeFile:
+    with pa.ipc.new_file(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return sink
+
+
+def open_block(directory: Location, block: Block, verify: bool = True) -> pa.RecordBatch:
+    """Map a block without copying it."""
+    location = directory / block.file
+    try:
+        with pa.memory_map(str(location.local())) as file:
+            content = file.read_buffer()
+    except FileNotFoundError:
+        raise DamagedBlockError(f"The block {location} is missing.", block.file) from None
+    if verify and checksum(memoryview(content)) != block.checksum:
+        raise DamagedBlockError(f"The block {location} does not match its checksum.", block.file)
+    return pa.ipc.open_file(content).get_batch(0)
+
+
+def batch_columns(batch: pa.RecordBatch, columns: Sequence[Column]) -> dict[str, NDArray[Any]]:
+    """Views of the columns that enter a batch."""
+    return {
+        column.name: (batch[column.name].flatten() if column.shape else batch[column.name])
+        .to_numpy()
+        .view(column.dtype)
+        .reshape(-1, *column.shape)
+        for column in columns
+        if not column.origin
+    }

@@ -1,0 +1,95 @@
+"""Gathering rows from mapped blocks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestra.blocks.format import batch_columns, open_block
+from orchestra.blocks.manifest import Manifest
+from orchestra.blocks.order import Indices, Order, share
+
+_MAPPED_BLOCKS = 2048
+_CHUNK_BYTES = 4 << 20
+_CHUNK_ROWS = 16384
+_VALID_IDS = 1 << 62
+
+Columns = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class HostBatch:
+    ids: Indices
+    columns: Columns
+
+
+class Reader:
+    """One split's rows by number. A block's checksum is checked at its first use."""
+
+    def __init__(self, manifest: Manifest, split: str) -> None:
+        self._directory = manifest.directory
+        self._blocks = manifest.blocks[split]
+        self._columns = [column for column in manifest.columns if not column.origin]
+        self._starts = np.cumsum([0] + [block.rows for block in self._blocks])
+        self._verified: set[int] = set()
+        self._mapped = lru_cache(_MAPPED_BLOCKS)(self._map)
+        row_bytes = sum(column.row_bytes for column in self._columns)
+        self.chunk_rows = min(_CHUNK_ROWS, _CHUNK_BYTES // row_bytes)
+
+    def gather(self, rows: Indices) -> Columns:
+        blocks = np.searchsorted(self._starts, rows, side="right") - 1
+        if blocks.min() == blocks.max():
+            within = rows - self._starts[blocks[0]]
+            return {name: v.take(within, 0) for name, v in self._mapped(int(blocks[0])).items()}
+        gathered = {c.name: np.empty((len(rows), *c.shape), c.dtype) for c in self._columns}
+        by_block = np.argsort(blocks)
+        for places in np.split(by_block, np.flatnonzero(np.diff(blocks[by_block])) + 1):
+            block = int(blocks[places[0]])
+            within = rows[places] - self._starts[block]
+            for name, values in self._mapped(block).items():
+                gathered[name][places] = values.take(within, 0)
+        return gathered
+
+    def _map(self, index: int) -> Columns:
+        batch = open_block(self._directory, self._blocks[index], verify=index not in self._verified)
+        self._verified.add(index)
+        return batch_columns(batch, self._columns)
+
+
+def training_order(manifest: Manifest, seed: int, batch_size: int) -> Order:
+    return Order([block.rows for block in manifest.blocks["train"]], seed, batch_size)
+
+
+def training_batches(
+    reader: Reader, order: Order, steps: range, slots: range
+) -> Iterator[list[HostBatch]]:
+    """A rank's rows for each step, several steps at a time, which costs less than one by one."""
+    step = steps.start
+    while step < steps.stop:
+        next_epoch = (order.epoch(step) + 1) * order.steps_per_epoch + 1
+        end = min(steps.stop, next_epoch, step + max(1, reader.chunk_rows // len(slots)))
+        rows = order.rows(range(step, end), slots).ravel()
+        yield _cut(rows, reader.gather(rows), len(slots))
+        step = end
+
+
+def held_out_batches(
+    reader: Reader, total: int, limit: int | None, rank: int, workers: int, size: int
+) -> Iterator[list[HostBatch]]:
+    """A rank's share of the held-out rows, or of `limit` of them, evenly spread."""
+    count = min(total, limit or total)
+    mine = share(count, rank, workers)
+    stride = size * max(1, reader.chunk_rows // size)
+    for start in range(mine.start, mine.stop, stride):
+        rows = np.arange(start, min(start + stride, mine.stop)) * total // count
+        yield _cut(rows + _VALID_IDS, reader.gather(rows), size)
+
+
+def _cut(ids: Indices, columns: Columns, size: int) -> list[HostBatch]:
+    return [
+        HostBatch(ids[i : i + size], {name: v[i : i + size] for name, v in columns.items()})
+        for i in range(0, len(ids), size)
+    ]

@@ -1,0 +1,76 @@
+"""The `orchestra` command. A verb imports what it needs only when it runs, so help is instant."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from importlib import import_module
+from typing import TextIO
+
+from orchestra import __version__
+from orchestra.cli.command import STOPPED_STATUS, Command, Result
+from orchestra.errors import OrchestraError
+
+_VERBS = ("pretrain", "prepare", "inspect", "recipes", "status")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser, verbs = build_parser()
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if not words or words[0] not in verbs:
+        parser.parse_args(words or ["--help"])
+    # Flags may stand between a recipe and its settings.
+    options = verbs[words[0]].parse_intermixed_args(words[1:])
+    with _only_our_output(options.json) as output:
+        try:
+            result: Result = options.run(options)
+        except OrchestraError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            result = Result({"error": str(error)}, status=error.exit_status)
+        except KeyboardInterrupt:
+            print("Interrupted. The same command goes on from here.", file=sys.stderr)
+            result = Result({"error": "interrupted"}, status=STOPPED_STATUS)
+        if options.json:
+            print(json.dumps(result.fields), file=output, flush=True)
+        elif result.show:
+            result.show()
+    return result.status
+
+
+def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(
+        prog="orchestra",
+        description="Pretrain a model on your own files, on a laptop or a Ray cluster.",
+        epilog="Exit status: 0 done, 2 bad config or input, 3 node checks failed, "
+        "4 stopped early and resumable, 1 anything else.",
+    )
+    parser.add_argument("--version", action="version", version=f"orchestra {__version__}")
+    verbs = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name in _VERBS:
+        command: Command = import_module(f"orchestra.cli.{name}").COMMAND
+        verb = verbs.add_parser(
+            name, help=command.help, description=command.help, allow_abbrev=False
+        )
+        command.add_arguments(verb)
+        verb.add_argument("--json", action="store_true", help="print one JSON object on stdout")
+        verb.set_defaults(run=command.run)
+    return parser, dict(verbs.choices)
+
+
+@contextmanager
+def _only_our_output(exclusive: bool) -> Iterator[TextIO]:
+    """With --json, what anything else writes to stdout goes to stderr, from C code too."""
+    if not exclusive or sys.stdout is not sys.__stdout__:
+        output = sys.stdout
+        with redirect_stdout(sys.stderr if exclusive else output):
+            yield output
+        return
+    with os.fdopen(os.dup(1), "w") as output:
+        os.dup2(2, 1)
+        try:
+            yield output
+        finally:
+            sys.stdout.flush()
+            os.dup2(output.fileno(), 1)

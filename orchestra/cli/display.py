@@ -1,0 +1,79 @@
+"""The terminal: progress bars, notices and tables. A user's text is never read as markup."""
+
+import logging
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from rich import box
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from orchestra.driver.progress import Progress
+
+_PIPED_WIDTH = 200
+
+
+@contextmanager
+def live_progress() -> Iterator[Progress]:
+    """Bars on a terminal, and plain lines anywhere else."""
+    console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False)
+    logger, handler = logging.getLogger("orchestra"), _Notices(console)
+    with ExitStack() as stack:
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
+        stack.callback(logger.removeHandler, handler)
+        yield _Bars(console, stack) if console.is_interactive else Progress()
+
+
+def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_header=bool(header), show_edge=False, pad_edge=False)
+    cells = [[Text(printable(str(cell))) for cell in row] for row in rows]
+    for name in header or [""] * len(cells[0]):
+        table.add_column(Text(printable(name)), overflow="fold")
+    for row in cells:
+        table.add_row(*row)
+    console = Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+class _Notices(logging.Handler):
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        style = "yellow" if record.levelno >= logging.WARNING else ""
+        self._console.print(Text(printable(record.getMessage()), style), soft_wrap=True)
+
+
+class _Bars(Progress):
+    def __init__(self, console: Console, stack: ExitStack) -> None:
+        super().__init__()
+        self._bars = bars.Progress(
+            bars.TextColumn("{task.description}"),
+            bars.BarColumn(bar_width=20),
+            bars.MofNCompleteColumn(),
+            bars.TextColumn("{task.fields[detail]}"),
+            console=console,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._stack = stack
+        self._tasks: dict[str, bars.TaskID] = {}
+
+    def advance(self, label: str, done: int, total: int, detail: str = "") -> None:
+        if not self._tasks:
+            self._stack.enter_context(self._bars)
+        if label not in self._tasks:
+            self._tasks[label] = self._bars.add_task(label, detail=detail)
+        self._bars.update(self._tasks[label], completed=done, total=total, detail=detail)

@@ -1,0 +1,1 @@
+"""Where work runs: a Ray cluster, or this process. The only package that imports Ray."""

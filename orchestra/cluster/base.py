@@ -1,0 +1,78 @@
+"""What the driver asks of a cluster."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from orchestra.training.messages import Command, Report
+
+T = TypeVar("T")
+NO_RANK = -1
+"""The sender of a report about a whole group."""
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    host: str
+    cpus: int
+    """CPUs that may be reserved. On a private cluster they may outnumber the cores."""
+    gpus: int
+    cores: int
+    draining: bool = False
+    """It has had a pre-emption notice."""
+
+    def __str__(self) -> str:
+        return f"{self.host} ({self.id[:8]})"
+
+
+@dataclass(frozen=True)
+class Placement:
+    workers: int
+    nodes: frozenset[str]
+    """The nodes that may be used."""
+    device: str
+    cpus_per_worker: int
+    threads: int
+
+
+class Group(ABC):
+    """Workers that train together, from their start to their end."""
+
+    @abstractmethod
+    def attend(self, watch: Callable[[], T]) -> T:
+        """Call `watch` while the workers run. It ends them with `Quit`, or sees them finish."""
+
+    @abstractmethod
+    def receive(self, timeout_s: float) -> list[tuple[int, Report]]:
+        """The reports since the last call, each with its rank."""
+
+    @abstractmethod
+    def send(self, command: Command) -> None: ...
+
+
+class Cluster(ABC):
+    isolated = True
+    """False when the worker is the caller's own process, which nothing may kill or time out."""
+    fixed = False
+    """True when no node can ever join."""
+    task_nodes: frozenset[str] | None = None
+    """If set, `map` keeps to these nodes."""
+
+    @abstractmethod
+    def nodes(self) -> list[Node]:
+        """The live nodes."""
+
+    @abstractmethod
+    def run_on(self, node: str, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Call a function on a node, in the job's environment, reserving nothing."""
+
+    @abstractmethod
+    def map(self, function: Callable[[Any], T], items: list[Any]) -> Iterator[T]:
+        """The function's results, in the items' order."""
+
+    @abstractmethod
+    def launch(self, placement: Placement) -> Group:
+        """Start workers. The previous group must have been told to quit."""

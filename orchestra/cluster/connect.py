@@ -1,0 +1,41 @@
+"""Choosing, joining or starting the cluster that the settings ask for."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from orchestra.cluster.base import Cluster
+from orchestra.cluster.in_process import InProcessCluster
+from orchestra.cluster.private import PrivateRay, usable_cores
+from orchestra.cluster.quiet import ray_output_to
+from orchestra.config.schema import NO_CLUSTER, ClusterSettings
+from orchestra.storage import Location
+
+PRIVATE = "local"
+
+
+@contextmanager
+def open_cluster(settings: ClusterSettings, log: Location) -> Iterator[Cluster]:
+    """A Ray that the caller has started is used as it is, and left running."""
+    if settings.address == NO_CLUSTER:
+        yield InProcessCluster(settings)
+        return
+    log.append(b"")
+    log_file = log.local()
+    callers_own = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    address = settings.address or os.environ.get("RAY_ADDRESS") or PRIVATE
+    with ExitStack() as stack:
+        private = None
+        if address == PRIVATE and not callers_own:
+            # Before this process imports Ray, so that the two overlap.
+            cpus = max(usable_cores(), settings.workers or 0, settings.fewest_workers)
+            private = stack.enter_context(PrivateRay(cpus, log_file))
+        from orchestra.cluster.ray_cluster import RayCluster, connection
+
+        stack.enter_context(ray_output_to(log_file))
+        if not callers_own:
+            stack.enter_context(connection(private or address))
+        cluster = RayCluster(private=private is not None)
+        stack.callback(cluster.close)
+        yield cluster

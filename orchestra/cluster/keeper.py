@@ -1,0 +1,70 @@
+"""The process that owns a private Ray instance: `python -m ... DIRECTORY CPUS`.
+
+It prints Ray's address, and then waits for its standard input to close, which happens even when
+the driver is killed. Ray's own shutdown leaves agents behind, so it kills every descendant.
+"""
+
+import ctypes
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def main(directory: str, cpus: int) -> None:
+    if sys.platform == "linux":  # Orphans then stay our descendants.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    done = threading.Event()
+
+    def start() -> None:
+        try:
+            import ray
+
+            context = ray.init(
+                address="local",
+                num_cpus=cpus,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level="ERROR",
+                _temp_dir=directory,
+            )
+            print(context.address_info["gcs_address"], file=answer, flush=True)
+            done.wait()  # Ray's processes die with the thread that started them.
+        except BaseException:
+            traceback.print_exc()
+            done.set()
+
+    def watch_driver() -> None:
+        os.read(0, 1)
+        done.set()
+
+    signal.signal(signal.SIGTERM, lambda *_: done.set())
+    for job in (start, watch_driver):
+        threading.Thread(target=job, daemon=True).start()
+    done.wait()
+    _kill_descendants()
+    shutil.rmtree(directory, ignore_errors=True)
+    os._exit(0)
+
+
+def _kill_descendants() -> None:
+    deadline = time.monotonic() + 10
+    while (children := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
+        for child in children:
+            with suppress(psutil.Error):
+                child.kill()
+        psutil.wait_procs(children, timeout=0.2)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))

@@ -1,0 +1,91 @@
+"""A Ray instance for one command: loopback only, silent to the outside, and gone afterwards."""
+
+import math
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from orchestra.errors import OrchestraError
+
+# Ray adds up to 64 bytes to this path for its sockets, which may have 103 in all.
+_LONGEST_TEMPORARY_ROOT = 18
+
+
+def usable_cores() -> int:
+    """The cores that this process was given, by its affinity, container and Slurm."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    limits = [len(affinity(0)) if affinity else os.cpu_count() or 1]
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(math.ceil(int(quota) / int(period)))
+    with suppress(KeyError, ValueError):
+        limits.append(int(os.environ["SLURM_CPUS_ON_NODE"]))
+    return max(1, min(limits))
+
+
+class PrivateRay:
+    """Ray runs under a keeper process, which ends it when this process lets go or dies."""
+
+    def __init__(self, cpus: int, log_file: Path) -> None:
+        self._log_file = log_file
+        root = tempfile.gettempdir()
+        directory = tempfile.mkdtemp(
+            prefix="orchestra-", dir=root if len(root) <= _LONGEST_TEMPORARY_ROOT else "/tmp"
+        )
+        # Ray asks cloud metadata addresses where it runs unless this file is in its home.
+        Path(directory, "ray_bootstrap_config.yaml").write_text("{}")
+        self.worker_environment = {"HOME": str(Path.home())}
+        environment = {
+            **os.environ,
+            "HOME": directory,
+            "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+            "RAY_AUTH_TOKEN": _token(),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on loopback.
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+        }
+        with log_file.open("a") as log:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-m", "orchestra.cluster.keeper", directory, str(cpus)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=environment,
+                text=True,
+                start_new_session=True,  # Ctrl-C must reach only the driver, which saves first.
+            )
+
+    def address(self) -> str:
+        """Waits until Ray is up."""
+        assert self._keeper.stdout
+        if address := self._keeper.stdout.readline().strip():
+            return address
+        reason = "".join(self._log_file.read_text(errors="replace").splitlines()[-1:])
+        raise OrchestraError(
+            f"Ray did not start: {reason} See {self._log_file}, "
+            "or set cluster.address=none to run without it."
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._keeper.terminate()
+        self._keeper.communicate()
+
+
+def _token() -> str:
+    """A process keeps the first token that it uses, so the user's own serves if there is one."""
+    if not os.environ.get("RAY_AUTH_TOKEN"):
+        path = os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token"
+        with suppress(OSError):
+            if token := Path(path).read_text().strip():
+                return token
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    return os.environ["RAY_AUTH_TOKEN"]

@@ -1,0 +1,43 @@
+"""Sending Ray's chatter, and what workers print, to a log file."""
+
+import logging
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any, TextIO, cast
+
+_LOGGERS = ("ray", "ray.data", "ray.train")
+THREAD_PREFIX = "ray_"
+
+
+@contextmanager
+def ray_output_to(path: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        file = stack.enter_context(path.open("a", buffering=1, errors="replace"))
+        stack.enter_context(redirect_stdout(cast(TextIO, _ByThread(sys.stdout, file))))
+        stack.enter_context(redirect_stderr(cast(TextIO, _ByThread(sys.stderr, file))))
+        for name in _LOGGERS:
+            logger = logging.getLogger(name)
+            stack.callback(setattr, logger, "handlers", logger.handlers)
+            stack.callback(setattr, logger, "propagate", logger.propagate)
+            logger.handlers, logger.propagate = [logging.StreamHandler(file)], False
+        yield
+
+
+class _ByThread:
+    """Ray prints from threads of its own. What other threads print passes through."""
+
+    def __init__(self, stream: TextIO, file: TextIO) -> None:
+        self._stream, self._file = stream, file
+
+    def write(self, text: str) -> int:
+        if not threading.current_thread().name.startswith(THREAD_PREFIX):
+            return self._stream.write(text)
+        with suppress(OSError, ValueError):
+            self._file.write(text)
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

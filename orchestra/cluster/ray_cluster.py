@@ -1,0 +1,119 @@
+"""A Ray cluster: its nodes, tasks on them, and Ray Data for the pieces of an input."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import ray
+from ray._private import ray_constants
+from ray._private.state import state as ray_state
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from orchestra.cluster.base import Cluster, Group, Node, Placement
+from orchestra.cluster.private import PrivateRay, usable_cores
+from orchestra.errors import ConfigError
+
+if TYPE_CHECKING:
+    from orchestra.cluster.train import Launcher
+
+T = TypeVar("T")
+
+
+@contextmanager
+def connection(target: PrivateRay | str) -> Iterator[None]:
+    with ExitStack() as stack:
+        options: dict[str, Any] = {"address": target}
+        if isinstance(target, PrivateRay):
+            # Otherwise Ray turns 127.0.0.1 into an outward address, where nothing listens.
+            stack.callback(
+                setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER
+            )
+            ray_constants.ENABLE_RAY_CLUSTER = False
+            runtime_env = {"env_vars": target.worker_environment}
+            options = {"address": target.address(), "runtime_env": runtime_env}
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        on_terminate = signal.getsignal(signal.SIGTERM)
+        try:
+            ray.init(configure_logging=False, logging_level=logging.ERROR, **options)
+        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            raise ConfigError(
+                f"Cannot join the Ray cluster at {options['address']}: {error} "
+                "Check cluster.address, RAY_ADDRESS and the token."
+            ) from None
+        finally:
+            if on_main_thread:  # ray.init replaces the handler.
+                signal.signal(signal.SIGTERM, on_terminate)
+        stack.callback(ray.shutdown)
+        yield
+
+
+class RayCluster(Cluster):
+    def __init__(self, private: bool) -> None:
+        self.fixed = private
+        self._launcher: Launcher | None = None
+
+    def nodes(self) -> list[Node]:
+        # Ray Train's public notice is a barrier among workers, and knows nothing of idle nodes.
+        draining = ray_state.get_draining_nodes()
+        return [
+            Node(
+                id=node["NodeID"],
+                host=node["NodeManagerHostname"],
+                cpus=(cpus := int(node["Resources"].get("CPU", 0))),
+                gpus=int(node["Resources"].get("GPU", 0)),
+                cores=usable_cores() if self.fixed else cpus,
+                draining=node["NodeID"] in draining,
+            )
+            for node in sorted(ray.nodes(), key=lambda node: node["NodeID"])
+            if node["Alive"]
+        ]
+
+    def run_on(self, node: str, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        task = _call.options(
+            num_cpus=0,
+            max_retries=0,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+        )
+        future: Future[T] = task.remote(function, *arguments).future()
+        return future
+
+    def map(self, function: Callable[[Any], T], items: list[Any]) -> Iterator[T]:
+        from orchestra.cluster.data import ordered_map
+
+        return ordered_map(function, items, self.task_nodes)
+
+    def launch(self, placement: Placement) -> Group:
+        if self._launcher is None:
+            from orchestra.cluster.train import Launcher
+
+            self._launcher = Launcher()
+        return self._launcher.launch(placement)
+
+    def close(self) -> None:
+        if self._launcher:
+            self._launcher.close(wait_for_workers=not self.fixed)
+
+
+@ray.remote
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def among(nodes: frozenset[str]) -> dict[str, str]:
+    """A label selector."""
+    return {"ray.io/node-id": f"in({','.join(sorted(nodes))})"}
+
+
+# Read when Ray Train and Ray Data are imported or start; a user's own values win.
+for _name, _value in {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+}.items():
+    os.environ.setdefault(_name, _value)

@@ -1,0 +1,1 @@
+"""The verbs, a file each, and the supervisor that keeps a run going."""

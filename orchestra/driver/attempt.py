@@ -1,0 +1,198 @@
+"""One group of workers, watched from its start to its end.
+
+Every early end is the same: halt all, have the furthest whole state saved, and quit.
+"""
+
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable
+from concurrent.futures import wait
+from contextlib import suppress
+from enum import Enum, auto
+
+from orchestra.cluster.base import NO_RANK, Cluster, Placement
+from orchestra.driver.faults import Evidence, Fault, diagnose
+from orchestra.driver.ledger import Ledger
+from orchestra.driver.roster import Roster
+from orchestra.driver.stopping import StopRequest
+from orchestra.driver.watchdog import Watchdog
+from orchestra.training.messages import (
+    Beat,
+    Begin,
+    Evaluated,
+    Failed,
+    Halt,
+    Halted,
+    Lost,
+    Measured,
+    Plan,
+    Quit,
+    Rescue,
+    Started,
+)
+
+log = logging.getLogger(__name__)
+
+_LISTEN_S = 0.1
+_SURVEY_S = 1.0
+_SLOW_START_S = 45.0
+_MAX_FAILED_SAVES = 5
+_KILL_S = 10.0
+# How long a halted rank may be silent before it counts as gone: less once another can save.
+_SILENCE_S, _SILENCE_WITH_RESCUER_S = 6.0, 2.0
+
+
+class Ending(Enum):
+    FINISHED = auto()
+    STOPPED = auto()
+    GROWING = auto()
+    UNSAVED = auto()
+    FAULT = auto()
+
+
+class Attempt:
+    def __init__(
+        self,
+        cluster: Cluster,
+        placement: Placement,
+        plan: Plan,
+        roster: Roster,
+        ledger: Ledger,
+        stop: StopRequest,
+    ) -> None:
+        self._cluster, self._placement, self._plan = cluster, placement, plan
+        self._roster, self._ledger, self._stop = roster, ledger, stop
+        self._watchdog = Watchdog(plan.workload.config.cluster.stall_timeout_s, plan.compile)
+        self._evidence = Evidence(beats=self._watchdog.beats)
+        self._pids: dict[int, int] = {}
+        self._measured: dict[int, Measured] = {}
+        self._launched = self._listened = self._surveyed = time.monotonic()
+        self._group = cluster.launch(placement)
+
+    def run(self) -> Ending | Fault:
+        self._group.send(Begin(self._plan))
+        return self._group.attend(self._watch)
+
+    def _watch(self) -> Ending | Fault:
+        ending = None
+        try:
+            while not (ending := self._ending()):
+                self._listen()
+        finally:
+            if ending is not Ending.FINISHED:
+                self._wind_down()
+        return diagnose(self._evidence) if ending is Ending.FAULT else ending
+
+    def _ending(self) -> Ending | None:
+        evidence, ledger = self._evidence, self._ledger
+        if len(self._measured) == self._placement.workers and (ending := self._evaluated()):
+            return ending
+        if self._stop.reason:
+            return Ending.STOPPED
+        if len(ledger.save_errors) >= _MAX_FAILED_SAVES:
+            return Ending.UNSAVED
+        evidence.since = time.time()
+        if evidence.failures or evidence.lost:
+            return Ending.FAULT
+        if not self._cluster.isolated:
+            return None
+        evidence.stuck = self._watchdog.stuck()
+        if evidence.stuck is not None:
+            evidence.since -= self._watchdog.still_s
+            return Ending.FAULT
+        return self._survey() if time.monotonic() - self._surveyed >= _SURVEY_S else None
+
+    def _evaluated(self) -> Ending | None:
+        parts = [self._measured.pop(rank) for rank in range(self._placement.workers)]
+        step = parts[0].step
+        self._ledger.reach(step)
+        last = self._ledger.conclude_evaluation(parts) or step == self._plan.steps
+        if last and self._ledger.saved_step < step:
+            return Ending.UNSAVED
+        self._group.send(Evaluated(step, last))
+        return Ending.FINISHED if last else None
+
+    def _survey(self) -> Ending | None:
+        """Look for nodes that are leaving or have come."""
+        self._surveyed = time.monotonic()
+        if not self._pids and self._surveyed - self._launched > _SLOW_START_S:
+            self._launched = self._surveyed
+            log.warning(
+                "Still waiting for Ray to start %d workers; another job may hold their resources.",
+                self._placement.workers,
+            )
+        self._evidence.preempted = self._roster.preempted(self._evidence.nodes.values())
+        if self._evidence.preempted:
+            return Ending.FAULT
+        training = any(beat.warm for beat in self._evidence.beats.values())
+        return Ending.GROWING if training and self._roster.can_grow(self._placement) else None
+
+    def _listen(self) -> None:
+        reports = self._group.receive(_LISTEN_S)
+        self._listened, before = time.monotonic(), self._listened
+        self._watchdog.pass_time(self._listened - before)
+        for rank, report in reports:
+            self._ledger.enter(rank, report)
+            match report:
+                case Beat(step):
+                    self._watchdog.hear(rank, report)
+                    self._ledger.reach(step)
+                case Started(pid, node):
+                    self._pids[rank], self._evidence.nodes[rank] = pid, node
+                case Measured():
+                    self._measured[rank] = report
+                case Failed():
+                    self._evidence.failures[rank] = report
+                case Halted(step):
+                    self._evidence.halts[rank] = report
+                    self._ledger.reach(step)
+                case Lost(detail):
+                    self._evidence.lost[rank] = detail
+
+    def _wind_down(self) -> None:
+        halts = self._evidence.halts
+        try:
+            self._group.send(Halt())
+            self._listen_until(lambda: all(r in halts or self._is_gone(r) for r in self._pids))
+            for rank in sorted(halts, key=lambda rank: (-halts[rank].step, rank)):
+                if halts[rank].can_save and halts[rank].step > self._ledger.saved_step:
+                    self._rescue(rank)
+        finally:
+            self._group.send(Quit())
+        # A frozen process never hears Quit, and Ray would wait half a minute for it.
+        frozen = [r for r in self._pids if r not in halts and r not in self._evidence.lost]
+        if self._cluster.isolated:
+            nodes, pids = self._evidence.nodes, self._pids
+            wait([self._cluster.run_on(nodes[r], _kill, pids[r]) for r in frozen], _KILL_S)
+
+    def _rescue(self, rank: int) -> None:
+        ledger, step = self._ledger, self._evidence.halts[rank].step
+        errors, deadline = len(ledger.save_errors), time.monotonic() + self._watchdog.long_s
+        self._group.send(Rescue(rank))
+        self._listen_until(
+            lambda: (
+                ledger.saved_step >= step
+                or len(ledger.save_errors) > errors
+                or self._is_gone(rank, self._watchdog.silence_limit_s)
+                or time.monotonic() > deadline
+            )
+        )
+
+    def _is_gone(self, rank: int, silence_s: float | None = None) -> bool:
+        if silence_s is None:
+            rescuer = any(halt.can_save for halt in self._evidence.halts.values())
+            silence_s = _SILENCE_WITH_RESCUER_S if rescuer else _SILENCE_S
+        lost = self._evidence.lost
+        return rank in lost or NO_RANK in lost or self._watchdog.silence_s(rank) > silence_s
+
+    def _listen_until(self, done: Callable[[], bool]) -> None:
+        self._listen()
+        while not done():
+            self._listen()
+
+
+def _kill(pid: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)

@@ -1,0 +1,145 @@
+"""Keeping the run's books as reports come in: journals, evaluations and old checkpoints."""
+
+import logging
+import operator
+import time
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+from orchestra.blocks.loader import training_order
+from orchestra.blocks.manifest import Manifest
+from orchestra.contract.metrics import MetricState
+from orchestra.contract.workload import Workload
+from orchestra.driver.progress import Progress
+from orchestra.errors import OrchestraError, TrainingError, users_traceback
+from orchestra.runs.checkpoints import checkpoint_to_resume, prune
+from orchestra.runs.journal import Journal
+from orchestra.storage import Location
+from orchestra.training.checkpoint import Checkpoint
+from orchestra.training.messages import (
+    Built,
+    Measured,
+    Report,
+    Saved,
+    SaveFailed,
+    Started,
+    Trained,
+    UpdateSkipped,
+)
+from orchestra.training.odometer import read_odometer, reset_odometer
+
+log = logging.getLogger(__name__)
+
+
+class Ledger:
+    def __init__(
+        self,
+        run: Location,
+        workload: Workload,
+        manifest: Manifest,
+        steps: int,
+        journal: Journal,
+        progress: Progress,
+    ) -> None:
+        self.step = 0
+        """The last completed step."""
+        self.saved_step = 0
+        self.save_errors: list[str] = []
+        """Since the last good save."""
+        self.steps = steps
+        self._run, self._workload, self._journal, self._progress = run, workload, journal, progress
+        self._config = workload.config
+        self._has_valid = manifest.dataset.rows["valid"] > 0
+        self._order = training_order(manifest, self._config.run.seed, self._config.train.batch_size)
+        self._to_pass: int | None = None
+
+    def rewind(self) -> Checkpoint | None:
+        """Find where the next group starts, and own up to any step that is lost."""
+        (self._run / "checkpoints").remove_partial()
+        known = (self.step, self._journal.last_step("train"), read_odometer(self._run))
+        reached = max(*known, *(found.step for found in Checkpoint.all_of(self._run)))
+        checkpoint = checkpoint_to_resume(self._run, self._journal)
+        self.step = self.saved_step = checkpoint.step if checkpoint else 0
+        self._journal.rewind(self.step)
+        for record in checkpoint.state()["records"] if checkpoint else ():
+            self._journal.metric(record)
+        if reached:
+            lost = reached - self.step
+            self._journal.event("resumed", step=self.step, steps_lost=lost)
+            log.info("Resuming after step %d; steps lost: %d", self.step, lost)
+        reset_odometer(self._run)
+        if any(event["event"] == "group_started" for event in self._journal.events):
+            self._to_pass = max(reached, self._to_pass or 0)
+        return checkpoint
+
+    @property
+    def is_complete(self) -> bool:
+        evaluated = not self._has_valid or self._journal.last_step("valid") >= self.steps
+        return self.saved_step >= self.steps and evaluated
+
+    def reach(self, step: int) -> None:
+        self.step = max(self.step, step)
+        if self._to_pass is not None and self.step > self._to_pass:
+            self._to_pass = None
+            self._journal.event("recovered", step=self.step)
+
+    def enter(self, rank: int, report: Report) -> None:
+        match report:
+            case Started(pid, node):
+                self._journal.event("worker_started", rank=rank, pid=pid, node=node)
+            case Built(parameters) if rank == 0:
+                self._journal.event("model_built", parameters=parameters)
+            case Trained(record):
+                self._journal.metric(record)
+                self._progress.trained(record, self.steps, self._order.batch_size)
+            case UpdateSkipped(step, reason):
+                rows = self._order.rows(range(step, step + 1), range(self._order.batch_size))[0]
+                self._journal.event("fault", kind=reason, step=step, rows=rows)
+                log.warning("Step %d was skipped (%s); events.jsonl has its rows", step, reason)
+            case Saved(step, seconds, train_seconds):
+                self.saved_step, self.save_errors = max(step, self.saved_step), []
+                self._journal.event("checkpoint", step=step, seconds=seconds, train_s=train_seconds)
+                self._prune()
+            case SaveFailed(step, error):
+                self.save_errors.append(error)
+                self._journal.event("fault", kind="storage", step=step, rank=rank, detail=error)
+                log.warning("Step %d was not saved. %s", step, error)
+
+    def conclude_evaluation(self, parts: Sequence[Measured]) -> bool:
+        """Merge the workers' states. True if the workload wants the run to end here."""
+        step, rows = parts[0].step, sum(part.rows for part in parts)
+        if not rows:
+            return False
+        try:
+            record = {
+                "step": step,
+                "split": "valid",
+                "loss": None,
+                "time": time.time(),
+                "rows": rows,
+            }
+            record.update(_computed([part.metrics for part in parts]))
+            if baselines := _computed([part.baselines for part in parts]):
+                record["baselines"] = baselines
+            self._journal.metric(record)
+            self._progress.evaluated(record)
+            self._prune()
+            return bool(self._workload.after_evaluation(step, record))
+        except OrchestraError:
+            raise
+        except Exception as error:
+            raise TrainingError(
+                f"The evaluation at step {step} failed on the driver.\n{users_traceback(error)}"
+            ) from error
+
+    def _prune(self) -> None:
+        prune(self._run, self._config.checkpoint.keep, self._journal.valid_losses)
+
+
+def _computed(parts: list[dict[str, MetricState]]) -> dict[str, Any]:
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {
+        name: reduce(operator.add, (part[name] for part in parts if name in part)).compute()
+        for name in names
+    }

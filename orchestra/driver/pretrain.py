@@ -1,0 +1,162 @@
+"""The verb `pretrain`: check nodes, prepare, train, evaluate."""
+
+import logging
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from orchestra.blocks.fingerprint import code_digest
+from orchestra.blocks.manifest import Manifest
+from orchestra.cluster.base import Cluster
+from orchestra.cluster.connect import open_cluster
+from orchestra.config.merge import flat_settings, to_yaml
+from orchestra.contract.workload import Workload
+from orchestra.driver import resume
+from orchestra.driver.ledger import Ledger
+from orchestra.driver.prepare import Input, repair_block
+from orchestra.driver.progress import Progress, notices_shown
+from orchestra.driver.roster import Roster
+from orchestra.driver.settings import Overrides, Subject, configure, storage_of
+from orchestra.driver.stopping import StopRequest
+from orchestra.driver.supervisor import FAILED, FINISHED, STOPPED, Supervisor
+from orchestra.errors import StorageError
+from orchestra.runs.claim import claim
+from orchestra.runs.journal import Journal
+from orchestra.runs.record import RECORD, RunRecord
+from orchestra.runs.summary import SUMMARY, summarize
+from orchestra.storage import Location
+from orchestra.training.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `orchestra.pretrain` returns."""
+
+    path: str
+    summary: dict[str, Any]
+    """As in `summary.json`."""
+
+
+def pretrain(recipe: Subject, settings: Overrides = None) -> Run:
+    """Train a workload, or a recipe given by name or file. The same call again resumes.
+
+    `settings` maps keys such as "train.steps" to values. A run that a signal or the time limit
+    ends is returned with the status "stopped"; one that fails raises an `OrchestraError`.
+    """
+    with notices_shown():
+        return run_pretrain(configure(recipe, settings), Progress())
+
+
+def run_pretrain(workload: Workload, progress: Progress) -> Run:
+    since, config = time.time(), workload.config
+    run = storage_of(workload) / str(config.run.name)
+    if not (run / RECORD).exists():
+        workload.check_input()
+    with StopRequest(config.run) as stop, claim(run), ExitStack() as running:
+        record = RunRecord.read(run) if (run / RECORD).exists() else None
+        if record:
+            resume.require_same_run(run, record, config)
+            if summary := _finished_summary(run, record, workload):
+                return Run(str(run), summary)
+        log.info("Run: %s", run)
+        journal = Journal(run)
+        _note_start(run, journal, since)
+        try:
+            cluster = running.enter_context(open_cluster(config.cluster, run / "ray.log"))
+            status = _train(workload, run, record, cluster, journal, progress, stop)
+        except KeyboardInterrupt:
+            status = STOPPED
+        except Exception as error:
+            with suppress(StorageError):
+                _conclude(run, journal, FAILED, str(error))
+            raise
+        if status == STOPPED:
+            log.warning("Stopped by %s. The same command resumes.", stop.reason or "an interrupt")
+        # Before the cluster is let go: `ray job stop` allows three seconds in all.
+        return Run(str(run), _conclude(run, journal, status))
+
+
+def _train(
+    workload: Workload,
+    run: Location,
+    record: RunRecord | None,
+    cluster: Cluster,
+    journal: Journal,
+    progress: Progress,
+    stop: StopRequest,
+) -> str:
+    roster = Roster(cluster, workload, journal)
+    roster.admit()
+    if record:
+        manifest = resume.blocks_to_resume(record, workload, cluster, progress)
+    else:
+        manifest = Input(workload).blocks(cluster, progress)
+    workload.dataset = manifest.dataset
+    record = _write_record(run, workload, manifest, record)
+    ledger = Ledger(run, workload, manifest, record.steps, journal, progress)
+    repair = partial(repair_block, workload, manifest, cluster=cluster, progress=progress)
+    with stop.deferred():
+        supervisor = Supervisor(workload, run, record, cluster, roster, ledger, journal, repair)
+        return supervisor.supervise(stop)
+
+
+def _finished_summary(
+    run: Location, record: RunRecord, workload: Workload
+) -> dict[str, Any] | None:
+    longer = resume.length_in_steps(workload.config, record.dataset) > record.steps
+    if longer or not (run / SUMMARY).exists():
+        return None
+    summary: dict[str, Any] = (run / SUMMARY).read_json()
+    if summary["status"] != FINISHED:
+        return None
+    resume.require_fresh_result(run, record, workload)
+    log.info("%s is already finished.", run)
+    return summary
+
+
+def _write_record(
+    run: Location, workload: Workload, manifest: Manifest, earlier: RunRecord | None
+) -> RunRecord:
+    config, code = workload.config, code_digest(type(workload))
+    steps = resume.length_in_steps(config, manifest.dataset)
+    decay_steps = earlier.decay_steps if earlier else config.optim.decay_steps or steps
+    config.optim.decay_steps = decay_steps
+    if earlier and earlier.code != code:
+        log.warning("The source of %s has changed since the run began.", type(workload).__name__)
+    record = RunRecord(
+        workload=config.workload,
+        code=code,
+        settings=flat_settings(config),
+        blocks=manifest.fingerprint,
+        dataset=manifest.dataset,
+        steps=steps,
+        decay_steps=decay_steps,
+        choices=earlier.choices if earlier else {},
+    )
+    (run / "config.yaml").write_bytes(to_yaml(config).encode(errors="backslashreplace"))
+    record.write(run)
+    return record
+
+
+def _note_start(run: Location, journal: Journal, since: float) -> None:
+    if journal.events and journal.events[-1]["event"] != "ended":
+        detail = "The driver died"
+        journal.event(
+            "fault", kind="driver_died", detail=detail, since=since, time=journal.last_time
+        )
+    journal.event("started", since=since)
+    (run / SUMMARY).remove()
+
+
+def _conclude(run: Location, journal: Journal, status: str, error: str = "") -> dict[str, Any]:
+    step = max((checkpoint.step for checkpoint in Checkpoint.all_of(run)), default=0)
+    why = {"error": error} if error else {}
+    journal.event("ended", status=status, step=step, **why)
+    journal.flush()
+    summary = {**summarize(status, step, journal.events, journal.latest), **why}
+    (run / SUMMARY).write_json(summary)
+    return summary

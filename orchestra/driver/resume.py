@@ -1,0 +1,90 @@
+"""What the same command may do with a run that already exists."""
+
+import logging
+import math
+
+from orchestra.blocks.fingerprint import code_digest
+from orchestra.blocks.manifest import MANIFEST, Manifest
+from orchestra.blocks.order import ORDER_VERSION
+from orchestra.cluster.base import Cluster
+from orchestra.config.identity import forbidden_changes
+from orchestra.config.schema import Config
+from orchestra.contract.dataset import Dataset
+from orchestra.contract.workload import Workload
+from orchestra.driver.prepare import Input, blocks_root, cluster_for_source
+from orchestra.driver.progress import Progress
+from orchestra.errors import ConfigError, InputError
+from orchestra.runs.record import RunRecord
+from orchestra.storage import Location
+
+log = logging.getLogger(__name__)
+
+
+def length_in_steps(config: Config, dataset: Dataset) -> int:
+    rows, batch = dataset.rows["train"], config.train.batch_size
+    if rows < batch:
+        named = config.data.path
+        what = ", ".join(named) if isinstance(named, list) else named or "The input"
+        raise InputError(
+            f"{what} gives {rows:,} training rows, fewer than one batch of {batch:,}. "
+            "Lower train.batch_size or data.length, or add input."
+        )
+    return config.train.steps or math.ceil((config.train.epochs or 0) * (rows // batch))
+
+
+def require_same_run(run: Location, record: RunRecord, config: Config) -> None:
+    changes = forbidden_changes(record.settings, config)
+    if record.settings["workload"].rpartition(":")[2] == config.workload.rpartition(":")[2]:
+        # A script's class is in `__main__` or in a module, depending on how it was started.
+        changes = [change for change in changes if not change.startswith("workload:")]
+    if not changes and (steps := length_in_steps(config, record.dataset)) < record.steps:
+        changes = [f"train.steps: {record.steps} -> {steps} (a run can only be made longer)"]
+    if changes:
+        lines = "".join(f"\n  {change}" for change in changes)
+        raise ConfigError(
+            f"{run} was started with other settings. Put them back to resume it, "
+            f"or choose another run.name.{lines}"
+        )
+    if record.order_version != ORDER_VERSION:
+        raise ConfigError(f"{run} orders its rows in a way that needs a newer Orchestra. Upgrade.")
+
+
+def require_fresh_result(run: Location, record: RunRecord, workload: Workload) -> None:
+    changed = None
+    if code_digest(type(workload)) != record.code:
+        changed = f"the source of {type(workload).__name__}"
+    else:
+        with cluster_for_source(workload, run / "ray.log"):
+            given = _input_if_any(workload)
+        if given and given.fingerprint not in (record.blocks, None):
+            changed = "its input"
+    if changed:
+        raise ConfigError(
+            f"{run} is finished, but {changed} has changed since, so its result is stale. "
+            "Choose another run.name, or delete that directory."
+        )
+
+
+def blocks_to_resume(
+    record: RunRecord, workload: Workload, cluster: Cluster, progress: Progress
+) -> Manifest:
+    """The blocks that the run began with, whatever has become of the input."""
+    directory, given = blocks_root(workload) / record.blocks, _input_if_any(workload)
+    if given and given.fingerprint not in (record.blocks, None):
+        log.warning("The input has changed. The run keeps to the blocks that it began with.")
+    elif given and not (directory / MANIFEST).exists():
+        given.blocks(cluster, progress)
+    if not (directory / MANIFEST).exists():
+        raise InputError(
+            f"The run's blocks in {directory} are gone, and the input no longer gives them. "
+            "Put back either one, or choose another run.name."
+        )
+    return Manifest.read(directory)
+
+
+def _input_if_any(workload: Workload) -> Input | None:
+    try:
+        return Input(workload)
+    except (InputError, OSError) as error:
+        log.warning("The input is gone, so the run keeps to its own blocks. (%s)", error)
+        return None

@@ -1,0 +1,197 @@
+"""Group after group until the run is done, and the response to each kind of fault."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from orchestra.cluster.base import Cluster, Placement
+from orchestra.config.schema import AUTO
+from orchestra.contract.workload import Workload
+from orchestra.driver.attempt import Attempt, Ending
+from orchestra.driver.faults import Fault, Kind
+from orchestra.driver.ledger import Ledger
+from orchestra.driver.roster import Roster
+from orchestra.driver.stopping import StopRequest
+from orchestra.errors import ConfigError, InputError, StorageError, TrainingError
+from orchestra.runs.journal import Journal
+from orchestra.runs.record import RunRecord
+from orchestra.storage import Location
+from orchestra.training.checkpoint import Checkpoint
+from orchestra.training.messages import Plan, Stage
+
+log = logging.getLogger(__name__)
+FINISHED, STOPPED, FAILED = "finished", "stopped", "failed"
+_FINAL_ERRORS = (ConfigError, InputError, TrainingError)
+_BUSY_CLUSTER = "startup timed out"
+_ROWS_SHOWN = 64
+
+
+class Supervisor:
+    def __init__(
+        self,
+        workload: Workload,
+        run: Location,
+        record: RunRecord,
+        cluster: Cluster,
+        roster: Roster,
+        ledger: Ledger,
+        journal: Journal,
+        repair: Callable[[str], None],
+    ) -> None:
+        self._workload, self._config = workload, workload.config
+        self._run, self._record, self._journal = run, record, journal
+        self._cluster, self._roster, self._ledger, self._repair = cluster, roster, ledger, repair
+        self._errors: set[tuple[str, int, Stage]] = set()
+        self._fruitless = self._furthest = 0
+        self._busy_s = 0.0
+
+    def supervise(self, stop: StopRequest) -> str:
+        while True:
+            checkpoint = self._ledger.rewind()
+            if self._ledger.is_complete:
+                return FINISHED
+            if (placement := self._roster.place(stop)) is None:
+                return STOPPED
+            plan, launched = self._plan(placement, checkpoint), time.monotonic()
+            match Attempt(self._cluster, placement, plan, self._roster, self._ledger, stop).run():
+                case Ending.FINISHED:
+                    return FINISHED
+                case Ending.STOPPED:
+                    return STOPPED
+                case Ending.GROWING:
+                    log.info("There is room for more workers; saved at step %d", self._ledger.step)
+                case Ending.UNSAVED if self._ledger.save_errors:
+                    raise StorageError(self._ledger.save_errors[-1])
+                case Fault(Kind.START, detail) if _BUSY_CLUSTER in detail:
+                    self._wait_for_resources(placement, time.monotonic() - launched)
+                case Fault() as fault:
+                    self._respond(fault, plan, placement)
+
+    def _plan(self, placement: Placement, checkpoint: Checkpoint | None) -> Plan:
+        train, record = self._config.train, self._record
+        basis = [self._roster.hardware(), train.micro_batch_size, train.precision, train.compile]
+        if record.choices.get("basis") != basis:
+            size = train.batch_size if train.micro_batch_size == AUTO else train.micro_batch_size
+            record.choices = {
+                "basis": basis,
+                "micro_batch_size": size,
+                "eval_micro_batch_size": size,
+                "precision": self._roster.precision(),
+                "compile": train.compile is True,
+            }
+            record.write(self._run)
+        share = math.ceil(train.batch_size / placement.workers)
+        plan = Plan(
+            workload=self._workload,
+            blocks=self._run.parent / "blocks" / record.blocks,
+            run=self._run,
+            steps=record.steps,
+            decay_steps=record.decay_steps,
+            micro_batch_size=min(share, record.choices["micro_batch_size"]),
+            eval_micro_batch_size=min(share, record.choices["eval_micro_batch_size"]),
+            precision=record.choices["precision"],
+            compile=record.choices["compile"],
+            threads=placement.threads,
+            checkpoint=checkpoint.directory if checkpoint else None,
+            evaluated_step=self._journal.last_step("valid"),
+        )
+        self._journal.event(
+            "group_started",
+            step=self._ledger.step,
+            workers=placement.workers,
+            device=placement.device,
+            threads=plan.threads,
+            precision=plan.precision,
+            micro_batch_size=plan.micro_batch_size,
+        )
+        log.info(
+            "Starting workers: %d on %s, %s", placement.workers, placement.device, plan.precision
+        )
+        return plan
+
+    def _respond(self, fault: Fault, plan: Plan, placement: Placement) -> None:
+        """Make ready for another group, or raise."""
+        known = {"rank": fault.rank, "node": fault.node, "stack": fault.stack}
+        if fault.failure:
+            known |= {"rows": fault.failure.rows, "traceback": fault.failure.traceback}  # type: ignore[dict-item]
+        self._journal.event(
+            "fault",
+            kind=fault.kind,
+            step=fault.step,
+            detail=fault.detail,
+            since=fault.since,
+            **{name: value for name, value in known.items() if value is not None},
+        )
+        if fault.kind is Kind.ERROR:
+            self._allow_one_retry(fault)
+        log.warning("%s, at step %d", fault.detail.rstrip("."), fault.step)
+        if fault.kind is Kind.OUT_OF_MEMORY:
+            self._halve(fault, plan)
+        elif fault.kind is Kind.DAMAGED_BLOCK and fault.failure and fault.failure.block:
+            self._repair(fault.failure.block)
+        elif fault.kind is not Kind.PREEMPTED:
+            self._spend_restart(fault)
+        if fault.node and fault.kind in (Kind.WORKER_DIED, Kind.HANG, Kind.DEVICE):
+            self._roster.blame(fault.node, fault.detail, certain=fault.kind is Kind.DEVICE)
+        self._journal.event("restart", step=self._ledger.saved_step, workers=placement.workers)
+
+    def _allow_one_retry(self, fault: Fault) -> None:
+        failure = fault.failure
+        assert failure
+        for final in _FINAL_ERRORS:
+            if final.__name__ in failure.kinds:
+                raise final(failure.message)
+        key = failure.kinds[0], failure.step, failure.stage
+        if key in self._errors or not self._cluster.isolated:
+            rows = ", ".join(map(str, failure.rows[:_ROWS_SHOWN]))
+            more = ", ... (all are in events.jsonl)" if len(failure.rows) > _ROWS_SHOWN else ""
+            raise TrainingError(
+                f"Rank {fault.rank} failed at step {failure.step} while {failure.stage}"
+                + (", twice." if key in self._errors else ".")
+                + (f" Its row ids: {rows}{more}." if rows else "")
+                + f"\n{failure.traceback}"
+            )
+        self._errors.add(key)
+
+    def _halve(self, fault: Fault, plan: Plan) -> None:
+        evaluating = fault.stage is Stage.EVALUATE
+        size = plan.eval_micro_batch_size if evaluating else plan.micro_batch_size
+        if size == 1 or (fault.failure and fault.stage is Stage.SETUP):
+            when = (
+                "while building the model" if fault.stage is Stage.SETUP else "at one row a worker"
+            )
+            raise TrainingError(
+                f"Memory ran out {when}. Shorten data.length, make the model smaller, set "
+                f"train.precision=bf16, or give each worker more memory. {fault.detail}"
+            )
+        choices, size = self._record.choices, math.ceil(size / 2)
+        choices["eval_micro_batch_size"] = min(size, choices["eval_micro_batch_size"])
+        if not evaluating:
+            choices["micro_batch_size"] = size
+        self._record.write(self._run)
+        log.warning("Going on with %d rows at a time%s", size, " in evaluation" * evaluating)
+
+    def _spend_restart(self, fault: Fault) -> None:
+        if self._ledger.saved_step > self._furthest:
+            self._furthest, self._fruitless = self._ledger.saved_step, 0
+        self._fruitless += 1
+        if self._fruitless > (limit := self._config.cluster.max_restarts):
+            hint = {
+                Kind.WORKER_DIED: " If it was killed for memory, lower train.micro_batch_size.",
+                Kind.HANG: " If a step really takes that long, raise cluster.stall_timeout_s.",
+            }.get(fault.kind, "")
+            raise (StorageError if fault.kind is Kind.STORAGE else TrainingError)(
+                f"{fault.detail.rstrip('.')}, at step {fault.step}, and cluster.max_restarts="
+                f"{limit} allows no more restarts without progress.{hint} "
+                f"See {self._run / 'ray.log'}; the same command resumes."
+                + (f"\n{fault.stack}" if fault.stack else "")
+            )
+
+    def _wait_for_resources(self, placement: Placement, waited_s: float) -> None:
+        self._busy_s += waited_s
+        if self._busy_s > self._config.cluster.patience_s:
+            raise TrainingError(
+                f"Ray found no room for {placement.workers} workers in {self._busy_s:.0f} s. End "
+                "the jobs that hold the cluster, or raise cluster.wait_s; the same command resumes."
+            )

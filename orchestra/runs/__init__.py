@@ -1,0 +1,1 @@
+"""A run's directory: its record, journals, checkpoints and summary."""

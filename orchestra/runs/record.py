@@ -1,0 +1,53 @@
+"""`orchestra.json`: what a run is, with enough to load its model without the data."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestra import __version__
+from orchestra.blocks.manifest import read_dataset, write_dataset
+from orchestra.blocks.order import ORDER_VERSION
+from orchestra.contract.dataset import Dataset
+from orchestra.errors import InputError, StorageError
+from orchestra.storage import Location, require_format
+
+FORMAT_VERSION = 1
+RECORD = "orchestra.json"
+
+
+@dataclass
+class RunRecord:
+    workload: str
+    code: str
+    """A hash of a user's workload's source."""
+    settings: dict[str, Any]
+    blocks: str
+    """The blocks' fingerprint."""
+    dataset: Dataset
+    steps: int
+    decay_steps: int
+    order_version: int = ORDER_VERSION
+    choices: dict[str, Any] = field(default_factory=dict)
+    """What each `auto` came to, and on what hardware."""
+
+    def write(self, run: Location) -> None:
+        fields = {name: value for name, value in vars(self).items() if name != "dataset"}
+        head = {"format_version": FORMAT_VERSION, "orchestra_version": __version__}
+        (run / RECORD).write_json({**head, **fields, **write_dataset(run, self.dataset)})
+
+    @classmethod
+    def read(cls, run: Location) -> "RunRecord":
+        location = run / RECORD
+        if not location.exists():
+            raise InputError(
+                f"{run} is not a run's directory: it has no {RECORD}. "
+                "Give the path that `orchestra pretrain` printed."
+            )
+        stored = location.read_json()
+        require_format(stored, FORMAT_VERSION, location)
+        try:
+            fields = {**stored, "dataset": read_dataset(run, stored)}
+            return cls(*(fields[name] for name in cls.__match_args__))
+        except (KeyError, TypeError, ValueError) as error:
+            raise StorageError(
+                f"{location} is damaged ({error!r}). Restore it from a copy."
+            ) from None

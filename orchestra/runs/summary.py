@@ -1,0 +1,89 @@
+"""`summary.json`, and the same figures for a run that is still going, from the journals."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from orchestra.runs.claim import live_driver
+from orchestra.runs.journal import EVENTS, METRICS, Record, read_records
+from orchestra.runs.record import RECORD, RunRecord
+from orchestra.storage import Location
+from orchestra.training.checkpoint import Checkpoint
+from orchestra.training.odometer import read_odometer
+
+SUMMARY = "summary.json"
+_FAULT_FIELDS = ("kind", "step", "rank", "node", "detail")
+
+
+def summarize(
+    status: str, step: int, events: Sequence[Record], latest: Mapping[str, Record]
+) -> dict[str, Any]:
+    def last(name: str, field: str, default: Any = None) -> Any:
+        return next((e[field] for e in reversed(events) if e["event"] == name), default)
+
+    def figures(split: str) -> Record | None:
+        record = latest.get(split)
+        return record and {k: v for k, v in record.items() if k not in ("split", "time")}
+
+    wall_s = _wall_seconds(events, latest)
+    return {
+        "status": status,
+        "step": step,
+        "parameters": last("model_built", "parameters"),
+        "workers": last("group_started", "workers", 0),
+        "restarts": sum(event["event"] == "restart" for event in events),
+        "steps_lost": sum(event.get("steps_lost", 0) for event in events),
+        "train": figures("train"),
+        "valid": figures("valid"),
+        "faults": _faults(events),
+        "wall_s": wall_s,
+        "kept_share": last("checkpoint", "train_s", 0.0) / wall_s if wall_s else 0.0,
+    }
+
+
+def current_status(run: Location) -> dict[str, Any]:
+    """The summary as of now. A run whose driver died without a word counts as `stopped`."""
+    events = list(read_records(run / EVENTS))
+    steps = RunRecord.read(run).steps if (run / RECORD).exists() or not events else None
+    if events and events[-1]["event"] == "ended" and (run / SUMMARY).exists():
+        return {**(run / SUMMARY).read_json(), "steps": steps, "path": str(run)}
+    running = live_driver(run) is not None
+    latest = {record["split"]: record for record in read_records(run / METRICS)}
+    step = max((checkpoint.step for checkpoint in Checkpoint.all_of(run)), default=0)
+    if running:
+        step = max(step, read_odometer(run), *(record["step"] for record in latest.values()))
+    summary = summarize("running" if running else "stopped", step, events, latest)
+    return {**summary, "steps": steps, "path": str(run)}
+
+
+def _faults(events: Sequence[Record]) -> list[Record]:
+    """A fault costs the time until the run has passed the step that it had reached."""
+    faults: list[Record] = []
+    unrecovered: list[Record] = []
+
+    def settle(until: float) -> None:
+        for fault in unrecovered:
+            fault["cost_s"] = until - fault["time"]
+        unrecovered.clear()
+
+    for event in events:
+        if event["event"] == "fault":
+            fault = {key: event[key] for key in _FAULT_FIELDS if key in event}
+            faults.append({**fault, "time": event.get("since", event["time"]), "cost_s": 0.0})
+            if "since" in event:  # It interrupted training.
+                settle(event["since"])
+                unrecovered.append(faults[-1])
+        elif event["event"] in ("recovered", "ended"):
+            settle(event["time"])
+    return faults
+
+
+def _wall_seconds(events: Sequence[Record], latest: Mapping[str, Record]) -> float:
+    """The time for which a driver was at work, over all of the run's commands."""
+    spans: list[list[float]] = []
+    for event in events:
+        if event["event"] == "started" or not spans:
+            spans.append([event.get("since", event["time"]), event["time"]])
+        spans[-1][1] = event["time"]
+    if spans:
+        spans[-1][1] = max(spans[-1][1], *(record["time"] for record in latest.values()), 0)
+    return sum(end - start for start, end in spans)

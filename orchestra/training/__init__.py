@@ -1,0 +1,1 @@
+"""What a worker does. It needs only `torch.distributed`, and no Ray."""

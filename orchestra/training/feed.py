@@ -1,0 +1,72 @@
+"""Batches made ready ahead of the step that needs them."""
+
+import queue
+import threading
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from orchestra.blocks.loader import HostBatch
+from orchestra.contract.batch import Batch
+
+_CHUNKS_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class Share:
+    """A rank's rows of one batch, still on the host."""
+
+    ids: torch.Tensor
+    columns: dict[str, torch.Tensor]
+
+    def batch(
+        self, device: torch.device, step: int, training: bool, key: int, rows: slice = slice(None)
+    ) -> Batch:
+        columns = {
+            name: values[rows].to(device, non_blocking=True)
+            for name, values in self.columns.items()
+        }
+        ids = self.ids[rows].to(device, non_blocking=True)
+        return Batch(columns, ids, step=step, training=training, key=key)
+
+    def copy(self) -> "Share":
+        return Share(self.ids, {name: values.clone() for name, values in self.columns.items()})
+
+
+def prefetch(chunks: Iterator[list[HostBatch]], device: torch.device) -> Generator[Share]:
+    """Gather on another thread, into pinned memory when the device is a GPU."""
+    ready: queue.Queue[list[Share] | Exception | None] = queue.Queue(_CHUNKS_AHEAD)
+    closed = threading.Event()
+
+    def tensor(array: object) -> torch.Tensor:
+        values = torch.from_numpy(array)
+        return values.pin_memory() if device.type == "cuda" else values
+
+    def fill() -> None:
+        try:
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            for chunk in chunks:
+                ready.put(
+                    [
+                        Share(tensor(b.ids), {k: tensor(v) for k, v in b.columns.items()})
+                        for b in chunk
+                    ]
+                )
+                if closed.is_set():
+                    return
+            ready.put(None)
+        except Exception as error:
+            ready.put(error)
+
+    threading.Thread(target=fill, name="orchestra-prefetch", daemon=True).start()
+    try:
+        while (item := ready.get()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            yield from item
+    finally:
+        closed.set()
+        while not ready.empty():
+            ready.get()

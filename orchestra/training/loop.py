@@ -1,0 +1,157 @@
+"""The training loop: step, save, evaluate."""
+
+import math
+import os
+import time
+from contextlib import closing
+
+import torch
+
+from orchestra.blocks.loader import Reader, held_out_batches, training_batches, training_order
+from orchestra.blocks.manifest import Manifest
+from orchestra.blocks.order import share as share_of
+from orchestra.errors import TrainingError
+from orchestra.training.checkpoint import Checkpoint
+from orchestra.training.evaluation import measure
+from orchestra.training.feed import Share, prefetch
+from orchestra.training.forward import build_model, make_forward
+from orchestra.training.guards import NON_FINITE, SPIKE
+from orchestra.training.link import Link
+from orchestra.training.messages import Built, Evaluated, Plan, Stage, Trained, UpdateSkipped
+from orchestra.training.odometer import Odometer
+from orchestra.training.optimizer import build_optimizer
+from orchestra.training.saver import Saver
+from orchestra.training.state import TrainingState
+from orchestra.training.step import Outcome, Stepper
+
+MAX_NON_FINITE_STREAK = 10
+
+
+class Loop:
+    def __init__(self, plan: Plan, link: Link, workers: int, device: torch.device) -> None:
+        self.current: Share | None = None
+        """The rows in hand, for the report of an error."""
+        self._plan, self._link, self._workers, self._device = plan, link, workers, device
+        self._config = plan.workload.config
+        self._manifest = Manifest.read(plan.blocks)
+        self._order = training_order(
+            self._manifest, self._config.run.seed, self._config.train.batch_size
+        )
+        self._valid = Reader(self._manifest, "valid")
+        _configure_torch(plan)
+        model = build_model(plan.workload, device).train()
+        self._state = TrainingState(model, build_optimizer(plan.workload, model), device)
+        if plan.checkpoint:
+            self._state.restore(Checkpoint(plan.checkpoint))
+        forward = make_forward(plan.workload, device, plan.precision, plan.compile)
+        self._stepper = Stepper(self._state, forward, plan, link, workers, device)
+        self._saver = link.rescuable = Saver(self._state, plan, link)
+        link.step = self._state.step
+        self._logged = self._state.step, time.monotonic()
+        link.send(Built(sum(p.numel() for p in model.parameters() if p.requires_grad)))
+
+    def run(self) -> None:
+        state, link = self._state, self._link
+        if state.step > self._plan.evaluated_step and self._save_and_evaluate():
+            return
+        steps = range(state.step + 1, self._plan.steps + 1)
+        slots = share_of(self._order.batch_size, link.rank, self._workers)
+        chunks = training_batches(Reader(self._manifest, "train"), self._order, steps, slots)
+        with (
+            closing(prefetch(chunks, self._device)) as shares,
+            closing(Odometer(self._plan.run)) as odometer,
+        ):
+            for step in steps:
+                link.proceed(Stage.DATA)
+                self.current = next(shares)
+                self._stepper.run(self.current, self._order.epoch(step), self._record)
+                self.current = None
+                link.completed(step)
+                if link.rank == 0:
+                    odometer.set(step)
+                if state.guards.non_finite_streak >= MAX_NON_FINITE_STREAK:
+                    raise TrainingError(
+                        f"The loss or gradient was not finite in {state.guards.non_finite_streak} "
+                        f"steps in a row, up to step {step}; events.jsonl lists their rows. Look "
+                        "for NaN in the data, lower optim.lr, or set train.precision=fp32."
+                    )
+                if self._save_and_evaluate():
+                    return
+
+    def _save_and_evaluate(self) -> bool:
+        """Do what is due after this step. True if the driver then ends the run."""
+        step, every = self._state.step, self._config.eval.every
+        has_valid = self._manifest.dataset.rows["valid"] > 0
+        milestone = step == self._plan.steps or bool(has_valid and every and step % every == 0)
+        if self._link.rank == 0 and (milestone or self._saver.is_due()):
+            self._saver.save()
+            if milestone:  # Whatever the evaluation does, this step is safe.
+                self._saver.wait()
+        if not milestone:
+            return False
+        self._evaluate()
+        verdict = self._link.expect(Evaluated)
+        self._logged = step, time.monotonic()
+        return verdict.end_run
+
+    def _evaluate(self) -> None:
+        plan, state, link = self._plan, self._state, self._link
+
+        def before_batch(share: Share) -> None:
+            self.current = share
+            link.proceed(Stage.EVALUATE)
+
+        link.proceed(Stage.EVALUATE)
+        rows, limit = self._manifest.dataset.rows["valid"], self._config.eval.max_rows
+        chunks = held_out_batches(
+            self._valid, rows, limit, link.rank, self._workers, plan.eval_micro_batch_size
+        )
+        forward = make_forward(plan.workload, self._device, plan.precision)
+        with closing(prefetch(chunks, self._device)) as shares:
+            link.send(
+                measure(
+                    plan.workload,
+                    state.model,
+                    forward,
+                    shares,
+                    state.step,
+                    self._device,
+                    before_batch,
+                )
+            )
+        self.current = None
+        state.buffers.restore()
+
+    def _record(self, outcome: Outcome) -> None:
+        step, leader = self._state.step, self._link.rank == 0
+        if leader and outcome.skipped in (NON_FINITE, SPIKE):
+            self._link.send(UpdateSkipped(step, outcome.skipped))
+        if step % self._config.log.every and step != self._plan.steps:
+            return
+        (since_step, since), now = self._logged, time.monotonic()
+        self._logged = step, now
+        rate = (step - since_step) * self._order.batch_size / (now - since)
+        record = {
+            "step": step,
+            "split": "train",
+            "loss": outcome.loss if math.isfinite(outcome.loss) else None,
+            "time": time.time(),
+            "lr": outcome.lr,
+            "grad_norm": outcome.grad_norm if math.isfinite(outcome.grad_norm) else None,
+            "epoch": step / self._order.steps_per_epoch,
+            "rows_per_s": rate,
+        }
+        if length := self._config.data.length:
+            record["tokens_per_s"] = rate * length
+        if outcome.skipped:
+            record["skipped"] = outcome.skipped
+        self._state.records.append(record)
+        if leader:
+            self._link.send(Trained(record), urgent=False)
+
+
+def _configure_torch(plan: Plan) -> None:
+    torch.set_num_threads(plan.threads)
+    if plan.workload.config.train.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)

@@ -1,0 +1,154 @@
+"""What the driver and the workers say to each other. Importing this does not import torch."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from orchestra.contract.metrics import MetricState
+from orchestra.contract.workload import Workload
+from orchestra.storage import Location
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a group of workers needs, with nothing left at `auto`."""
+
+    workload: Workload
+    blocks: Location
+    run: Location
+    steps: int
+    decay_steps: int
+    micro_batch_size: int
+    eval_micro_batch_size: int
+    precision: str = "fp32"
+    compile: bool = False
+    threads: int = 1
+    checkpoint: Location | None = None
+    evaluated_step: int = 0
+
+
+class Stage(StrEnum):
+    SETUP = "setting up"
+    DATA = "reading data"
+    COMPUTE = "computing"
+    WAIT = "waiting for its peers"
+    SAVE = "saving"
+    EVALUATE = "evaluating"
+
+
+class Report:
+    """From a worker to the driver."""
+
+
+@dataclass(frozen=True)
+class Started(Report):
+    pid: int
+    node: str
+
+
+@dataclass(frozen=True)
+class Built(Report):
+    parameters: int
+
+
+@dataclass(frozen=True)
+class Beat(Report):
+    step: int
+    """The last one completed."""
+    ticks: int
+    """Rises whenever the training thread moves."""
+    stage: Stage
+    warm: bool
+    """False until the first step is done, which may have had to compile."""
+
+
+@dataclass(frozen=True)
+class Trained(Report):
+    record: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class UpdateSkipped(Report):
+    step: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Saved(Report):
+    step: int
+    seconds: float
+    train_seconds: float
+
+
+@dataclass(frozen=True)
+class SaveFailed(Report):
+    step: int
+    error: str
+
+
+@dataclass(frozen=True)
+class Measured(Report):
+    """A worker's share of an evaluation."""
+
+    step: int
+    rows: int
+    metrics: dict[str, MetricState]
+    baselines: dict[str, MetricState]
+
+
+@dataclass(frozen=True)
+class Failed(Report):
+    """An exception, as text: the object itself may not survive pickling."""
+
+    kinds: tuple[str, ...]
+    """The names of its class and that class's bases."""
+    message: str
+    traceback: str
+    step: int
+    stage: Stage
+    rows: list[int] = field(default_factory=list)
+    block: str | None = None
+
+
+@dataclass(frozen=True)
+class Halted(Report):
+    step: int
+    can_save: bool
+    stack: str
+
+
+@dataclass(frozen=True)
+class Lost(Report):
+    """Said by the cluster, for a worker that is gone or could not be started."""
+
+    detail: str
+
+
+class Command:
+    """From the driver to every worker, in order."""
+
+
+@dataclass(frozen=True)
+class Begin(Command):
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class Evaluated(Command):
+    step: int
+    end_run: bool
+
+
+@dataclass(frozen=True)
+class Halt(Command):
+    """Change nothing more, and answer `Halted`."""
+
+
+@dataclass(frozen=True)
+class Rescue(Command):
+    rank: int
+
+
+@dataclass(frozen=True)
+class Quit(Command):
+    pass

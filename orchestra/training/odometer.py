@@ -1,0 +1,39 @@
+"""The last completed step, kept where it outlives the workers and the driver.
+
+One unsynchronised write a step makes `steps_lost` exact even when every process is killed.
+"""
+
+import os
+from contextlib import suppress
+
+from orchestra.storage import Location
+
+_FILE = ".step"
+
+
+class Odometer:
+    def __init__(self, run: Location) -> None:
+        self._descriptor: int | None = None
+        with suppress(OSError):
+            self._descriptor = os.open((run / _FILE).local(), os.O_WRONLY | os.O_CREAT, 0o666)
+
+    def set(self, step: int) -> None:
+        if self._descriptor is not None:
+            with suppress(OSError):
+                os.pwrite(self._descriptor, b"%20d\n" % step, 0)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+def read_odometer(run: Location) -> int:
+    try:
+        return int((run / _FILE).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return 0
+
+
+def reset_odometer(run: Location) -> None:
+    (run / _FILE).remove()

@@ -1,0 +1,168 @@
+"""All that a checkpoint holds, kept so that it can be saved whole at any moment."""
+
+import json
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.distributed as dist
+
+from orchestra.blocks.trees import join_arrays, split_arrays
+from orchestra.errors import ConfigError
+from orchestra.training.checkpoint import OPTIMIZER, STATE, WEIGHTS, Checkpoint
+from orchestra.training.guards import Guards
+from orchestra.training.link import Halting
+
+_RECENT_RECORDS = 256
+# How an optimiser runs depends on the device at hand, not on the one that saved it.
+_DEVICE_OPTIONS = ("fused", "foreach", "capturable")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A copy on the host, which training no longer touches."""
+
+    step: int
+    train_seconds: float
+    weights: dict[str, torch.Tensor]
+    moments: dict[str, torch.Tensor]
+    rest: dict[str, Any]
+
+    def files(self) -> dict[str, bytes]:
+        return {
+            WEIGHTS: safetensors.torch.save(self.weights),
+            OPTIMIZER: safetensors.torch.save(self.moments),
+            STATE: json.dumps(self.rest).encode(),
+        }
+
+
+class TrainingState:
+    """Between two `advancing` blocks, the weights and the kept buffers are those of `step`."""
+
+    def __init__(
+        self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, device: torch.device
+    ) -> None:
+        self.model, self.optimizer = model, optimizer
+        self.step = 0
+        self.train_seconds = 0.0
+        self.guards = Guards()
+        self.records: deque[dict[str, Any]] = deque(maxlen=_RECENT_RECORDS)
+        """The latest journal records, which may not have reached the driver."""
+        self.buffers = Buffers(model)
+        self._device = device
+        self._lock = threading.Lock()
+        self._frozen = self._torn = False
+        self._updated = torch.cuda.Event() if device.type == "cuda" else None
+
+    @contextmanager
+    def advancing(self) -> Iterator[None]:
+        """The only place where the state changes."""
+        with self._lock:
+            if self._frozen:
+                raise Halting
+            self._torn = True
+            yield
+            if self._updated:
+                self._updated.record()
+            self._torn = False
+
+    def freeze(self, timeout_s: float) -> int | None:
+        self._frozen = True
+        if not self._lock.acquire(timeout=timeout_s):
+            return None
+        self._lock.release()
+        return None if self._torn else self.step
+
+    def snapshot(self) -> Snapshot:
+        moments: dict[str, Any] = {}
+        rest = {
+            "step": self.step,
+            "train_seconds": self.train_seconds,
+            "guards": asdict(self.guards),
+            "records": list(self.records),
+            "optimizer": split_arrays(self.optimizer.state_dict(), moments, "optimizer"),
+        }
+        weights = {**self.model.state_dict(), **self.buffers.kept}
+        with self._copy_stream():
+            return Snapshot(self.step, self.train_seconds, _copy(weights), _copy(moments), rest)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        rest = checkpoint.state()
+        load_weights(self.model, checkpoint)
+        saved = join_arrays(rest["optimizer"], safetensors.torch.load(checkpoint.read(OPTIMIZER)))
+        saved["state"] = {int(k) if k.isdigit() else k: v for k, v in saved["state"].items()}
+        for stored, group in zip(saved["param_groups"], self.optimizer.param_groups, strict=False):
+            stored.update({key: group[key] for key in _DEVICE_OPTIONS if key in group})
+        self.optimizer.load_state_dict(saved)
+        self.step, self.train_seconds = rest["step"], rest["train_seconds"]
+        self.guards = Guards(**rest["guards"])
+        self.records.extend(rest["records"])
+        self.buffers.keep()
+
+    def _copy_stream(self) -> AbstractContextManager[Any]:
+        """In a rescue the default stream may be stuck behind an all-reduce that never ends."""
+        if self._updated is None or not self._frozen:
+            return nullcontext()
+        stream = torch.cuda.Stream(self._device)
+        stream.wait_event(self._updated)
+        return torch.cuda.stream(stream)
+
+
+class Buffers:
+    """A copy of the saved buffers as of the last completed step; a forward pass changes them."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        saved = model.state_dict().keys()
+        names = [name for name, _ in model.named_buffers(remove_duplicate=False) if name in saved]
+        # By owner and name, because a module may replace its buffer with a new tensor.
+        self._places = {
+            name: (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
+            for name in names
+        }
+        self.kept = {name: buffer.detach().clone() for name, buffer in self._live()}
+
+    @torch.no_grad()
+    def keep(self) -> None:
+        for name, buffer in self._live():
+            self.kept[name].copy_(buffer)
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for name, buffer in self._live():
+            buffer.copy_(self.kept[name])
+
+    @torch.no_grad()
+    def take_from_rank_zero(self) -> None:
+        by_type = defaultdict(list)
+        for _, buffer in self._live():
+            by_type[buffer.dtype].append(buffer)
+        for buffers in by_type.values():
+            flat = torch.cat([buffer.flatten() for buffer in buffers])
+            dist.broadcast(flat.view(torch.uint8), 0)
+            for buffer, part in zip(buffers, flat.split([b.numel() for b in buffers]), strict=True):
+                buffer.copy_(part.view(buffer.shape))
+
+    def _live(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((name, getattr(*place)) for name, place in self._places.items())
+
+
+def load_weights(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
+    try:
+        model.load_state_dict(safetensors.torch.load(checkpoint.read(WEIGHTS)))
+    except RuntimeError as error:
+        raise ConfigError(
+            f"The weights in {checkpoint.directory} do not fit the model. Restore the model's "
+            f"code, or start a new run with another run.name. {error}"
+        ) from None
+
+
+def _copy(tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
+    return {
+        name: torch.as_tensor(tensor).detach().to("cpu", copy=True).contiguous()
+        for name, tensor in tensors.items()
+    }

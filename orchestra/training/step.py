@@ -1,0 +1,178 @@
+"""One step: the gradient of the whole batch, confirmed by every rank, and then the update."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from orchestra.blocks.order import derive_key
+from orchestra.contract.batch import Batch
+from orchestra.errors import ConfigError
+from orchestra.training.feed import Share
+from orchestra.training.forward import Forward, reseed, where
+from orchestra.training.guards import power_of_two
+from orchestra.training.link import Link
+from orchestra.training.messages import Plan, Stage
+from orchestra.training.optimizer import rate_multiplier
+from orchestra.training.state import TrainingState
+
+_DROPOUT_STREAM, _DATA_STREAM = 1, 2
+
+
+class PeerLostError(RuntimeError):
+    """An all-reduce ended without every rank's part."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: float
+    grad_norm: float
+    lr: float
+    skipped: str | None
+
+
+class _StepModule(torch.nn.Module):
+    """What DDP wraps, so that no way of calling the model can bypass the all-reduce."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        forward: Forward,
+        device: torch.device,
+        on_backward_done: Callable[[], None],
+    ) -> None:
+        super().__init__()
+        # Always in the graph, so that a rank with no target still joins the all-reduce.
+        self.anchor = torch.nn.Parameter(torch.zeros((), device=device))
+        self.model = model
+        self._forward, self._on_backward_done = forward, on_backward_done
+
+    def forward(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, bool]:
+        # Made first, so autograd reaches it last: from then on this rank only waits.
+        zero = self.anchor * 0
+        zero.register_hook(lambda _: self._on_backward_done())
+        loss = self._forward(self.model, batch)["loss"].arrays
+        total, count = (torch.as_tensor(loss[n]).to(zero.device, non_blocking=True) for n in loss)
+        return total.float() + zero, count.detach(), total.requires_grad
+
+
+class Stepper:
+    def __init__(
+        self,
+        state: TrainingState,
+        forward: Forward,
+        plan: Plan,
+        link: Link,
+        workers: int,
+        device: torch.device,
+    ) -> None:
+        self._state, self._plan, self._link = state, plan, link
+        self._workers, self._device = workers, device
+        self._config = plan.workload.config
+        self._parameters = [p for p in state.model.parameters() if p.requires_grad]
+        self._module: torch.nn.Module = _StepModule(
+            state.model, forward, device, lambda: link.mark(Stage.WAIT)
+        )
+        if workers > 1:
+            # Looking for unused parameters also stops DDP from laying its buckets out anew after
+            # the first step, which would make a resumed run add in another order.
+            self._module = DistributedDataParallel(
+                self._module,
+                find_unused_parameters=True,
+                gradient_as_bucket_view=True,
+                forward_sync_buffers=False,
+            )
+            state.buffers.take_from_rank_zero()
+            state.buffers.keep()
+        widest = max(math.prod(shape) for shape in plan.workload.dataset.shapes.values())
+        self._first_nominal = power_of_two(self._config.train.batch_size * widest)
+
+    def run(self, share: Share, epoch: int, finish: Callable[[Outcome], None]) -> Outcome:
+        """Make the next step. `finish` is called as part of the change of state."""
+        state, started = self._state, time.perf_counter()
+        step, scaled = state.step + 1, self._plan.precision == "fp16"
+        nominal = state.guards.nominal_count or self._first_nominal
+        weight = (state.guards.loss_scale if scaled else 1.0) / nominal
+        sums = self._accumulate(share, step, epoch, weight)
+        total, count, raw_norm, connected = self._confirm(sums)
+        if count and not connected:
+            raise ConfigError(
+                f"The loss from {where(self._plan.workload.step)} has no gradient. "
+                "Give Mean a tensor that is not detached, and do not call .item() on it."
+            )
+        # DDP averaged over ranks, and the loss was over the nominal count.
+        correction = self._workers / (weight * count) if count else math.nan
+        loss, norm = total / count if count else math.nan, raw_norm * correction
+        with state.advancing():
+            skipped = state.guards.reason_to_skip(
+                count, loss, norm, scaled, self._config.optim.skip_spikes
+            )
+            lr = self._set_rate(step)
+            if skipped:
+                state.buffers.restore()
+            else:
+                self._update(correction, norm)
+                state.buffers.keep()
+            state.step = step
+            state.train_seconds += time.perf_counter() - started
+            finish(outcome := Outcome(loss, norm, lr, skipped))
+        return outcome
+
+    def _accumulate(self, share: Share, step: int, epoch: int, weight: float) -> torch.Tensor:
+        """Backpropagate this rank's rows. Only the last micro-batch is all-reduced."""
+        seed, size, rows = self._config.run.seed, self._plan.micro_batch_size, len(share.ids)
+        reseed(derive_key(seed, _DROPOUT_STREAM, step, self._link.rank), self._device)
+        key = derive_key(seed, _DATA_STREAM, epoch)
+        for parameter in self._parameters:
+            parameter.grad = None
+        sums = torch.zeros(3, dtype=torch.float64, device=self._device)
+        for start in range(0, rows, size):
+            self._link.proceed(Stage.COMPUTE)
+            batch = share.batch(self._device, step, True, key, slice(start, start + size))
+            ddp = self._module if isinstance(self._module, DistributedDataParallel) else None
+            with ddp.no_sync() if ddp and start + size < rows else nullcontext():
+                total, count, connected = self._module(batch)
+                (total * weight).backward()
+            sums[0] += total.detach()
+            sums[1] += count
+            sums[2] += connected
+        return sums
+
+    def _confirm(self, sums: torch.Tensor) -> list[float]:
+        """The step's one synchronisation. Nothing advances unless every rank's 1 arrives."""
+        norm = torch.nn.utils.get_total_norm(self._gradients()).to(sums).view(1)
+        # Rank 0's norm serves all, so unlike devices cannot round to different decisions.
+        own_norm = norm if self._link.rank == 0 else torch.zeros_like(norm)
+        tally = torch.cat([sums[:2], own_norm, sums[2:], torch.ones_like(norm)])
+        if self._workers > 1:
+            self._state.buffers.take_from_rank_zero()
+            dist.all_reduce(tally)
+        *values, present = tally.tolist()
+        if present != self._workers:
+            raise PeerLostError(f"{present:g} of {self._workers} ranks completed the all-reduce")
+        self._link.mark(Stage.COMPUTE)
+        return values
+
+    def _set_rate(self, step: int) -> float:
+        multiplier = self._plan.workload.schedule(step)
+        if multiplier is None:
+            multiplier = rate_multiplier(self._config.optim, self._plan.decay_steps, step)
+        groups = self._state.optimizer.param_groups
+        for group in groups:
+            group["lr"] = group["peak_lr"] * multiplier
+        return float(groups[0]["lr"])
+
+    def _update(self, correction: float, norm: float) -> None:
+        clip = self._config.optim.clip
+        factor = correction * (min(1.0, clip / (norm + 1e-6)) if clip else 1.0)
+        if gradients := self._gradients():
+            torch._foreach_mul_(gradients, factor)
+        self._state.optimizer.step()
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [parameter.grad for parameter in self._parameters if parameter.grad is not None]
