@@ -1,0 +1,24 @@
+# Geneformer V1: BERT that predicts masked genes in a cell's rank order
+workload: expression
+data:
+  encoding: ranks
+  length: 2048
+model:
+  width: 256
+  layers: 6
+  heads: 4
+  feed_forward: 512
+  dropout: 0.02
+train:
+  epochs: 3
+  batch_size: 144  # 12 cells on 12 GPUs
+  micro_batch_size: 12
+optim:
+  name: adamw
+  lr: 1.0e-3
+  weight_decay: 0.001
+  warmup: 10000
+  schedule: linear
+  clip: 1.0
+eval:
+  every: 10000

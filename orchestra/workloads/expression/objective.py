@@ -1,0 +1,128 @@
+"""Masking, losses and the per-gene frequency baseline, for bins and for ranks."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from orchestra import Batch, Confusion, Mean, MetricState
+from orchestra.workloads.expression.settings import BIN_MASK, BINS, FIRST_GENE, PAD, RANK_MASK
+
+_HIDDEN_SHARE = 0.9
+_RANK_MASK_SHARE = 0.8
+_BIN_NAMES = [str(level) for level in range(1, BINS)]
+
+
+@dataclass(frozen=True)
+class Masked:
+    tokens: Tensor
+    inputs: Tensor
+    chosen: Tensor
+    hidden: Tensor
+    """The chosen positions whose token the model cannot see."""
+
+
+class Objective(ABC):
+    """Training scores every chosen position, as published. All else scores hidden ones alone."""
+
+    def __init__(self, fraction: float, frequencies: Any) -> None:
+        self.fraction = fraction
+        self._guess = self._log_probabilities(torch.tensor(frequencies, dtype=torch.float32))
+
+    @abstractmethod
+    def mask(self, batch: Batch) -> Masked: ...
+
+    @abstractmethod
+    def step(self, model: Any, batch: Batch) -> dict[str, MetricState]: ...
+
+    @abstractmethod
+    def baseline(self, batch: Batch) -> Mean: ...
+
+    @abstractmethod
+    def _log_probabilities(self, counts: Tensor) -> Tensor: ...
+
+    def guess(self, like: Tensor) -> Tensor:
+        """The baseline's log-probabilities, on the same device as `like`."""
+        self._guess = self._guess.to(like.device)
+        return self._guess
+
+
+class MaskedBins(Objective):
+    def mask(self, batch: Batch) -> Masked:
+        tokens = batch["tokens"].long()
+        expressed = tokens != 0
+        # 0.07 * 100 is a little over 7.
+        wanted = (expressed.sum(1, keepdim=True).double() * self.fraction - 1e-9).ceil()
+        order = batch.uniform(tokens.shape[1:]).masked_fill(~expressed, 2).argsort(stable=True)
+        first = torch.arange(tokens.shape[1], device=tokens.device) < wanted
+        chosen = torch.zeros_like(expressed).scatter(1, order, first)
+        hidden = chosen & (batch.uniform(tokens.shape[1:]) < _HIDDEN_SHARE)
+        return Masked(tokens, tokens.masked_fill(hidden, BIN_MASK), chosen, hidden)
+
+    def step(self, model: Any, batch: Batch) -> dict[str, MetricState]:
+        masked = self.mask(batch)
+        tokens, hidden = masked.tokens, masked.hidden
+        logits = model(masked.inputs).float()
+        losses = cross_entropy(logits.flatten(0, 1), tokens.flatten(), reduction="none")
+        predicted = logits[..., 1:BINS].argmax(-1) + 1
+        metrics: dict[str, MetricState] = {
+            "loss": _mean(losses.view_as(tokens), masked.chosen if batch.training else hidden),
+            "accuracy": _mean(predicted == tokens, hidden),
+        }
+        if not batch.training:
+            metrics["baseline_accuracy"] = _mean(self.guess(tokens).argmax(-1) == tokens, hidden)
+            metrics["confusion"] = Confusion(predicted - 1, tokens - 1, _BIN_NAMES, hidden)
+        return metrics
+
+    def baseline(self, batch: Batch) -> Mean:
+        masked = self.mask(batch)
+        return _mean(-self.guess(masked.tokens).T.gather(0, masked.tokens), masked.hidden)
+
+    def _log_probabilities(self, counts: Tensor) -> Tensor:
+        """Each gene's own levels, and one more cell spread like all genes'. No target is 0."""
+        counts = torch.nn.functional.pad(counts, (0, 0, 0, 1))
+        overall = counts.sum(0) + 1
+        overall[0] = 0
+        smoothed = counts + overall / overall.sum()
+        return (smoothed / smoothed.sum(1, keepdim=True)).log()
+
+
+class MaskedRanks(Objective):
+    def mask(self, batch: Batch) -> Masked:
+        # Waiting for the longest length costs less than attending over padding.
+        tokens = batch["tokens"][:, : int(batch["length"].max())].long()
+        choice, fate, stand_in = (batch.uniform(tokens.shape[1:]) for _ in range(3))
+        chosen = (tokens != PAD) & (choice < self.fraction)
+        hidden = chosen & (fate < _HIDDEN_SHARE)
+        random_genes = FIRST_GENE + (stand_in * (len(self._guess) - FIRST_GENE)).long()
+        replacement = torch.where(fate < _RANK_MASK_SHARE, RANK_MASK, random_genes)
+        return Masked(tokens, torch.where(hidden, replacement, tokens), chosen, hidden)
+
+    def step(self, model: Any, batch: Batch) -> dict[str, MetricState]:
+        masked = self.mask(batch)
+        scored = (masked.chosen if batch.training else masked.hidden).nonzero(as_tuple=True)
+        targets, hidden = masked.tokens[scored], masked.hidden[scored]
+        logits = model.predict(model.encode(masked.inputs)[scored]).float()
+        metrics: dict[str, MetricState] = {
+            "loss": Mean(cross_entropy(logits, targets, reduction="sum"), (targets != PAD).sum()),
+            "accuracy": _mean(logits.argmax(-1) == targets, hidden),
+        }
+        if not batch.training:
+            metrics["baseline_accuracy"] = _mean(self.guess(targets).argmax() == targets, hidden)
+        return metrics
+
+    def baseline(self, batch: Batch) -> Mean:
+        masked = self.mask(batch)
+        return _mean(-self.guess(masked.tokens)[masked.tokens], masked.hidden)
+
+    def _log_probabilities(self, counts: Tensor) -> Tensor:
+        smoothed = counts + 1
+        smoothed[:FIRST_GENE] = 0
+        return (smoothed / smoothed.sum()).log()
+
+
+def _mean(values: Tensor, where: Tensor) -> Mean:
+    return Mean(values.masked_fill(~where, 0).sum(), where.sum())

@@ -1,0 +1,1 @@
+"""Every format, opened as one kind of `Matrix`."""

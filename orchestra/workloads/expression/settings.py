@@ -1,0 +1,98 @@
+"""The expression workload's settings, and the tokens of its two encodings."""
+
+from dataclasses import dataclass
+
+from orchestra import ConfigError, DataSettings, setting
+
+MAX_GENES = 1_000_000
+
+# Ranks: a token is a gene.
+PAD, RANK_MASK, FIRST_GENE = 0, 1, 2
+RANK_LENGTH = 2048
+# Bins: a position is a gene, and its token is min(floor(log2(1 + x)), 5).
+BIN_EDGES = (1, 3, 7, 15, 31)
+BINS = len(BIN_EDGES) + 1
+BIN_MASK = BINS
+
+
+@dataclass
+class ExpressionData(DataSettings):
+    encoding: str = setting(
+        "ranks",
+        "`ranks`: a cell's genes in order of expression, for BERT. "
+        "`bins`: a level for every gene, for the Performer.",
+        choices=("ranks", "bins"),
+    )
+    genes: str | None = setting(
+        None,
+        "The vocabulary, in order: a list of symbols or Ensembl ids, or an HDF5 matrix that has "
+        "them. Default: every gene that the training files name.",
+        path=True,
+    )
+    gene_key: str = setting(
+        "auto",
+        "What names a file's genes: `symbol`, `ensembl` or a column. `auto`: what matches best.",
+    )
+    gene_vectors: str | None = setting(
+        None, "The Performer's gene table: `.npy` in vocabulary order, or word2vec text.", path=True
+    )
+    layer: str = setting("X", "The matrix of an `.h5ad` file: `X`, `raw`, or a layer's name.")
+    genome: str | None = setting(None, "The genome to take from a 10x `.h5` file with several.")
+    genes_in: str = setting(
+        "auto", "Where a table has its genes.", choices=("auto", "rows", "columns")
+    )
+    values: str = setting(
+        "auto",
+        "What a matrix holds, where its numbers do not show it. `counts` stands for any linear "
+        "scale; the others are logarithms of 1 + x.",
+        choices=("auto", "counts", "log", "log2", "log10"),
+    )
+    min_genes: int = setting(
+        200, "Drop cells in which fewer of the vocabulary's genes are detected.", minimum=1
+    )
+    split_by: str = setting(
+        "cell", "What is held out whole: `cell`, `file`, or an `obs` column such as a donor."
+    )
+    obs: list[str] = setting([], "Columns of `obs` to keep with the rows, as text.")
+
+    def __post_init__(self) -> None:
+        if self.encoding == "bins" and self.length is not None:
+            raise ConfigError(
+                f"data.length={self.length} does not apply to bins: a row has a position for "
+                "every gene. Set data.length=null, and choose the genes with data.genes."
+            )
+        if self.encoding == "ranks" and self.gene_vectors:
+            raise ConfigError(
+                "data.gene_vectors serves the Performer, which reads bins. "
+                "Remove it, or use the recipe scbert."
+            )
+
+
+@dataclass
+class ExpressionModel:
+    width: int = setting(256, "The size of a position's state.", minimum=1)
+    layers: int = setting(6, "Transformer layers.", minimum=1)
+    heads: int = setting(4, "Attention heads.", minimum=1)
+    feed_forward: int = setting(512, "The inner size of each layer's MLP.", minimum=1)
+    dropout: float = setting(0.02, "On states, and in BERT on attention.", minimum=0, below=1)
+    recompute: bool = setting(False, "Run each layer again in the backward pass, to save memory.")
+    head_width: int = setting(64, "Performer: the size of a head.", minimum=1)
+    features: int | None = setting(
+        None, "Performer: random features. Default: d ln d, for heads of size d.", minimum=1
+    )
+    redraw_every: int = setting(
+        1000, "Performer: steps between draws of the random features; 0 for never.", minimum=0
+    )
+    learn_genes: bool = setting(False, "Performer: train the gene table, which is else frozen.")
+
+
+@dataclass
+class ExpressionObjective:
+    mask_fraction: float = setting(
+        0.15, "The share of a cell's non-zero tokens to predict.", above=0, maximum=1
+    )
+    warm_restarts: bool = setting(
+        False,
+        "Use scBERT's cycles between `optim.min_lr` and `optim.lr`, in place of "
+        "`optim.schedule` and the warm-up.",
+    )

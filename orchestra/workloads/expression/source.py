@@ -1,0 +1,158 @@
+"""Expression matrices as rows of bins or ranks."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from orchestra import ConfigError, Dataset, InputFile, Rows, Skipped, Source, Totals
+from orchestra.workloads.expression.readers.files import MatrixFile, find_matrices, one_file
+from orchestra.workloads.expression.settings import FIRST_GENE, RANK_LENGTH, ExpressionData
+
+if TYPE_CHECKING:
+    from orchestra.workloads.expression.pieces import Piece, PieceReader
+    from orchestra.workloads.expression.survey import Survey
+
+logger = logging.getLogger(__name__)
+
+_FILES_GLANCED_AT = 3
+
+
+class ExpressionSource(Source):
+    """Gives the column `tokens`, and for ranks `length`.
+
+    The metadata has `encoding` and `genes`; for ranks `medians`; and any `gene_vectors`.
+    """
+
+    def __init__(self, settings: ExpressionData) -> None:
+        self.settings = settings
+        self._genes: list[str] = []
+        self._surveys: list[Survey] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_surveys": []}  # Only the driver needs them.
+
+    def files(self) -> Sequence[InputFile]:
+        training, valid = self._matrices()
+        files = [file for matrix in training + valid for file in (matrix.file, *matrix.companions)]
+        return [*files, *self._gene_files().values()]
+
+    def identity(self) -> object:
+        values = asdict(self.settings)
+        del values["path"]
+        values["valid_path"] = [matrix.file.name for matrix in self._matrices()[1]]
+        return values | {key: bool(values[key]) for key in ("genes", "gene_vectors")}
+
+    def glance(self) -> None:
+        """Refuse what can be seen without a pass over any matrix."""
+        training, valid = self._matrices()
+        from orchestra.workloads.expression.survey import glance
+
+        listed = self._listed_genes()
+        for matrix in training[:_FILES_GLANCED_AT] + valid[:1]:
+            glance(self.settings, listed, matrix)
+
+    def pieces(self) -> list[Piece]:
+        from orchestra.workloads.expression.genes import Vocabulary, build_vocabulary
+        from orchestra.workloads.expression.pieces import cut
+        from orchestra.workloads.expression.splits import usable_fraction
+        from orchestra.workloads.expression.survey import splits_itself, survey
+
+        settings, (training, valid) = self.settings, self._matrices()
+        listed = self._listed_genes()
+        look = partial(survey, settings, listed, self.workspace.spill)
+        self._surveys = surveys = self.workspace.map(look, training + valid)
+        distinct = {one.packed_names: one for one in surveys[: len(training)]}.values()
+        self._genes = listed or build_vocabulary(
+            [(one.label, one.names) for one in distinct], settings.gene_key
+        )
+        for one in surveys[len(training) :]:
+            Vocabulary(self._genes).align(one.label, one.names, settings.gene_key)
+        fraction = 0.0
+        if splits_itself(settings) and (spans := [one.span for one in surveys if one.span.every]):
+            fraction = usable_fraction(spans, settings.valid_fraction, settings.split_by)
+        if settings.encoding == "ranks":
+            cells = sum(count for one in surveys for _, _, count in one.ranges)
+            self.workspace.require_space(cells * 2 * (settings.length or RANK_LENGTH))
+        return cut(surveys, [fraction] * len(training) + [1.0] * len(valid), settings.encoding)
+
+    def statistics(self, piece: Piece) -> Mapping[str, Any]:
+        if self.settings.encoding == "bins":
+            return {}
+        return self._reader().statistics(piece, self._genes)
+
+    def metadata(self, statistics: Mapping[str, Any]) -> Mapping[str, Any]:
+        from orchestra.workloads.expression.encoding import medians_of
+        from orchestra.workloads.expression.pieces import nothing_to_train_on
+        from orchestra.workloads.expression.readers.gene_files import read_gene_vectors
+
+        metadata: dict[str, Any] = {"encoding": self.settings.encoding, "genes": self._genes}
+        if self.settings.encoding == "ranks":
+            if not statistics["histogram"].any():
+                raise nothing_to_train_on(statistics["dropped_by_genes"], self.settings.min_genes)
+            metadata["medians"] = medians_of(statistics["histogram"])
+        if file := self._gene_files().get("gene_vectors"):
+            metadata["gene_vectors"] = read_gene_vectors(file, self._genes)
+        return metadata
+
+    def read(self, piece: Piece, metadata: Mapping[str, Any]) -> Iterable[Rows | Skipped | Totals]:
+        if metadata["encoding"] != self.settings.encoding:
+            raise ConfigError(
+                f"The earlier run read {metadata['encoding']}. "
+                f"Set data.encoding={metadata['encoding']}."
+            )
+        return self._reader().read(piece, metadata)
+
+    def review(self, dataset: Dataset) -> None:
+        from orchestra.workloads.expression.pieces import nothing_to_train_on
+        from orchestra.workloads.expression.survey import report
+
+        report(self._surveys, dataset.metadata["genes"], self.settings)
+        dropped, kept = dataset.totals["dropped_by_genes"], sum(dataset.rows.values())
+        if not kept:
+            raise nothing_to_train_on(dropped, self.settings.min_genes)
+        if dropped.sum() > kept:
+            logger.warning(
+                f"data.min_genes={self.settings.min_genes} dropped {dropped.sum():,} cells and "
+                f"kept {kept:,}. Lower it, unless those are empty droplets."
+            )
+
+    @classmethod
+    def decode(cls, row: Mapping[str, Any], dataset: Dataset) -> Mapping[str, Any]:
+        genes, tokens = dataset.metadata["genes"], list(map(int, row["tokens"]))
+        if dataset.metadata["encoding"] == "bins":
+            return {"bins": {genes[place]: level for place, level in enumerate(tokens) if level}}
+        return {"genes": " ".join(genes[token - FIRST_GENE] for token in tokens if token)}
+
+    def _matrices(self) -> tuple[list[MatrixFile], list[MatrixFile]]:
+        """The training files and the held-out ones. The second may lie among the first."""
+        settings, valid = self.settings, []
+        # A vocabulary that is itself a matrix may well be among the input.
+        taken = {
+            file.uri
+            for file in self._gene_files().values()
+            if not file.uri.endswith(("h5ad", "h5"))
+        }
+        if settings.valid_path:
+            valid = find_matrices(settings.valid_path, "data.valid_path", taken)
+            taken |= {file.uri for one in valid for file in (one.file, *one.companions)}
+        return find_matrices(settings.path, "data.path", taken), valid
+
+    def _gene_files(self) -> dict[str, InputFile]:
+        paths = {key: getattr(self.settings, key) for key in ("genes", "gene_vectors")}
+        return {key: one_file(path, f"data.{key}") for key, path in paths.items() if path}
+
+    def _listed_genes(self) -> list[str]:
+        from orchestra.workloads.expression.readers.gene_files import read_gene_list
+
+        file = self._gene_files().get("genes")
+        return read_gene_list(file) if file else []
+
+    def _reader(self) -> PieceReader:
+        from orchestra.workloads.expression.pieces import PieceReader
+
+        listed = self._genes if self.settings.genes else []
+        return PieceReader(self.settings, listed, self.workspace.spill)

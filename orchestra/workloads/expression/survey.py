@@ -1,0 +1,154 @@
+"""A look at each file before any is read: its genes, what its values are, and where to cut it."""
+
+import json
+import logging
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from orchestra import InputError
+from orchestra.workloads.expression.genes import Alignment, Names, Vocabulary, examples
+from orchestra.workloads.expression.readers.files import MatrixFile, is_hdf5
+from orchestra.workloads.expression.readers.formats import open_matrix
+from orchestra.workloads.expression.readers.hdf5 import AnnDataMatrix, open_hdf5
+from orchestra.workloads.expression.readers.matrix import Matrix
+from orchestra.workloads.expression.readers.spill import Spill
+from orchestra.workloads.expression.settings import ExpressionData
+from orchestra.workloads.expression.splits import Span, split_keys
+from orchestra.workloads.expression.values import Meaning, judge
+
+logger = logging.getLogger(__name__)
+
+PIECE_CELLS = {"ranks": 8192, "bins": 2048}
+_SCAN_CELLS = 1 << 16
+_FILES_REPORTED = 10
+
+
+@dataclass(frozen=True)
+class Survey:
+    matrix: MatrixFile
+    label: str
+    meaning: Meaning
+    packed_names: bytes
+    """Compressed, because the driver holds those of every file."""
+    ranges: list[tuple[int, int, int]]
+    """Each one's start, stop, and number of cells that may pass the filter."""
+    span: Span
+    digest: str
+    """The same for two copies of one matrix."""
+
+    @property
+    def names(self) -> Names:
+        columns = json.loads(zlib.decompress(self.packed_names))
+        return {column: list(map(sys.intern, names)) for column, names in columns.items()}
+
+
+def survey(
+    settings: ExpressionData, listed: Sequence[str], spill: Spill, source: MatrixFile
+) -> Survey:
+    with open_matrix(source, settings, listed, spill) as matrix:
+        _check_names(matrix, settings, listed)
+        meaning = judge(matrix, settings.values)
+        span, ranges = Span(), []
+        first, pending, size = 0, 0, PIECE_CELLS[settings.encoding]
+        for start in range(0, matrix.cells, _SCAN_CELLS):
+            stop = min(start + _SCAN_CELLS, matrix.cells)
+            # Empty droplets neither fill a piece nor count as held out.
+            likely = np.flatnonzero(matrix.store.sizes(start, stop) >= settings.min_genes)
+            if splits_itself(settings):
+                keys = split_keys(matrix, source.file, settings.split_by, start, stop)
+                span.include(keys[cell] for cell in likely.tolist())
+            for last in likely[size - pending - 1 :: size].tolist():
+                ranges.append((first, start + last + 1, size))
+                first = start + last + 1
+            pending = (pending + len(likely)) % size
+        if first < matrix.cells:
+            ranges.append((first, matrix.cells, pending))
+        head = min(matrix.cells, 16)
+        content = matrix.cells, matrix.barcodes(0, head), matrix.read(0, head).data.tolist()
+        names = zlib.compress(json.dumps(matrix.names).encode(), 1)
+        digest = xxhash.xxh3_128_hexdigest(json.dumps(content).encode())
+        return Survey(source, matrix.label, meaning, names, ranges, span, digest)
+
+
+def splits_itself(settings: ExpressionData) -> bool:
+    return bool(settings.valid_fraction and not settings.valid_path)
+
+
+def glance(settings: ExpressionData, listed: Sequence[str], source: MatrixFile) -> None:
+    """Those of the survey's checks that need no pass over the file."""
+    if is_hdf5(source.file):
+        with open_hdf5(source.file, settings, None) as matrix:
+            _check_names(matrix, settings, listed)
+            if not (isinstance(matrix, AnnDataMatrix) and matrix.by_gene):
+                judge(matrix, settings.values)
+
+
+def _check_names(matrix: Matrix, settings: ExpressionData, listed: Sequence[str]) -> None:
+    wanted = dict.fromkeys(settings.obs, "data.obs")
+    if splits_itself(settings) and settings.split_by not in ("cell", "file"):
+        wanted[settings.split_by] = "data.split_by"
+    columns = matrix.obs_columns()
+    for column, key in wanted.items():
+        if column not in columns:
+            raise InputError(
+                f"{matrix.label} has no column {column!r} about its cells; it has "
+                f"{', '.join(columns[:50]) or 'none'}. Correct {key}."
+            )
+    if listed:
+        Vocabulary(listed).align(matrix.label, matrix.names, settings.gene_key)
+
+
+def report(surveys: Sequence[Survey], genes: Sequence[str], settings: ExpressionData) -> None:
+    """Tell what each file was taken to be. Of many files, those that overlap least."""
+    vocabulary = Vocabulary(genes)
+    lines: dict[bytes, tuple[int, str, list[str]]] = {}
+    for one in surveys:
+        if one.packed_names not in lines:
+            alignment = vocabulary.align(one.label, one.names, settings.gene_key)
+            lines[one.packed_names] = _describe(alignment, len(genes))
+    shown = sorted(surveys, key=lambda one: lines[one.packed_names][0])[:_FILES_REPORTED]
+    for one in shown:
+        _, overlap, notes = lines[one.packed_names]
+        logger.info(f"{one.label} holds {one.meaning.description}. {overlap}")
+        for note in notes:
+            logger.warning(f"{one.label}: {note}")
+    if len(surveys) > len(shown):
+        kinds = Counter(one.meaning.description for one in surveys)
+        held = "; ".join(f"{count:,} hold {kind}" for kind, count in kinds.items())
+        logger.info(f"The other files have at least as many of the genes. Of all files, {held}.")
+    originals: dict[str, Survey] = {}
+    for one in surveys:
+        if settings.values not in ("auto", one.meaning.scale):
+            logger.warning(
+                f"{one.label} plainly holds {one.meaning.description}, so "
+                f"data.values={settings.values} was not applied to it."
+            )
+        if (original := originals.setdefault(one.digest, one)) is not one:
+            logger.warning(
+                f"{one.label} seems to be a copy of {original.label}, so its cells are there "
+                "twice. Narrow data.path to one of them."
+            )
+
+
+def _describe(alignment: Alignment, genes: int) -> tuple[int, str, list[str]]:
+    overlap = f"It has {alignment.shared:,} of the vocabulary's {genes:,} genes"
+    if unknown := alignment.unknown:
+        overlap += f", and {len(unknown):,} others, such as {examples(unknown)}"
+    notes = []
+    if duplicates := alignment.duplicates:
+        notes.append(
+            f"{len(duplicates):,} genes repeat an earlier one and were added to it, such as "
+            f"{examples(duplicates)}."
+        )
+    if dates := alignment.dates:
+        notes.append(
+            f"{len(dates):,} gene names look like a spreadsheet's dates, such as "
+            f"{examples(dates)}, and were left out. Export the names again as text to keep them."
+        )
+    return alignment.shared, f"{overlap}.", notes

@@ -1,0 +1,100 @@
+"""Masked pretraining on cells: a Performer on bins, or BERT on ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from orchestra import Batch, ConfigError, Dataset, MetricState, Workload
+from orchestra.workloads.expression.settings import (
+    FIRST_GENE,
+    ExpressionData,
+    ExpressionModel,
+    ExpressionObjective,
+)
+from orchestra.workloads.expression.source import ExpressionSource
+
+if TYPE_CHECKING:
+    import torch
+
+    from orchestra.workloads.expression.objective import Objective
+
+# scBERT's cycles, in epochs.
+_RISE, _FIRST_FALL, _PEAK_RATIO = 5, 10, 0.9
+
+
+class Expression(Workload):
+    data_settings = ExpressionData
+    model_settings = ExpressionModel
+    objective_settings = ExpressionObjective
+    packages = ("h5py", "scipy")
+
+    def source(self) -> ExpressionSource:
+        return ExpressionSource(self.config.data)
+
+    def check_input(self) -> None:
+        if not self._bins:
+            self._check_heads()
+        self.source().glance()
+
+    def operators(self) -> Sequence[str]:
+        return () if self._bins else ("attention",)
+
+    def model(self, dataset: Dataset) -> torch.nn.Module:
+        import torch
+
+        from orchestra.workloads.expression.bert import Bert
+        from orchestra.workloads.expression.performer import Performer
+
+        settings, genes = self.config.model, len(dataset.metadata["genes"])
+        if not self._bins:
+            self._check_heads()
+            return Bert(settings, genes + FIRST_GENE, dataset.shapes["tokens"][0])
+        vectors = dataset.metadata.get("gene_vectors")
+        if vectors is not None and (width := vectors.shape[1]) != settings.width:
+            raise ConfigError(
+                f"data.gene_vectors has {width} numbers a gene, but model.width={settings.width}. "
+                f"Set model.width={width}."
+            )
+        table = None if vectors is None else torch.tensor(vectors)
+        return Performer(settings, genes, self.config.run.seed, table)
+
+    def step(self, model: Any, batch: Batch) -> Mapping[str, MetricState]:
+        if self._bins and batch.training and (every := self.config.model.redraw_every):
+            model.redraw(batch.step // every)
+        return self._objective.step(model, batch)
+
+    def baseline(self, batch: Batch) -> Mapping[str, MetricState]:
+        return {"gene_frequency": self._objective.baseline(batch)}
+
+    def schedule(self, step: int) -> float | None:
+        if not self.config.objective.warm_restarts:
+            return None
+        epoch = (step - 1) // max(1, self.dataset.rows["train"] // self.config.train.batch_size)
+        fall, peak = _FIRST_FALL, 1.0
+        while epoch >= _RISE + fall:
+            epoch, fall, peak = epoch - _RISE - fall, 2 * fall, _PEAK_RATIO * peak
+        falling = (1 + math.cos(math.pi * (epoch - _RISE) / fall)) / 2
+        floor = self.config.optim.min_lr / self.config.optim.lr
+        return floor + (peak - floor) * (epoch / _RISE if epoch < _RISE else falling)
+
+    @property
+    def _bins(self) -> bool:
+        return bool(self.config.data.encoding == "bins")
+
+    @cached_property
+    def _objective(self) -> Objective:
+        from orchestra.workloads.expression.objective import MaskedBins, MaskedRanks
+
+        kind = MaskedBins if self._bins else MaskedRanks
+        return kind(self.config.objective.mask_fraction, self.dataset.totals["frequencies"])
+
+    def _check_heads(self) -> None:
+        width, heads = self.config.model.width, self.config.model.heads
+        if width % heads:
+            raise ConfigError(
+                f"BERT shares model.width={width} among model.heads={heads}. "
+                "Make the first a multiple of the second."
+            )
