@@ -9,8 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestra import Rows, Skipped
-from orchestra.workloads.genome import GenomeData, GenomeSource
+from orchestra import Config, Dataset, Rows, Skipped
+from orchestra.workloads.genome import (
+    Genome,
+    GenomeData,
+    GenomeModel,
+    GenomeObjective,
+    GenomeSource,
+)
 
 IDS = {"A": 7, "C": 8, "G": 9, "T": 10, "U": 10, "N": 11}
 MASK, PAD, UNK = 3, 4, 6
@@ -117,3 +123,15 @@ def collect(items):
             for name, value in item.values.items():
                 result.totals[name] = result.totals.get(name, 0) + value
     return result
+
+
+def workload(objective=None, totals=None, **model):
+    """A workload as the core would set it up, for rows of 100 bases."""
+    genome = Genome()
+    genome.config = Config(
+        data=GenomeData(length=100),
+        model=GenomeModel(**model),
+        objective=GenomeObjective(**objective or {}),
+    )
+    genome.dataset = Dataset({"tokens": (100,)}, totals=totals or {})
+    return genome

@@ -32,20 +32,20 @@ def selective_scan(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor) ->
 
 def _scan(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor) -> Tensor:
     with torch.autocast(u.device.type, enabled=False):
-        scan = _best_scan(u.device, A.shape[1])
+        scan = _best_scan(u.device, *A.shape)
         return scan(u.float(), delta.float(), A.float(), B.float(), C.float())
 
 
 def portable_scan(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor) -> Tensor:
-    y: Tensor = _PortableScan.apply(u, delta, A, B, C)
+    y: Tensor = _PortableScan.apply(u, delta, A, B, C)  # type: ignore[no-untyped-call]
     return y
 
 
-def check_kernel(device: torch.device, state_size: int) -> str:
+def check_kernel(device: torch.device, width: int, state_size: int) -> str:
     """Raise unless the scan that this device would use agrees with the portable one."""
     if not _wants_kernel(device):
         return "portable scan"
-    _verified_kernel(device, state_size)
+    _verified_kernel(device, width, state_size)
     return "the Triton scan agrees with the portable one"
 
 
@@ -54,10 +54,10 @@ def _wants_kernel(device: torch.device) -> bool:
 
 
 @cache
-def _best_scan(device: torch.device, state_size: int) -> Scan:
+def _best_scan(device: torch.device, width: int, state_size: int) -> Scan:
     if _wants_kernel(device):
         try:
-            return _verified_kernel(device, state_size)
+            return _verified_kernel(device, width, state_size)
         except torch.OutOfMemoryError:
             raise  # It says nothing of the kernel, so the verdict waits for a smaller batch.
         except Exception as error:  # A missing package, compiler or architecture: each has its own.
@@ -65,16 +65,16 @@ def _best_scan(device: torch.device, state_size: int) -> Scan:
     return portable_scan
 
 
-def _verified_kernel(device: torch.device, state_size: int) -> Scan:
+def _verified_kernel(device: torch.device, width: int, state_size: int) -> Scan:
     from orchestra.workloads.genome.scan_triton import triton_scan
 
     # The first call may come from an evaluation, or from a layer that is being checkpointed.
     own_saving = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     with torch.inference_mode(False), torch.enable_grad(), own_saving:
         generator = torch.Generator().manual_seed(0)
-        # Sizes that leave a partial chunk and a partial block of channels.
-        wide, narrow = (2, CHUNK + 5, 20), (2, CHUNK + 5, state_size)
-        shapes = [wide, wide, (20, state_size), narrow, narrow, wide]
+        # The model's own sizes, since Triton compiles a kernel for them; and a partial chunk.
+        wide, narrow = (2, CHUNK + 5, width), (2, CHUNK + 5, state_size)
+        shapes = [wide, wide, (width, state_size), narrow, narrow, wide]
         u, delta, A, B, C, upstream = (
             torch.randn(shape, generator=generator).to(device) for shape in shapes
         )

@@ -54,7 +54,7 @@ def _pick(values, position, CHUNK: tl.constexpr):
     return tl.sum(tl.where((tl.arange(0, CHUNK) == position)[:, None, None], values, 0.0), 0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["length"])
 def forward_kernel(
     u_at, delta_at, A_at, B_at, C_at, y_at, entering_at, length, width, state_size,
     CHUNK: tl.constexpr, CHANNELS: tl.constexpr, STATES: tl.constexpr,
@@ -78,7 +78,7 @@ def forward_kernel(
         entering = _pick(h, CHUNK - 1, CHUNK)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["length"])
 def backward_kernel(
     u_at, delta_at, A_at, B_at, C_at, dy_at, entering_at, du_at, ddelta_at, dA_at, dB_at, dC_at,
     length, width, state_size,

@@ -95,11 +95,11 @@ class Genome(Workload):
             "Training goes on with the slower portable scan. "
             "The kernel needs the triton package, a C compiler and a GPU that Triton supports."
         )
-        run = partial(_check_scan, self.config.model.state_size)
+        run = partial(_check_scan, self.config.model)
         return [Check("triton scan", run, remedy, required=False)]
 
 
-def _check_scan(state_size: int, device: torch.device) -> str:
+def _check_scan(model: GenomeModel, device: torch.device) -> str:
     from orchestra.workloads.genome.scan import check_kernel
 
-    return check_kernel(device, state_size)
+    return check_kernel(device, 2 * model.width, model.state_size)
