@@ -17,7 +17,7 @@ from orchestra.blocks.manifest import FORMAT_VERSION
 from orchestra.contract.inputs import InputFile
 from orchestra.contract.registry import is_built_in
 from orchestra.contract.source import Source
-from orchestra.errors import InputError, StorageError
+from orchestra.errors import StorageError
 from orchestra.storage import Location
 
 _CHUNK = 8 << 20
@@ -116,24 +116,27 @@ def _content_digest(files: Sequence[InputFile], known: Location) -> str:
     """Hash the files once; afterwards their paths, sizes and times recognise them."""
     if not files:
         return ""
-    try:
-        stats = [(file.uri, os.stat(file.local())) for file in files]
-        note = known / digest([(uri, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for uri, s in stats])
-        with suppress(FileNotFoundError, StorageError):
-            return str(note.read_json())
-        with ThreadPoolExecutor(8) as pool:
-            content = digest(list(pool.map(_hash_file, files)))
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {error.filename}: {error.strerror}. Repair it or leave it out."
-        ) from None
+    note = known / digest([_outside_of(file) for file in files])
+    with suppress(FileNotFoundError, StorageError):
+        return str(note.read_json())
+    with ThreadPoolExecutor(8) as pool:
+        content = digest(list(pool.map(_hash_file, files)))
     note.write_json(content)
     return content
 
 
-def _hash_file(file: InputFile) -> str:
+def _outside_of(file: InputFile) -> object:
+    with suppress(OSError):
+        stat = os.stat(file.local())
+        return file.uri, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return file.uri
+
+
+def _hash_file(file: InputFile) -> str | None:
+    """None for a file that cannot be read; the source refuses it or counts it."""
     hasher = xxhash.xxh3_128()
-    with open(file.local(), "rb", buffering=0) as stream:
+    with suppress(OSError), open(file.local(), "rb", buffering=0) as stream:
         while chunk := stream.read(1 << 20):
             hasher.update(chunk)
-    return hasher.hexdigest()
+        return hasher.hexdigest()
+    return None

@@ -82,10 +82,9 @@ class Manifest:
 
 def write_dataset(directory: Location, dataset: Dataset) -> dict[str, Any]:
     """Write the description's arrays into `directory`, and return the rest as JSON."""
-    tree: dict[str, Any]
     tree, arrays = pack(vars(dataset), "dataset")
     (directory / _ARRAYS).write_bytes(arrays)
-    return tree
+    return dict(tree)
 
 
 def read_dataset(directory: Location, stored: dict[str, Any]) -> Dataset:

@@ -86,7 +86,8 @@ class Order:
         _, ends, shifts = self._dealt
         # The line starts somewhere else each epoch, so the rows left over are not a block's last.
         position = (position + key % self.total) % self.total
-        return position + shifts[np.searchsorted(ends, position, side="right")]
+        rows: Indices = position + shifts[np.searchsorted(ends, position, side="right")]
+        return rows
 
 
 def permute(index: Indices, size: int | Indices, key: int | Bits) -> Indices:

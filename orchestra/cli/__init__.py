@@ -72,5 +72,5 @@ def _only_our_output(exclusive: bool) -> Iterator[TextIO]:
         try:
             yield output
         finally:
-            sys.stdout.flush()
+            print(end="", flush=True)
             os.dup2(output.fileno(), 1)

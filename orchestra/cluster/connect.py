@@ -13,6 +13,14 @@ from orchestra.config.schema import NO_CLUSTER, ClusterSettings
 from orchestra.storage import Location
 
 PRIVATE = "local"
+# Read when Ray is imported, or starts a controller. A user's own values win.
+_RAY_DEFAULTS = {
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_COLOR_PREFIX": "0",
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # The driver watches instead.
+}
 
 
 @contextmanager
@@ -21,6 +29,8 @@ def open_cluster(settings: ClusterSettings, log: Location) -> Iterator[Cluster]:
     if settings.address == NO_CLUSTER:
         yield InProcessCluster(settings)
         return
+    for name, value in _RAY_DEFAULTS.items():
+        os.environ.setdefault(name, value)
     log.append(b"")
     log_file = log.local()
     callers_own = "ray" in sys.modules and sys.modules["ray"].is_initialized()
@@ -36,6 +46,6 @@ def open_cluster(settings: ClusterSettings, log: Location) -> Iterator[Cluster]:
         stack.enter_context(ray_output_to(log_file))
         if not callers_own:
             stack.enter_context(connection(private or address))
-        cluster = RayCluster(private=private is not None)
+        cluster = RayCluster(private)
         stack.callback(cluster.close)
         yield cluster

@@ -1,10 +1,11 @@
 """The process that owns a private Ray instance: `python -m ... DIRECTORY CPUS`.
 
-It prints Ray's address, and then waits for its standard input to close, which happens even when
+It prints Ray's address, and then waits for input, or for its end, which comes even when
 the driver is killed. Ray's own shutdown leaves agents behind, so it kills every descendant.
 """
 
 import ctypes
+import logging
 import os
 import shutil
 import signal
@@ -30,15 +31,15 @@ def main(directory: str, cpus: int) -> None:
         try:
             import ray
 
-            context = ray.init(
+            ray.init(
                 address="local",
                 num_cpus=cpus,
                 include_dashboard=False,
                 log_to_driver=False,
-                logging_level="ERROR",
+                logging_level=logging.ERROR,
                 _temp_dir=directory,
             )
-            print(context.address_info["gcs_address"], file=answer, flush=True)
+            print(ray.get_runtime_context().gcs_address, file=answer, flush=True)
             done.wait()  # Ray's processes die with the thread that started them.
         except BaseException:
             traceback.print_exc()

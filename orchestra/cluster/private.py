@@ -37,6 +37,7 @@ class PrivateRay:
         directory = tempfile.mkdtemp(
             prefix="orchestra-", dir=root if len(root) <= _LONGEST_TEMPORARY_ROOT else "/tmp"
         )
+        self.directory = directory
         # Ray asks cloud metadata addresses where it runs unless this file is in its home.
         Path(directory, "ray_bootstrap_config.yaml").write_text("{}")
         self.worker_environment = {"HOME": str(Path.home())}
@@ -76,8 +77,7 @@ class PrivateRay:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._keeper.terminate()
-        self._keeper.communicate()
+        self._keeper.communicate("\n")
 
 
 def _token() -> str:

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any, TextIO, cast
 
 _LOGGERS = ("ray", "ray.data", "ray.train")
-THREAD_PREFIX = "ray_"
+_THREAD_PREFIX = "ray_"
+# Said every second on a cluster without a dashboard.
+_HARMLESS = "Failed to query Ray Train Controller actor state"
 
 
 @contextmanager
@@ -33,10 +35,11 @@ class _ByThread:
         self._stream, self._file = stream, file
 
     def write(self, text: str) -> int:
-        if not threading.current_thread().name.startswith(THREAD_PREFIX):
+        if not threading.current_thread().name.startswith(_THREAD_PREFIX):
             return self._stream.write(text)
-        with suppress(OSError, ValueError):
-            self._file.write(text)
+        if text.strip() and _HARMLESS not in text:
+            with suppress(OSError, ValueError):
+                self._file.write(text.rstrip("\n") + "\n")
         return len(text)
 
     def __getattr__(self, name: str) -> Any:

@@ -1,7 +1,6 @@
 """A Ray cluster: its nodes, tasks on them, and Ray Data for the pieces of an input."""
 
 import logging
-import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -53,8 +52,9 @@ def connection(target: PrivateRay | str) -> Iterator[None]:
 
 
 class RayCluster(Cluster):
-    def __init__(self, private: bool) -> None:
-        self.fixed = private
+    def __init__(self, private: PrivateRay | None) -> None:
+        self.fixed = private is not None
+        self._private = private
         self._launcher: Launcher | None = None
 
     def nodes(self) -> list[Node]:
@@ -91,7 +91,7 @@ class RayCluster(Cluster):
         if self._launcher is None:
             from orchestra.cluster.train import Launcher
 
-            self._launcher = Launcher()
+            self._launcher = Launcher(self._private.directory if self._private else None)
         return self._launcher.launch(placement)
 
     def close(self) -> None:
@@ -107,13 +107,3 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
 def among(nodes: frozenset[str]) -> dict[str, str]:
     """A label selector."""
     return {"ray.io/node-id": f"in({','.join(sorted(nodes))})"}
-
-
-# Read when Ray Train and Ray Data are imported or start; a user's own values win.
-for _name, _value in {
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-    "RAY_TRAIN_METRICS_ENABLED": "0",
-    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
-}.items():
-    os.environ.setdefault(_name, _value)

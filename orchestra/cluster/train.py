@@ -12,12 +12,15 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import ray
+import ray.train
+import ray.train.torch
+import torch.distributed as dist
 from ray import cloudpickle
-from ray.train import FailureConfig, RunConfig, ScalingConfig, UserCallback, get_context
-from ray.train.torch import TorchConfig, TorchTrainer, get_device
+from ray.train.backend import Backend
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestra.cluster.base import NO_RANK, Group, Placement
@@ -26,6 +29,8 @@ from orchestra.cluster.mailbox import Mailbox
 from orchestra.cluster.ray_cluster import among
 from orchestra.training.messages import Command, Lost, Quit, Report
 
+# Ray picks its Train API when it is imported, and type checkers see the older one.
+train: Any = ray.train
 T = TypeVar("T")
 _TEARDOWN_S = 60.0
 _CLOSE_S = 10.0
@@ -36,7 +41,8 @@ _COLLECTIVE_TIMEOUT_S = 24 * 3600
 class Launcher(Group):
     """Also stands for the latest group."""
 
-    def __init__(self) -> None:
+    def __init__(self, private_directory: str | None) -> None:
+        self._private_directory = private_directory
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._mailbox: Any = (
             ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
@@ -83,21 +89,23 @@ class Launcher(Group):
             time.sleep(0.02)
         return False
 
-    def _trainer(self, placement: Placement) -> TorchTrainer:
+    def _trainer(self, placement: Placement) -> Any:
         on_gpu, mailbox = placement.device == "cuda", self._mailbox
-        return TorchTrainer(
-            lambda: _work(mailbox),
-            torch_config=TorchConfig(timeout_s=_COLLECTIVE_TIMEOUT_S),
-            scaling_config=ScalingConfig(
+        meeting_place = self._private_directory
+        backend = _NoStoreConfig if meeting_place else train.torch.TorchConfig
+        return train.torch.TorchTrainer(
+            lambda: _work(mailbox, meeting_place),
+            torch_config=backend(timeout_s=_COLLECTIVE_TIMEOUT_S),
+            scaling_config=train.ScalingConfig(
                 num_workers=placement.workers,
                 use_gpu=on_gpu,
                 resources_per_worker={"CPU": placement.cpus_per_worker, "GPU": int(on_gpu)},
                 label_selector=among(placement.nodes),
             ),
-            run_config=RunConfig(
+            run_config=train.RunConfig(
                 name=f"orchestra-{secrets.token_hex(4)}",
                 storage_path=self._notes,
-                failure_config=FailureConfig(
+                failure_config=train.FailureConfig(
                     max_failures=-1, max_preemption_failures=-1, controller_failure_limit=0
                 ),
                 callbacks=[_HoldTeardown(mailbox)],
@@ -109,7 +117,17 @@ class Launcher(Group):
         )
 
 
-class _HoldTeardown(UserCallback):
+class _NoStore(Backend):
+    share_cuda_visible_devices = True
+
+
+class _NoStoreConfig(train.torch.TorchConfig):  # type: ignore[misc]
+    """torch's TCP store listens on every interface, so a private group meets through a file."""
+
+    backend_cls = _NoStore
+
+
+class _HoldTeardown(train.UserCallback):  # type: ignore[misc]
     def __init__(self, mailbox: Any) -> None:
         self._mailbox = mailbox
 
@@ -119,11 +137,22 @@ class _HoldTeardown(UserCallback):
             raise RuntimeError("Orchestra has ended this group of workers.")
 
 
-def _work(mailbox: Any) -> None:
+def _work(mailbox: Any, meeting_place: str | None) -> None:
     from orchestra.training.worker import work
 
-    context, group, seen = get_context(), ray.get(mailbox.join.remote()), 0
-    rank = context.get_world_rank()
+    context, group, seen = train.get_context(), ray.get(mailbox.join.remote()), 0
+    rank, workers = context.get_world_rank(), context.get_world_size()
+    device = train.torch.get_device()
+
+    def meet() -> None:
+        if meeting_place:
+            dist.init_process_group(
+                "nccl" if device.type == "cuda" else "gloo",
+                f"file://{meeting_place}/group-{group}",
+                timedelta(seconds=_COLLECTIVE_TIMEOUT_S),
+                workers,
+                rank,
+            )
 
     def exchange(reports: list[Report]) -> list[Command]:
         nonlocal seen
@@ -140,4 +169,4 @@ def _work(mailbox: Any) -> None:
 
     node = ray.get_runtime_context().get_node_id()
     # A worker that is stuck in a collective can leave only with its process.
-    work(rank, context.get_world_size(), get_device(), node, exchange, lambda: os._exit(1))
+    work(rank, workers, device, node, exchange, meet, on_quit=lambda: os._exit(1))

@@ -50,7 +50,7 @@ def _expand(entry: str, suffixes: tuple[str, ...], key: str) -> list[InputFile]:
         entry = str(PACKAGE / "samples" / entry.removeprefix(SAMPLE_PREFIX))
     root = Location.of(entry).uri
     if os.path.isfile(root):
-        return [_describe(root, os.path.dirname(root), key)]
+        return [_describe(root, os.path.dirname(root))]
     if os.path.isdir(root):
         matches = [root]
     elif os.path.exists(root):
@@ -69,7 +69,7 @@ def _expand(entry: str, suffixes: tuple[str, ...], key: str) -> list[InputFile]:
     if not wanted:
         kinds = f" ending in {', '.join(suffixes)}" if suffixes else ""
         raise InputError(f"{entry} holds no file{kinds}. Correct {key}, or name a file outright.")
-    return [_describe(path, root, key) for path in wanted]
+    return [_describe(path, root) for path in wanted]
 
 
 def _walk(path: str, parents: tuple[str, ...], key: str) -> Iterator[str]:
@@ -79,18 +79,15 @@ def _walk(path: str, parents: tuple[str, ...], key: str) -> Iterator[str]:
         try:
             names = os.listdir(path)
         except OSError as error:
-            raise _unreadable(path, error, key) from None
+            raise InputError(
+                f"Cannot list {path}: {error.strerror}. Repair it, or correct {key}."
+            ) from None
         for name in names:
             if not name.startswith("."):
                 yield from _walk(os.path.join(path, name), (*parents, real), key)
 
 
-def _describe(path: str, root: str, key: str) -> InputFile:
-    try:
-        return InputFile(path, os.path.relpath(path, root), os.stat(path).st_size)
-    except OSError as error:
-        raise _unreadable(path, error, key) from None
-
-
-def _unreadable(path: str, error: OSError, key: str) -> InputError:
-    return InputError(f"Cannot read {path}: {error.strerror}. Repair it, or correct {key}.")
+def _describe(path: str, root: str) -> InputFile:
+    # A dangling link is for the source to refuse or to count, when it opens the file.
+    size = os.path.getsize(path) if os.path.exists(path) else 0
+    return InputFile(path, os.path.relpath(path, root), size)

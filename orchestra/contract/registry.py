@@ -108,7 +108,7 @@ def settings_groups(workload: Workload) -> dict[str, type]:
 
 
 @cache
-def _with_common_keys(kind: type) -> type:
+def _with_common_keys(kind: type[Any]) -> type:
     if issubclass(kind, DataSettings):
         return kind
     own = {field.name for field in dataclasses.fields(kind)}
@@ -134,7 +134,7 @@ def _built_in(name: str) -> type[Workload]:
     return found
 
 
-def _subclasses(kind: type) -> Iterator[Any]:
+def _subclasses(kind: Any) -> Iterator[Any]:
     for child in kind.__subclasses__():
         yield child
         yield from _subclasses(child)

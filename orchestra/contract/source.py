@@ -86,7 +86,10 @@ class Source(ABC):
         """The piece's rows, the same on every call, and all that it left out."""
 
     def review(self, dataset: Dataset) -> None:  # noqa: B027
-        """Judge the result on the driver: log what a user should know, or raise `InputError`."""
+        """Judge the result on the driver: log what a user should know, or raise `InputError`.
+
+        Also called when blocks are reused, and then `pieces` has not been.
+        """
 
     @classmethod
     def decode(cls, row: Mapping[str, Any], dataset: Dataset) -> Mapping[str, Any]:

@@ -45,12 +45,14 @@ def prepare(recipe: Subject, settings: Overrides = None) -> Prepared:
 
 
 def run_prepare(workload: Workload, progress: Progress) -> Manifest:
+    workload.config.train.batch_size = 1  # Blocks need not fill a batch.
     workload.check_input()
     # Only a user's source() may need Ray.
-    if is_built_in(type(workload)) and (manifest := Input(workload).existing()):
+    given = Input(workload) if is_built_in(type(workload)) else None
+    if given and (manifest := given.existing()):
         return manifest
     with open_cluster(workload.config.cluster, blocks_root(workload) / "ray.log") as cluster:
-        return Input(workload).blocks(cluster, progress)
+        return (given or Input(workload)).blocks(cluster, progress)
 
 
 def blocks_root(workload: Workload) -> Location:
@@ -82,6 +84,7 @@ class Input:
             return None
         manifest = Manifest.read(self._root / self.fingerprint)
         log.info("The blocks are ready in %s", manifest.directory)
+        self._source.review(manifest.dataset)
         return manifest
 
     def blocks(self, cluster: Cluster, progress: Progress) -> Manifest:

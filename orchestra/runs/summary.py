@@ -82,7 +82,7 @@ def _wall_seconds(events: Sequence[Record], latest: Mapping[str, Record]) -> flo
     spans: list[list[float]] = []
     for event in events:
         if event["event"] == "started" or not spans:
-            spans.append([event.get("since", event["time"]), event["time"]])
+            spans.append([event.get("since") or event["time"], event["time"]])
         spans[-1][1] = event["time"]
     if spans:
         spans[-1][1] = max(spans[-1][1], *(record["time"] for record in latest.values()), 0)

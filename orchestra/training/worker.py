@@ -17,15 +17,17 @@ def work(
     device: torch.device,
     node: str,
     exchange: Exchange,
+    meet: Callable[[], object] = lambda: None,
     on_quit: Callable[[], object] = lambda: None,
 ) -> None:
-    """With more than one worker, the process group must exist already."""
+    """`meet` forms the process group, if that has not been done."""
     link = Link(rank, exchange, on_quit)
     link.send(Started(os.getpid(), node))
     loop = None
     try:
         plan = link.expect(Begin).plan
         link.mark(Stage.SETUP)
+        meet()
         loop = Loop(plan, link, workers, device)
         loop.run()
     except Halting:
