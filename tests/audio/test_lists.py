@@ -13,6 +13,7 @@ LISTS = {
     "s3prl.csv": ",file_path,length,label\n0,wav/a b.wav,1,\n1,wav/café.flac,999999,\n",
     "wav.scp": "one wav/a b.wav\ntwo\twav/café.flac\n",
     "fairseq.tsv": ".\nwav/a b.wav\t1\nwav/café.flac\t999999\n",
+    "titled.tsv": "Made on\tMonday\n.\nwav/a b.wav\t\nwav/café.flac\n",
     "nemo.json": '{"audio_filepath": "wav/a b.wav", "duration": 0.01}\n'
     '{"audio_filename": "wav/café.flac"}\n',
     "plain.txt": "wav/a b.wav\nwav/café.flac\n",
@@ -138,6 +139,7 @@ def test_fairseq_reads_byte_ranges_of_a_zip(prepare, corpus):
         ("wav.scp", "one a.wav\none b.wav\n", "line 2: the id 'one' is used twice"),
         ("wav.scp", "one feats.ark:123\n", "line 1: .* place in an archive"),
         ("segments", "u three 0 1\n", "line 1: .* no recording 'three'"),
+        ("segments", "", "lists no segment"),
         ("segments", "u one 0\n", "line 1: write an utterance"),
         ("segments", "u one 0,5 1\n", "line 1: the start is '0,5'"),
         ("segments", "u one 0 nan\n", "line 1: the end is 'nan'"),

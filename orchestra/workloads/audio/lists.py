@@ -13,6 +13,12 @@ from typing import Any
 
 from orchestra import InputError
 
+AUDIO_SUFFIXES = (
+    *(".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3"),
+    *(".aif", ".aiff", ".aifc", ".au", ".caf", ".sph", ".w64", ".rf64"),
+    # These cannot be decoded. They are found so that they are reported, not passed over.
+    *(".m4a", ".aac", ".wma"),
+)
 LIST_SUFFIXES = (".scp", ".jsonl", ".json", ".csv", ".tsv", ".txt", ".lst")
 MAX_LINE = 1 << 24
 HEADER_WITHIN = 20
@@ -123,6 +129,8 @@ def _kaldi(path: Path) -> Iterator[Entry]:
             overshoot=KALDI_OVERSHOOT_S,
             channel=int(fields[3]) if fields[3:] else None,
         )
+    if len(unused) == len(recordings):
+        raise InputError(f"{segments} lists no segment. Add some, or remove it to use whole files.")
     yield from (replace(entry, unused=True) for entry in unused.values())
 
 
@@ -184,7 +192,7 @@ def _table(path: Path) -> Iterator[Entry]:
             f"{path} has no column of paths in its first {HEADER_WITHIN} lines. "
             f"Head that column with one of {', '.join(PATH_COLUMNS)}."
         )
-    return _fairseq(head, lines)
+    return _fairseq(head, lines, path.suffix.lower() == ".tsv")
 
 
 def _cells(line: Line, delimiter: str) -> list[str]:
@@ -221,10 +229,17 @@ def _records(lines: Iterator[Line], delimiter: str) -> Iterator[Line]:
         yield place, text
 
 
-def _fairseq(head: list[Line], rest: Iterator[Line]) -> Iterator[Entry]:
-    """A root, then paths and lengths. With no lengths there is no root: a plain list of paths."""
-    counted = ["\t" in text.strip() for _, text in head[:2]]
-    root = _unquoted(head.pop(0)[1].strip()) if counted == [False, True] else ""
-    for place, text in itertools.chain(head, rest):
-        if "\t" in text or not text.startswith("# "):
-            yield Entry(_unquoted(text.split("\t")[0].strip()), place, root=root)
+def _fairseq(head: list[Line], rest: Iterator[Line], tsv: bool) -> Iterator[Entry]:
+    """A root, then paths and lengths; or a plain list of paths."""
+
+    def first_cell(text: str) -> str:
+        return _unquoted(text.split("\t")[0].strip())
+
+    audio = [first_cell(text).lower().endswith(AUDIO_SUFFIXES) for _, text in head]
+    first = audio.index(True) if any(audio) else min(1, len(head))
+    if not tsv and not any("\t" in text.strip() for _, text in head[first:]):
+        first = 0
+    root = first_cell(head[first - 1][1]) if first else ""
+    for place, text in itertools.chain(head[first:], rest):
+        if not text.startswith("# "):
+            yield Entry(first_cell(text), place, root=root)

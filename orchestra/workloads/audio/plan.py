@@ -12,6 +12,7 @@ from orchestra.workloads.audio.splits import choose_held_out
 PIECE_BYTES = 48 << 20
 _FILES_PER_PIECE = 2000
 _HEADERS_PER_TASK = 1000
+_FEWEST_BYTES_A_SECOND = 500
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +32,9 @@ class Planned:
 
     def row_bytes(self, data: AudioData) -> int:
         row_seconds = data.length * data.hop_samples / data.sample_rate
-        rows = sum(math.ceil(self.seconds_of(r) / row_seconds) for r in self.recordings)
+        # A damaged header can claim years, and must not get the whole input refused for its size.
+        most = self.recordings[0].file.size / _FEWEST_BYTES_A_SECOND
+        rows = sum(math.ceil(min(self.seconds_of(r), most) / row_seconds) for r in self.recordings)
         return rows * data.length * data.bins * 4
 
 

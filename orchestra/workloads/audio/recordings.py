@@ -10,15 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from orchestra import InputError, InputFile, find_files
-from orchestra.workloads.audio.lists import LIST_SUFFIXES, Entry, read_list
+from orchestra.workloads.audio.lists import AUDIO_SUFFIXES, LIST_SUFFIXES, Entry, read_list
 from orchestra.workloads.audio.settings import AudioData
-
-AUDIO_SUFFIXES = (
-    *(".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3"),
-    *(".aif", ".aiff", ".aifc", ".au", ".caf", ".sph", ".w64", ".rf64"),
-    # These cannot be decoded. They are found so that they are reported, not passed over.
-    *(".m4a", ".aac", ".wma"),
-)
 
 MISSING = "missing recordings"
 UNREADABLE = "unreadable recordings"
@@ -125,7 +118,7 @@ def _listed(file: InputFile, root: str | None) -> list[Recording]:
     path = Path(file.local())
     entries = read_list(path)
     recordings = [_locate(entry, str(path.parent), root) for entry in entries]
-    if all(recording.problem == MISSING for recording in recordings):
+    if all(recording.problem for recording in recordings):
         raise InputError(
             f"{entries[0].place}: {recordings[0].file} does not exist, nor does any other "
             "recording in this list. Set data.root to the folder where its paths start."
