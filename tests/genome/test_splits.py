@@ -176,6 +176,13 @@ def test_regions_without_a_split_are_split_by_fraction(with_bed, label):
     assert result.stretches(False) == [("chr1", 100, 450), ("chr1", 550, 800)]
 
 
+def test_regions_that_miss_the_usual_stretch_still_have_both_splits(with_bed):
+    result = with_bed("chr1\t0\t200\n", valid_fraction=0.1)
+    assert result.stretches(True) == [("chr1", 90, 110)]
+    assert result.totals["split_fallback"]
+    assert not with_bed("chr1\t0\t200\n", valid_contigs="chr2").stretches(True)
+
+
 def test_random_intervals_against_a_label_for_each_base(with_bed):
     random = np.random.default_rng(0)
     labels = ["train", "valid", "test"]

@@ -29,8 +29,8 @@ _WARNINGS = {
     "repeated_names": "{:,} contigs repeat the name of another in the same file. All are used.",
     "split_fallback": (
         "The input is too small for data.valid_fraction to choose by name, so the middle of each "
-        "contig is held out, or one whole contig or file if data.split_by asks for that. "
-        "Adding input may change which part that is."
+        "contig or interval is held out, or one whole contig or file if data.split_by asks for "
+        "that. Adding input may change which part that is."
     ),
 }
 
@@ -121,6 +121,8 @@ class GenomeSource(Source):
         for name, warning in _WARNINGS.items():
             if count := int(dataset.totals.get(name, 0)):
                 logger.warning(warning.format(count))
+        for reason, names in dataset.skipped_names.items():
+            logger.warning(f"Skipped {reason}: {dataset.skipped[reason]:,}, such as {names[0]}.")
 
     @classmethod
     def decode(cls, row: Mapping[str, Any], dataset: Dataset) -> Mapping[str, Any]:

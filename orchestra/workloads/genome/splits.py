@@ -89,18 +89,26 @@ def split(
     valid = np.concatenate([held_files, axis.named(settings.valid_contigs, "valid_contigs")])
     test = axis.named(settings.test_contigs, "test_contigs")
     train = axis.whole
-    overlap = 0
+    overlap, named = 0, len(valid)
     if bed:
-        placed = _place(read_intervals(bed, settings), axis, bed, account)
+        intervals = read_intervals(bed, settings)
+        named += len(intervals["valid"])
+        placed = _place(intervals, axis, bed, account)
         train = placed["train"]
         valid = np.concatenate([held_files, placed["valid"], _common(valid, train)])
         test = np.concatenate([test, placed["test"]])
         overlap = _size(_common(train, np.concatenate([placed["valid"], placed["test"]])))
     spans, kinds = _paint(axis, train, valid, test)
-    if not len(valid) and settings.valid_fraction:
-        usable = np.unique(spans["contig"][kinds == _TRAIN])
-        valid, fallback = _by_fraction(axis, usable, indexes, settings)
-        spans, kinds = _paint(axis, train, _common(valid, train), test)
+    if not named and settings.valid_fraction:
+        usable = spans[kinds == _TRAIN]
+        regions = (
+            np.stack([usable["start"], usable["end"]], 1) + axis.starts[usable["contig"], None]
+        )
+        valid, fallback = _by_fraction(axis, np.unique(usable["contig"]), indexes, settings)
+        valid = _common(valid, regions)
+        if _size(valid) in (0, _size(regions)):  # Such as a few intervals that miss the stretches.
+            valid, fallback = _middles(regions, settings.valid_fraction), True
+        spans, kinds = _paint(axis, train, valid, test)
         account.totals["split_fallback"] = fallback
     sizes = spans["end"] - spans["start"]
     empty = [axis.names[number] for number in np.flatnonzero(axis.lengths == 0)]

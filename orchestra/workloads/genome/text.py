@@ -102,7 +102,7 @@ def _head(file: InputFile) -> bytes:
         with open(file.local(), "rb") as stream:
             return stream.read(16)
     except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}. Make it readable.") from None
+        raise InputError(f"Cannot read {file}: {error.strerror}. Repair or remove it.") from None
 
 
 def _wide_encoding(head: bytes) -> str | None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 GLANCE_FILES = 20
 GLANCE_BYTES = 8 << 20
-"""Input up to this size is read whole before Ray starts; that takes a fraction of a second."""
+"""Input below this size is read whole before Ray starts; that takes a fraction of a second."""
 
 
 class Genome(Workload):
@@ -41,8 +41,11 @@ class Genome(Workload):
         files = source.fasta_files()
         for file in [*files[:GLANCE_FILES], *(file for file in files if not file.size)]:
             glance(file)
-        small = sum(file.size for file in source.files()) <= GLANCE_BYTES
-        if small and (rows := source.training_rows()) < batch_size:
+        if sum(file.size for file in source.files()) >= GLANCE_BYTES:
+            return
+        if not (rows := source.training_rows()):
+            raise InputError(f"Nothing of {data.path} is left to train on. Hold out less of it.")
+        if rows < batch_size:
             raise InputError(
                 f"{data.path} is shorter than one batch: it gives {rows:,} training rows of "
                 f"{data.length:,} bases, and a batch is {batch_size:,}. "
