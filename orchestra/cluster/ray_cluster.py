@@ -33,8 +33,10 @@ def connection(target: PrivateRay | str) -> Iterator[None]:
                 setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER
             )
             ray_constants.ENABLE_RAY_CLUSTER = False
-            runtime_env = {"env_vars": target.worker_environment}
-            options = {"address": target.address(), "runtime_env": runtime_env}
+            address = target.address()
+            # Without the address, Ray Train's helpers search the machine for any instance.
+            variables = {**target.worker_environment, "RAY_ADDRESS": address}
+            options = {"address": address, "runtime_env": {"env_vars": variables}}
         on_main_thread = threading.current_thread() is threading.main_thread()
         on_terminate = signal.getsignal(signal.SIGTERM)
         try:
