@@ -80,6 +80,7 @@ FORMATS = {
     ),
     "exponents": lambda at, m: save.table(at / "m.csv", m.T * 1.0, float_format="%.3e"),
     "row-numbers": lambda at, m: save.table(at / "m.csv", m.T.reset_index(names="gene")),
+    "names-last": lambda at, m: save.table(at / "m.csv", m.T.assign(gene=m.columns), index=False),
     "ids-and-symbols": lambda at, m: save.table(
         at / "m.csv", m.T.reset_index(names="symbol").set_axis(save.ensembl_ids(m))
     ),
@@ -161,6 +162,7 @@ HEADER = "gene,AAAAAAAAC,AAAAAAAAG,AAAAAAAAT\n"
         (HEADER + "A,1,2,3\nB,1,nan,3\n", "cell 'AAAAAAAAG' .number 2. has nan for 'B'"),
         (HEADER + "A,1,2,3\nTotal,1,2,3\n", "Remove the totals"),
         ("A,1,0,0\nB,1,2,3\n", "not an expression table"),
+        (HEADER[5:] + "0,1,2\n3,1,0\n", "not an expression table"),
         (HEADER, "not an expression table"),
         ("", "not an expression table"),
         ("PK\x03\x04", "save it as CSV"),

@@ -54,8 +54,9 @@ class BertLayer(nn.Module):
         mixed = attend(query, key, value, visible, self.dropout.p if self.training else 0.0)
         update = self.attention_output(mixed.transpose(1, 2).flatten(2))
         states = self.attention_norm(states + self.dropout(update))
-        states = self.mlp_norm(states + self.dropout(self.contract(self.expand(states).relu())))
-        return states
+        update = self.contract(self.expand(states).relu())
+        output: Tensor = self.mlp_norm(states + self.dropout(update))
+        return output
 
 
 class Bert(nn.Module):

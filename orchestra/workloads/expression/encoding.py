@@ -88,4 +88,5 @@ def medians_of(histogram: Array) -> Array:
         steps = np.searchsorted(ends, middle, side="right")
         places = steps + 1 - (ends[steps] - middle - 0.5) / counts[steps]
         medians[gene] = np.exp(GRID_START + GRID_STEP * places).mean()
-    return np.nan_to_num(medians, nan=np.nanmedian(medians)).astype(np.float32)
+    medians[np.isnan(medians)] = np.nanmedian(medians)
+    return medians.astype(np.float32)

@@ -67,7 +67,9 @@ class Vocabulary:
 
     def _match(self, column: str, names: Sequence[str]) -> Alignment:
         positions, seen = [], set()
-        unknown, dates, duplicates = [], [], []
+        unknown: list[str] = []
+        dates: list[str] = []
+        duplicates: list[str] = []
         for name, gene in zip(names, _genes(names), strict=True):
             position = self._positions.get(name, -1)
             if position < 0 and gene is not None:

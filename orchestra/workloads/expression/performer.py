@@ -39,9 +39,9 @@ def favor_attention(query: Tensor, key: Tensor, value: Tensor, features: Tensor)
 
 def _exponentials(vectors: Tensor, features: Tensor, shared_peak: bool) -> Tensor:
     scaled = vectors * vectors.shape[-1] ** -0.25
-    projected = scaled @ features.T
+    projected: Tensor = scaled @ features.T
     # The largest projection, found again so that the backward pass need not keep them all.
-    peak = (scaled * features[projected.detach().argmax(-1)]).sum(-1, keepdim=True)
+    peak: Tensor = (scaled * features[projected.detach().argmax(-1)]).sum(-1, keepdim=True)
     if shared_peak:
         peak = peak.amax(-2, keepdim=True)  # Within a cell and head, never across the batch.
     return projected.add_(-peak - scaled.square().sum(-1, keepdim=True) / 2).exp_()
@@ -73,8 +73,8 @@ class PerformerLayer(nn.Module):
             mixed = favor_attention(query, key, value, self.features)
         states = states + self.dropout(self.attention_output(mixed.transpose(1, 2).flatten(2)))
         inner = nn.functional.gelu(self.expand(self.mlp_norm(states)))
-        states = states + self.dropout(self.contract(inner))
-        return states
+        update: Tensor = self.dropout(self.contract(inner))
+        return states + update
 
 
 class Performer(nn.Module):

@@ -74,9 +74,10 @@ class ExpressionSource(Source):
         fraction = 0.0
         if splits_itself(settings) and (spans := [one.span for one in surveys if one.span.every]):
             fraction = usable_fraction(spans, settings.valid_fraction, settings.split_by)
-        if settings.encoding == "ranks":
-            cells = sum(count for one in surveys for _, _, count in one.ranges)
-            self.workspace.require_space(cells * 2 * (settings.length or RANK_LENGTH))
+        cells = sum(count for one in surveys for _, _, count in one.ranges)
+        bins = settings.encoding == "bins"
+        row_bytes = len(self._genes) if bins else 2 * (settings.length or RANK_LENGTH)
+        self.workspace.require_space(cells * row_bytes)
         return cut(surveys, [fraction] * len(training) + [1.0] * len(valid), settings.encoding)
 
     def statistics(self, piece: Piece) -> Mapping[str, Any]:

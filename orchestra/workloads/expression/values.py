@@ -55,12 +55,13 @@ def judge(matrix: Matrix, stated: str) -> Meaning:
         return meaning
     if stated != "auto":
         return Meaning(f"what data.values={stated} says", stated)
-    fraction = sample.data[~_whole(sample.data)][0]
+    fractions = sample.data[~_whole(sample.data)]
+    hint = "Most are whole: look for a thousands separator. " * (10 * len(fractions) < sample.nnz)
     raise InputError(
-        f"Cannot tell what {matrix.label} holds: it has values such as {fraction:.6g}, up to "
+        f"Cannot tell what {matrix.label} holds: it has values such as {fractions[0]:.6g}, up to "
         f"{sample.data.max():.6g}, and its cells have no common total, logged or not. "
-        f"{_other_layers(matrix)}Set data.values to counts (any linear scale), or to log, log2 "
-        "or log10 (of 1 + x)."
+        f"{hint}{_other_layers(matrix)}Set data.values to counts (any linear scale), or to log, "
+        "log2 or log10 (of 1 + x)."
     )
 
 

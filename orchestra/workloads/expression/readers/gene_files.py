@@ -89,7 +89,7 @@ def _from_text(file: InputFile, genes: Sequence[str]) -> Array:
         try:
             vector = np.array([field.replace(",", ".") for field in fields if field], np.float32)
         except ValueError:
-            vector = np.empty(0)
+            vector = np.empty(0, np.float32)
         if index == 0 and (not name or len(vector) < 2 or is_counter(fields)):
             continue
         width = width or len(vector)

@@ -46,7 +46,8 @@ class Matrix(ABC):
         if any(kind != _GENE_EXPRESSION for kind in feature_types):
             self._kept = np.flatnonzero(np.array(feature_types) == _GENE_EXPRESSION)
             self.other_features = len(feature_types) - len(self._kept)
-            self.names = {key: [values[i] for i in self._kept] for key, values in names.items()}
+            kept = self._kept.tolist()
+            self.names = {key: [values[i] for i in kept] for key, values in names.items()}
         if not cells or not self.names[INDEX]:
             lacking = f"{_GENE_EXPRESSION} features" if cells else "cells"
             raise InputError(f"{label} holds no {lacking}. Leave it out of data.path.")

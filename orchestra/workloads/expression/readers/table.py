@@ -15,7 +15,7 @@ from orchestra.workloads.expression.readers.text import Record, is_counter, reco
 from orchestra.workloads.expression.settings import ExpressionData
 
 _HEAD_ROWS = 24
-_BARCODE = re.compile(r"[ACGT]{8}")
+_BARCODE = re.compile(r"[ACGT]{8}", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?[\d.,' \xa0\u202f]*\d[.,]?([eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}")
 _MISSING = {"", "na", "nan", "n/a", "#n/a", "null"}
@@ -73,14 +73,19 @@ class _Table:
         self._header = header = header[: _extent(header)]
         body = [row + [""] * (len(header) - len(row)) for row in body]
         used = [i for i, name in enumerate(header) if name or any(row[i] for row in body)]
+        self._unused = sorted(set(range(len(header))) - set(used))
         text = [i for i in used[1:] if header[i] in named or _is_text(row[i] for row in body)]
-        first = used[0]
-        if text and header[text[0]] not in named and is_counter([row[first] for row in body]):
-            first = text.pop(0)
+        first, leading = used[0], [row[used[0]] for row in body]
+        if is_counter(leading):
+            used, first = used[1:], next((i for i in text if header[i] not in named), first)
+        elif header[first] and _is_measured(leading):
+            if not text:
+                raise self._not_a_table()
+            first = text[0]
+        text = [i for i in text if i != first]
         self._labels = [first, *text]
         self.label_names = [header[i] or f"column {i + 1}" for i in text]
-        self._numeric = sorted(set(used[1:]) - set(self._labels))
-        self._unused = sorted(set(range(len(header))) - set(used))
+        self._numeric = sorted(set(used) - set(self._labels))
         self.columns = [header[i] for i in self._numeric]
         """The names of the columns of numbers."""
         repeats = len(set(self.columns)) < len(self.columns)
@@ -158,6 +163,15 @@ def _extent(fields: list[str]) -> int:
     return next((i + 1 for i in reversed(range(len(fields))) if fields[i]), 0)
 
 
+def _is_measured(column: list[str]) -> bool:
+    """Whether these are numbers that cannot be ids: ids are whole, not 0, and mostly differ."""
+    if not all(map(_NUMBER.fullmatch, column)):
+        return False
+    return len(set(column)) < 0.8 * len(column) or not all(
+        field.isdecimal() and field != "0" for field in column
+    )
+
+
 def _is_text(column: Iterable[str]) -> bool:
     present = (field for field in column if field.lower() not in _MISSING)
     first = next(present, "0")
@@ -168,7 +182,8 @@ def _is_text(column: Iterable[str]) -> bool:
 
 
 def _orientation(table: _Table, vocabulary: set[str]) -> str:
-    labels = [table.labels(fields) for _, fields in islice(table.rows(), 1000)]
+    count = min(1000, 50 + 10 * CHUNK_ENTRIES // len(table.columns))
+    labels = [table.labels(fields) for _, fields in islice(table.rows(), count)]
     down = list(zip(*labels, strict=True))
 
     def genes(names: Sequence[str]) -> bool:
