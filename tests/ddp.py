@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 
+import cloudpickle
+
 import orchestra
 from orchestra.driver.settings import configure
 from orchestra.storage import Location
@@ -83,7 +85,8 @@ def train_on_processes(recipe, settings, workers, storage, resume=None, may_fail
         checkpoint=resume and resume.directory,
         evaluated_step=resume.step if resume else 0,
     )
-    ranks = [_CONTEXT.Process(target=_rank, args=(r, workers, plan)) for r in range(workers)]
+    packed = cloudpickle.dumps(plan)
+    ranks = [_CONTEXT.Process(target=_rank, args=(r, workers, packed)) for r in range(workers)]
     for process in ranks:
         process.start()
     for process in ranks:
@@ -95,12 +98,13 @@ def train_on_processes(recipe, settings, workers, storage, resume=None, may_fail
     return Trial(plan.run, reports)
 
 
-def _rank(rank, workers, plan):
+def _rank(rank, workers, packed):
     import torch
     import torch.distributed as dist
 
     from orchestra.training.worker import work
 
+    plan = pickle.loads(packed)
     sent, commands = [], [Begin(plan)]
 
     def exchange(reports):
@@ -114,4 +118,4 @@ def _rank(rank, workers, plan):
 
     dist.init_process_group("gloo", f"file://{plan.run}/store", rank=rank, world_size=workers)
     work(rank, workers, torch.device("cpu"), "local", exchange)
-    (plan.run / f"reports-{rank}").write_bytes(pickle.dumps(sent))
+    (plan.run / f"reports-{rank}").write_bytes(cloudpickle.dumps(sent))

@@ -57,3 +57,14 @@ def run_cli(*arguments, settings=None, **options):
     options = {"cwd": ROOT, "timeout": 600, **options}
     command = command_line(*arguments, settings=settings)
     return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def tree_bytes(directory):
+    files = (path for path in Path(directory).rglob("*") if path.is_file())
+    return {str(path.relative_to(directory)): path.read_bytes() for path in files}
+
+
+def final_weights(run):
+    """The bytes of the newest checkpoint's weights."""
+    newest = max(Path(str(run)).glob("checkpoints/step-*"), key=lambda path: int(path.name[5:]))
+    return (newest / "model.safetensors").read_bytes()

@@ -27,7 +27,7 @@ def derive_key(*parts: int) -> int:
     """63 well-mixed bits from whole numbers."""
     state = np.zeros(1, np.uint64)
     for part in parts:
-        state = _mix(state + np.uint64(part % 2**64) + np.uint64(0x9E3779B97F4A7C15))
+        state = _mix(state + np.uint64(int(part) % 2**64) + np.uint64(0x9E3779B97F4A7C15))
     return int(state[0]) >> 1
 
 

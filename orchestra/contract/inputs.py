@@ -62,7 +62,11 @@ def _expand(entry: str, suffixes: tuple[str, ...], key: str) -> list[InputFile]:
         matches = glob.glob(os.path.relpath(pattern, root), root_dir=root, recursive=True)
         matches = [os.path.join(root, match) for match in matches]
         if not matches:
-            problem = "matches nothing" if glob.has_magic(entry) else "does not exist"
+            problem = (
+                "matches nothing"
+                if glob.has_magic(pattern.removeprefix(root))
+                else "does not exist"
+            )
             raise InputError(f"{entry} {problem}. Correct {key}.")
     paths = sorted({file for match in matches for file in _walk(match, (), key)})
     wanted = [path for path in paths if not suffixes or path.lower().endswith(suffixes)]

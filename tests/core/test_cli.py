@@ -1,0 +1,134 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from orchestra.cli import main
+from tests.support import ROOT, command_line, run_cli
+
+SMALL = ["train.steps=4", "cluster.address=none", "eval.max_rows=8"]
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*words):
+        status = main(list(map(str, words)))
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def storage(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORCHESTRA_STORAGE", str(tmp_path / "runs"))
+    return tmp_path / "runs"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "does not exist"),
+        (b"", "empty"),
+        (b"gene,count\nA,1\n", "FASTA"),
+        (b">short\n" + b"ACGT" * 100 + b"\n", "batch"),
+    ],
+)
+def test_bad_input_gets_one_message_before_ray_starts(cli, storage, tmp_path, content, message):
+    path = tmp_path / "genome.fa"
+    if content is not None:
+        path.write_bytes(content)
+    status, output, errors = cli("pretrain", "demo", f"data.path={path}")
+    assert (status, output, errors.count("\n")) == (2, "", 1)
+    assert str(path) in errors
+    assert message in errors
+    assert not storage.exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["pretrain", "train.stesp=1"], "'train.steps'"),
+        (["pretrain", "hyena"], "'hyenadna'"),
+        (["pretrain", "hyenadna"], "data.path"),
+        (["pretrain", "workload=no.such:Thing"], "cannot be loaded"),
+        (["inspect", "."], "no manifest.json"),
+        (["status", "."], "not a run's directory"),
+    ],
+)
+def test_with_json_an_error_is_one_object_too(cli, words, message):
+    status, output, errors = cli(*words, "--json")
+    assert status == 2
+    assert message in errors
+    assert message in json.loads(output)["error"]
+
+
+def test_a_printed_recipe_can_be_edited_and_run(cli, tmp_path):
+    listed = json.loads(cli("recipes", "--json")[1])["recipes"]
+    assert {"demo", "hyenadna"} <= listed.keys()
+    (tmp_path / "mine.yaml").write_text(cli("recipes", "demo")[1])
+    mine = cli("prepare", tmp_path / "mine.yaml", "cluster.address=none", "--json")[1]
+    assert mine == cli("prepare", "demo", "--json")[1]
+
+
+def test_inspect_decodes_rows_and_keeps_a_users_text_as_text(cli, storage, tmp_path):
+    path = tmp_path / "genome.fa"
+    path.write_text(">[bold]one\x1b[2J\n" + "GATTACA" * 2000 + "\n")
+    words = [f"data.path={path}", "data.valid_fraction=0", "cluster.address=none"]
+    prepared = json.loads(cli("prepare", "demo", "--json", *words)[1])
+    assert prepared.keys() == {"path", "fingerprint", "splits", "skipped"}
+    inspected = json.loads(cli("inspect", prepared["path"], "--rows", 2, "--json")[1])
+    assert len(inspected.pop("rows")) == 2
+    assert inspected == prepared
+    shown = cli("inspect", prepared["path"])[1]
+    assert "GATTACAGATTACA" in shown
+    assert "[bold]one" in shown
+    assert "\x1b" not in shown
+
+
+def test_json_is_alone_on_stdout_and_status_agrees(cli, storage, tmp_path):
+    (tmp_path / "noisy.py").write_text(
+        "import os\nfrom tests.workloads import Toy\nprint('imported')\n"
+        "class Noisy(Toy):\n"
+        "    def source(self):\n"
+        "        os.write(1, b'from C')\n"
+        "        return super().source()\n"
+    )
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    done = run_cli(
+        "pretrain", "workload=noisy:Noisy", "--json", *SMALL, cwd=tmp_path, env=environment
+    )
+    summary = json.loads(done.stdout)
+    assert (done.returncode, summary["status"], summary["step"]) == (0, "finished", 4)
+    assert "Step 4/4" in done.stderr
+    assert "\x1b" not in done.stderr
+    assert json.loads(cli("status", summary["path"], "--json")[1]) == {**summary, "steps": 4}
+    assert "finished at step 4 of 4" in cli("status", summary["path"])[1]
+
+
+def test_a_terminal_gets_bars_and_a_closing_table(storage):
+    reader, terminal = pty.openpty()
+    environment = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
+    command = command_line("pretrain", *SMALL)
+    with subprocess.Popen(command, stdout=terminal, stderr=terminal, env=environment) as process:
+        os.close(terminal)
+        shown = b""
+        while True:
+            try:
+                shown += os.read(reader, 4096)
+            except OSError:
+                break
+    os.close(reader)
+    assert process.returncode == 0
+    for expected in ("━", "tokens/s", "left", "Held-out loss", "markov_2"):
+        assert expected in shown.decode()
+
+
+def test_help_and_the_bare_import_load_nothing_heavy():
+    code = (
+        "import sys, orchestra, orchestra.cli; orchestra.cli.build_parser()\n"
+        "print(sorted({'torch', 'ray', 'numpy', 'rich', 'omegaconf'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

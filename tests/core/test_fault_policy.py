@@ -1,0 +1,70 @@
+import pytest
+
+from orchestra.driver.faults import Evidence, classify, diagnose
+from orchestra.driver.watchdog import Watchdog
+from orchestra.training.messages import Beat, Failed, Halted, Stage
+
+
+def failure(message, kind="RuntimeError"):
+    return Failed((kind, "Exception"), message, "", 5, Stage.COMPUTE)
+
+
+def watch(stages, seconds, warm=True, silent=(), moving=()):
+    watchdog = Watchdog(timeout_s=10)
+    for second in range(seconds):
+        watchdog.pass_time(1)
+        for rank, stage in enumerate(stages):
+            if rank not in silent or second == 0:
+                watchdog.hear(rank, Beat(3, second if rank in moving else 0, stage, warm))
+    return watchdog.stuck()
+
+
+def test_the_stuck_rank_is_the_one_that_is_not_waiting():
+    assert watch([Stage.WAIT, Stage.COMPUTE, Stage.WAIT], 9) is None
+    assert watch([Stage.WAIT, Stage.COMPUTE, Stage.WAIT], 15) == [1]
+    assert watch([Stage.COMPUTE, Stage.WAIT], 15, silent=[1]) == [1]
+    assert watch([Stage.WAIT, Stage.WAIT], 15) == []
+
+
+def test_long_work_is_not_a_stall_but_has_a_limit():
+    assert watch([Stage.WAIT, Stage.EVALUATE], 5000, moving=[1]) is None
+    assert watch([Stage.SAVE, Stage.WAIT], 90) is None
+    assert watch([Stage.COMPUTE, Stage.WAIT], 90, warm=False) is None
+    assert watch([Stage.SAVE, Stage.WAIT], 110) == [0]
+
+
+def test_a_pause_of_the_driver_is_not_held_against_a_rank():
+    watchdog = Watchdog(timeout_s=10)
+    watchdog.hear(0, Beat(3, 0, Stage.COMPUTE, True))
+    watchdog.pass_time(3600)
+    assert watchdog.stuck() is None
+
+
+@pytest.mark.parametrize(
+    ("message", "kind"),
+    [
+        ("CUDA out of memory. Tried to allocate 2.00 GiB", "out_of_memory"),
+        ("NCCL error: unhandled cuda error. Cuda failure 2 'out of memory'", "out_of_memory"),
+        ("CUDA error: no kernel image is available for execution on the device", "device"),
+        ("NCCL watchdog: CUDA error: uncorrectable ECC error encountered", "device"),
+        ("NCCL watchdog: CUDA error: device-side assert triggered", "error"),
+        ("NCCL error: ncclRemoteError", "network"),
+        ("[gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:1", "network"),
+        ("mat1 and mat2 shapes cannot be multiplied", "error"),
+    ],
+)
+def test_errors_are_sorted_by_their_text(message, kind):
+    assert classify(failure(message)) == kind
+
+
+def test_a_users_own_error_is_not_taken_for_the_networks():
+    assert classify(failure("Connection closed by peer", "ValueError")) == "error"
+
+
+def test_blame_goes_to_the_cause_and_not_to_its_echo():
+    echo, alive = failure("gloo: Connection closed by peer"), Halted(4, True, "")
+    nodes = {0: "a", 1: "b", 2: "c"}
+    silent = diagnose(Evidence({0: echo, 2: echo}, halts={0: alive, 2: alive}, nodes=nodes))
+    assert (silent.kind, silent.rank, silent.node) == ("worker_died", 1, "b")
+    bug = diagnose(Evidence({0: echo, 2: failure("oops", "KeyError")}, nodes=nodes))
+    assert (bug.kind, bug.rank) == ("error", 2)

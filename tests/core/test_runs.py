@@ -1,0 +1,338 @@
+"""Whole runs in this process: files, resuming, loading, and faults that need no second process."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import orchestra
+from orchestra import storage
+from orchestra.runs import claim as claims
+from orchestra.storage import Location
+from tests.support import final_weights, journal, require
+from tests.workloads import Toy, traced_rows
+
+
+@pytest.fixture
+def train(tmp_path):
+    def run(workload=Toy, **settings):
+        base = {"cluster.address": "none", "run.storage": tmp_path, "run.name": "run"}
+        base |= {"train.steps": 20, "log.every": 1}
+        return orchestra.pretrain(
+            workload, base | {k.replace("__", "."): v for k, v in settings.items()}
+        )
+
+    return run
+
+
+class FromFile(Toy):
+    def source(self):
+        return NumberFile(self.config.data.path)
+
+
+class NumberFile(orchestra.Source):
+    def __init__(self, path):
+        self.inputs = orchestra.find_files(path)
+
+    def files(self):
+        return self.inputs
+
+    def pieces(self):
+        return self.inputs
+
+    def read(self, piece, metadata):
+        x = np.load(piece.local())
+        yield orchestra.Rows({"x": x, "number": np.arange(len(x))})
+
+
+class Interrupted(FromFile):
+    """Sends its own process a signal at step 8, once."""
+
+    def step(self, model, batch):
+        flag = Path(self.config.run.storage, "signal")
+        if batch.step == 8 and flag.exists():
+            os.kill(os.getpid(), int(flag.read_text()))
+            flag.unlink()
+            threading.Event().wait(1)
+        return super().step(model, batch)
+
+
+@pytest.fixture
+def numbers(tmp_path):
+    path = tmp_path / "x.npy"
+    np.save(path, np.random.default_rng(0).normal(size=(200, 8)).astype("float32"))
+    return path
+
+
+def steps_in(run, split):
+    return [record["step"] for record in journal(run, "metrics", split=split)]
+
+
+def test_a_run_leaves_the_files_of_the_contract(train):
+    run = train(eval__every=8, checkpoint__every=5, checkpoint__keep=2)
+    assert run.summary == json.loads(Path(run.path, "summary.json").read_text())
+    expected = {"status": "finished", "step": 20, "workers": 1, "restarts": 0, "steps_lost": 0}
+    assert expected.items() <= run.summary.items()
+    assert (run.summary["parameters"], run.summary["valid"]["rows"]) == (3720, 31)
+    assert 0 < run.summary["kept_share"] < 1
+    assert steps_in(run.path, "train") == list(range(1, 21))
+    assert steps_in(run.path, "valid") == [8, 16, 20]
+    assert [e["step"] for e in journal(run.path, event="checkpoint")] == [5, 8, 10, 15, 16, 20]
+    assert sorted(os.listdir(Path(run.path, "checkpoints"))) == ["step-16", "step-20"]
+    assert orchestra.pretrain(Path(run.path, "config.yaml")) == run
+
+
+def test_epochs_set_the_length_and_nothing_need_be_held_out(train):
+    run = train(train__steps=None, train__epochs=2, data__valid_fraction=0)
+    assert (run.summary["step"], run.summary["valid"]) == (2 * (600 // 32), None)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_run_resumes_exactly_though_its_input_is_gone(train, numbers, number, caplog):
+    settings = {"data__path": numbers, "model__batch_norm": True}
+    unbroken = train(Interrupted, run__name="unbroken", **settings)
+    numbers.with_name("signal").write_text(str(int(number)))
+    handler = signal.getsignal(number)
+    stopped = train(Interrupted, **settings)
+    assert (stopped.summary["status"], stopped.summary["step"]) == ("stopped", 7)
+    assert signal.getsignal(number) is handler
+    numbers.unlink()
+    resumed = train(Interrupted, **settings)
+    assert "The input is gone" in caplog.text
+    assert final_weights(resumed.path) == final_weights(unbroken.path)
+    assert steps_in(resumed.path, "train") == list(range(1, 21))
+
+
+def test_the_time_limit_saves_and_stops(train):
+    train(run__name="warm-up")
+    run = train(train__steps=10**6, run__time_limit=2)
+    assert run.summary["status"] == "stopped"
+    assert run.summary["step"] == steps_in(run.path, "train")[-1] > 0
+
+
+def test_a_run_can_be_made_longer_without_a_jump_in_the_rate(train):
+    train(optim__min_lr=1e-4)
+    longer = train(train__steps=30, optim__min_lr=1e-4, log__every=2, train__micro_batch_size=32)
+    direct = train(train__steps=30, optim__min_lr=1e-4, optim__decay_steps=20, run__name="direct")
+    assert final_weights(longer.path) == final_weights(direct.path)
+
+
+@pytest.mark.parametrize(
+    ("change", "shown"),
+    [({"optim__lr": 0.5}, "optim.lr: 0.001 -> 0.5"), ({"train__steps": 10}, "20 -> 10")],
+)
+def test_any_other_change_is_refused_with_the_difference(train, change, shown):
+    first = train()
+    with pytest.raises(orchestra.ConfigError, match=shown):
+        train(**change)
+    assert train() == first
+
+
+def test_a_finished_run_is_refused_when_its_result_is_stale(train, numbers):
+    train(FromFile, data__path=numbers)
+    edited = type("FromFile", (FromFile,), {"step": lambda self, model, batch: None})
+    with pytest.raises(orchestra.ConfigError, match="source of FromFile has changed"):
+        train(edited, data__path=numbers)
+    np.save(numbers, np.load(numbers) + 1)
+    with pytest.raises(orchestra.ConfigError, match="its input has changed"):
+        train(FromFile, data__path=numbers)
+
+
+def test_less_than_a_batch_is_refused(train):
+    with pytest.raises(orchestra.InputError, match="fewer than one batch of 1,000"):
+        train(train__batch_size=1000)
+
+
+class Worsening(Toy):
+    def step(self, model, batch):
+        loss = super().step(model, batch)["loss"]
+        return {"loss": loss if batch.training else orchestra.Mean(abs(batch.step - 8.0), 1)}
+
+    def after_evaluation(self, step, metrics):
+        return metrics["loss"] > 6
+
+
+def test_the_best_checkpoint_is_kept_and_a_callback_ends_the_run(train):
+    run = train(Worsening, eval__every=4, checkpoint__keep=1)
+    assert (run.summary["status"], run.summary["step"]) == ("finished", 16)
+    assert sorted(os.listdir(Path(run.path, "checkpoints"))) == ["step-16", "step-8"]
+    best, last, eighth = (orchestra.load(run.path, which) for which in ("best", "last", 8))
+    assert torch.equal(best[0].weight, eighth[0].weight)
+    assert not torch.equal(best[0].weight, last[0].weight)
+    assert not last.training
+    with pytest.raises(orchestra.ConfigError, match="one of 8, 16"):
+        orchestra.load(run.path, 4)
+
+
+def test_loading_runs_nothing_that_the_files_name(train, tmp_path, monkeypatch):
+    run = train()
+    (tmp_path / "planted.py").write_text("raise SystemExit('imported')")
+    monkeypatch.syspath_prepend(tmp_path)
+    path = Path(run.path, "orchestra.json")
+    record = json.loads(path.read_text())
+    record["workload"] = "planted:Thing"
+    record["settings"]["objective.trace"] = "${oc.env:NO_SUCH_VARIABLE}"
+    path.write_text(json.dumps(record))
+    with pytest.raises(orchestra.ConfigError, match="never imports code"):
+        orchestra.load(run.path)
+    assert isinstance(orchestra.load(run.path, workload=Toy()), torch.nn.Sequential)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "optimizer.safetensors", "checkpoint.json"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, file, caplog):
+    settings = {"checkpoint__every": 5, "optim__decay_steps": 30}
+    first = train(**settings)
+    os.truncate(Path(first.path, "checkpoints/step-20", file), 40)
+    run = train(train__steps=30, **settings)
+    assert "Falling back" in caplog.text
+    assert run.summary["steps_lost"] == 5
+    assert steps_in(run.path, "train") == list(range(1, 31))
+    assert final_weights(run.path) == final_weights(train(train__steps=30, run__name="whole").path)
+
+
+def test_a_damaged_block_is_made_again_or_else_named(train, numbers, tmp_path):
+    first = train(FromFile, data__path=numbers, run__name="first")
+    block = next(tmp_path.glob("blocks/*/train/*.arrow"))
+    block.write_bytes(block.read_bytes()[::-1])
+    second = train(FromFile, data__path=numbers)
+    assert [fault["kind"] for fault in second.summary["faults"]] == ["damaged_block"]
+    assert final_weights(second.path) == final_weights(first.path)
+    block.unlink()
+    numbers.unlink()
+    with pytest.raises(orchestra.StorageError, match=f"{block} is missing"):
+        train(FromFile, data__path=numbers, train__steps=30)
+
+
+class Hungry(Toy):
+    limits = {True: 8, False: 3}  # noqa: RUF012
+
+    def step(self, model, batch):
+        if len(batch.ids) > self.limits[batch.training] and batch.step > 4:
+            torch.empty(1 << 60, dtype=torch.uint8)
+        return super().step(model, batch)
+
+
+def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_batch(train):
+    run = train(Hungry, model__dropout=0)
+    assert [fault["kind"] for fault in run.summary["faults"]] == ["out_of_memory"] * 4
+    assert (run.summary["status"], run.summary["steps_lost"]) == ("finished", 0)
+    choices = json.loads(Path(run.path, "orchestra.json").read_text())["choices"]
+    assert (choices["micro_batch_size"], choices["eval_micro_batch_size"]) == (8, 2)
+    roomy = train(model__dropout=0, run__name="roomy")
+    assert run.summary["valid"]["loss"] == pytest.approx(roomy.summary["valid"]["loss"], abs=1e-5)
+
+
+def test_running_out_of_memory_at_one_row_says_what_to_change(train, monkeypatch):
+    monkeypatch.setattr(Hungry, "limits", {True: 0})
+    with pytest.raises(orchestra.TrainingError, match=r"at one row a worker. Shorten data\.length"):
+        train(Hungry, train__batch_size=4)
+
+
+class NotANumber(Toy):
+    bad_steps = range(6, 7)
+
+    def step(self, model, batch):
+        if batch.training and batch.step in self.bad_steps:
+            batch["x"][0] = torch.nan
+        return super().step(model, batch)
+
+
+def test_one_bad_batch_is_skipped_and_its_rows_recorded(train, tmp_path):
+    (trace := tmp_path / "trace").mkdir()
+    run = train(NotANumber, objective__trace=trace, model__batch_norm=True, data__valid_fraction=0)
+    (fault,) = journal(run.path, event="fault")
+    assert (fault["kind"], fault["step"]) == ("non_finite", 6)
+    assert sorted(fault["rows"]) == traced_rows(trace)[6]
+    assert all(t.isfinite().all() for t in orchestra.load(run.path).state_dict().values())
+
+
+def test_a_loss_that_stays_not_finite_stops_the_run(train, monkeypatch, tmp_path):
+    monkeypatch.setattr(NotANumber, "bad_steps", range(3, 99))
+    with pytest.raises(orchestra.TrainingError, match="10 steps in a row, up to step 12"):
+        train(NotANumber)
+    assert json.loads((tmp_path / "run/summary.json").read_text())["status"] == "failed"
+
+
+class TornUpdate(Toy):
+    def optimizer(self, groups):
+        class Failing(torch.optim.SGD):
+            def step(self):
+                super().step()
+                self.calls = getattr(self, "calls", 0) + 1
+                if self.calls == 8:
+                    raise ArithmeticError("half done")
+
+        return Failing(groups, lr=0.1)
+
+
+def test_half_an_update_is_never_saved(train, tmp_path):
+    with pytest.raises(orchestra.TrainingError, match="half done"):
+        train(TornUpdate, checkpoint__every=5)
+    assert os.listdir(tmp_path / "run/checkpoints") == ["step-5"]
+
+
+class Wide(Toy):
+    def model(self, dataset):
+        model = super().model(dataset)
+        model.ballast = torch.nn.Parameter(torch.zeros(250_000), requires_grad=False)
+        return model
+
+
+def test_a_full_disk_loses_no_earlier_checkpoint(train, tmp_path, monkeypatch):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=2600k", "tmpfs", disk]
+    require(subprocess.run(mount, capture_output=True).returncode == 0, "needs root, to mount")
+    monkeypatch.setattr(storage, "RETRY_DELAYS_S", (0.01,))
+    try:
+        with pytest.raises(orchestra.StorageError, match=r"No space left on device\. Free some"):
+            train(Wide, run__storage=disk, checkpoint__every=5)
+        assert sorted(os.listdir(disk / "run/checkpoints")) == ["step-10", "step-5"]
+        subprocess.run(["mount", "-o", "remount,size=10m", disk], check=True)
+        run = train(Wide, run__storage=disk, checkpoint__every=5)
+        assert run.summary["steps_lost"] == 10
+        assert final_weights(run.path) == final_weights(train(Wide).path)
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_second_driver_is_refused(train, tmp_path):
+    with (
+        claims.claim(Location.of(tmp_path / "run")),
+        pytest.raises(orchestra.ConfigError, match=f"process {os.getpid()} on"),
+    ):
+        train()
+    assert train().summary["status"] == "finished"
+
+
+def test_another_hosts_claim_holds_only_while_it_is_renewed(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(claims, "_WATCH_S", 1.0)
+    note = tmp_path / "run" / ".driver"
+    renew = (
+        "import itertools, time; from orchestra.storage import Location\n"
+        "for beat in itertools.count():\n"
+        f"    Location({str(note)!r}).write_json({{'host': 'far', 'pid': 1, 'beat': beat}})\n"
+        "    print(flush=True); time.sleep(0.05)"
+    )
+    with subprocess.Popen([sys.executable, "-c", renew], stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        try:
+            with pytest.raises(orchestra.ConfigError, match="process 1 on far"):
+                train()
+        finally:
+            other.kill()
+    assert train().summary["status"] == "finished"
+
+
+def test_a_journal_line_cut_short_is_dropped(train):
+    run = train()
+    with Path(run.path, "metrics.jsonl").open("a") as file:
+        file.write('{"step": 21, "spl')
+    assert steps_in(train(train__steps=22).path, "train") == list(range(1, 23))

@@ -1,0 +1,185 @@
+"""Real signals to real workers. Every run must end with the weights of an undisturbed one."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from orchestra.storage import Location
+from orchestra.training.checkpoint import Checkpoint
+from tests.on_ray.drivers import (
+    STEPS,
+    Driver,
+    Paced,
+    flip_a_byte,
+    kill,
+    logged_steps,
+    undisturbed_weights,
+)
+from tests.ray_nodes import RAY, LocalCluster
+from tests.support import final_weights, require, run_cli
+from tests.workloads import traced_rows
+
+
+@pytest.mark.parametrize(("workers", "victims"), [(2, [1, 0, 1]), (4, [0, 2, 3])])
+def test_killed_workers_cost_no_step(ray_address, tmp_path, workers, victims):
+    settings = {"cluster.address": ray_address, "cluster.workers": workers, "checkpoint.every": 0}
+    with Driver(tmp_path, settings) as driver:
+        for group, rank in enumerate(victims, 1):
+            kill(driver.training(group)[rank])
+        summary = driver.finish()
+    assert (summary["restarts"], summary["steps_lost"]) == (3, 0)
+    faults = summary["faults"]
+    assert [(f["kind"], f["rank"]) for f in faults] == [("worker_died", r) for r in victims]
+    assert all(fault["cost_s"] > 0 for fault in faults)
+    assert logged_steps(driver.run) == list(range(1, STEPS + 1))
+    assert final_weights(driver.run) == undisturbed_weights(tmp_path, workers)
+
+
+def test_every_other_fault_leaves_the_same_weights(ray_address, tmp_path):
+    shaping = {"model.ballast": 10_000_000}
+    settings = {"cluster.address": ray_address, "cluster.workers": 2, "cluster.stall_timeout_s": 4}
+    settings |= {"checkpoint.every": 20, "eval.every": 60, **shaping}
+    with Driver(tmp_path, settings) as driver:
+        checkpoints = driver.run / "checkpoints"
+        kill(driver.training(1)[1], number=signal.SIGSTOP)
+
+        workers = driver.training(2, steps=1)
+        driver.wait(lambda: list(checkpoints.glob(".partial-*/model.safetensors")))
+        kill(workers[0])
+
+        workers = driver.training(3, steps=1)
+        driver.wait((tmp_path / "evaluating").exists)
+        kill(workers[1])
+
+        workers = driver.training(4)
+        live = json.loads(run_cli("status", driver.run, "--json").stdout)
+        assert (live["status"], live["restarts"], live["steps_lost"]) == ("running", 3, 0)
+        kill(*workers, number=signal.SIGSTOP)
+        reached = int((driver.run / ".step").read_text())
+        kill(*workers)
+
+        workers = driver.training(5)
+        fallback = driver.events("resumed")[-1]
+        assert fallback["step"] + fallback["steps_lost"] == reached
+        driver.kill_driver()
+        assert not psutil.wait_procs(_existing(workers), timeout=60)[1]
+        newest = Checkpoint.all_of(Location.of(driver.run))[-1]
+        os.truncate(newest.directory.local() / "model.safetensors", 1000)
+        flip_a_byte(next(tmp_path.glob("blocks/*/train/*.arrow")))
+        driver.start()
+        summary = driver.finish()
+    assert [(fault["kind"], fault.get("rank")) for fault in summary["faults"]][:3] == [
+        ("hang", 1),
+        ("worker_died", 0),
+        ("worker_died", 1),
+    ]
+    later = ["worker_died", "driver_died", "damaged_checkpoint", "damaged_block"]
+    assert [fault["kind"] for fault in summary["faults"]][3:] == later
+    assert logged_steps(driver.run) == list(range(1, STEPS + 1))
+    assert logged_steps(driver.run, "valid") == list(range(60, STEPS + 1, 60))
+    assert not list(checkpoints.glob(".partial-*"))
+    assert final_weights(driver.run) == undisturbed_weights(tmp_path, 2, shaping)
+
+
+def _existing(workers):
+    pids = {worker["pid"] for worker in workers}
+    return [process for process in psutil.process_iter() if process.pid in pids]
+
+
+class Unpicklable(Exception):
+    def __init__(self, what, why):
+        super().__init__(f"{what} {why}")
+
+
+class Buggy(Paced):
+    """Rank 1 hangs once at step 4, and always raises at step 7."""
+
+    def step(self, model, batch):
+        import torch.distributed as dist
+
+        hung = Path(self.config.run.storage, "hung")
+        if dist.is_initialized() and dist.get_rank() == 1:
+            if batch.step == 4 and not hung.exists():
+                hung.touch()
+                time.sleep(3600)
+            if batch.step == 7:
+                raise Unpicklable("a plain", "bug")
+        return super().step(model, batch)
+
+
+def test_a_hang_is_named_and_a_bug_stops_the_run_after_one_retry(ray_address, tmp_path):
+    (trace := tmp_path / "trace").mkdir()
+    settings = {"cluster.address": ray_address, "cluster.workers": 2, "cluster.stall_timeout_s": 3}
+    settings |= {"objective.trace": trace, "data.valid_fraction": 0}
+    with Driver(tmp_path, settings, Buggy) as driver:
+        error = driver.finish(status=1)["error"]
+    hang, *bugs = driver.events("fault")
+    assert (hang["kind"], hang["rank"], hang["step"]) == ("hang", 1, 4)
+    assert "time.sleep(3600)" in hang["stack"]
+    assert [(bug["kind"], bug["rank"], bug["step"]) for bug in bugs] == [("error", 1, 7)] * 2
+    assert "Rank 1 failed at step 7" in error
+    assert 'raise Unpicklable("a plain", "bug")' in error
+    assert "orchestra/training" not in error
+    assert ", ".join(map(str, bugs[0]["rows"])) in error
+    assert len({*bugs[0]["rows"], *traced_rows(trace)[7]}) == 32
+    summary = json.loads((driver.run / "summary.json").read_text())
+    assert (summary["status"], summary["step"], summary["steps_lost"]) == ("failed", 6, 0)
+
+
+def test_the_group_shrinks_and_grows_with_the_cluster(tmp_path):
+    (trace := tmp_path / "trace").mkdir()
+    with LocalCluster(cpus=1) as cluster:
+        nodes = [cluster.add_node(name) for name in ("doomed", "spot")]
+        settings = {"cluster.address": cluster.address, "objective.trace": trace}
+        settings |= {"cluster.workers": 3, "cluster.min_workers": 2, "train.steps": 3000}
+        with Driver(tmp_path, settings) as driver:
+            driver.training(1)
+            cluster.kill_node("doomed")
+            driver.training(2)
+            newcomer = cluster.add_node("new")
+            assert newcomer in {worker["node"] for worker in driver.training(3)}
+            drain = [RAY, "drain-node", f"--address={cluster.address}", f"--node-id={nodes[1]}"]
+            drain += ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot"]
+            subprocess.run([*drain, "--deadline-remaining-seconds=600"], check=True)
+            assert nodes[1] not in {worker["node"] for worker in driver.training(4)}
+            driver.process.terminate()
+            summary = driver.finish(status=4)
+    assert [event["workers"] for event in driver.events("group_started")] == [3, 2, 3, 2]
+    assert [(fault["kind"], fault["node"]) for fault in summary["faults"]] == [
+        ("worker_died", nodes[0]),
+        ("preempted", nodes[1]),
+    ]
+    assert (summary["status"], summary["steps_lost"]) == ("stopped", 0)
+    (calm_trace := tmp_path / "calm-trace").mkdir()
+    steps = summary["step"]
+    undisturbed_weights(tmp_path, 1, {"objective.trace": calm_trace, "train.steps": steps})
+    seen = {step: sorted(set(rows)) for step, rows in traced_rows(trace).items() if step <= steps}
+    assert seen == traced_rows(calm_trace)
+
+
+class Greedy(Paced):
+    def step(self, model, batch):
+        if batch.step == 5 and len(batch.ids) > 16:
+            hoard = b"x" * (6 << 30)
+            time.sleep(60)
+            del hoard
+        return super().step(model, batch)
+
+
+def test_rays_memory_monitor_halves_the_micro_batch(tmp_path):
+    memory = psutil.virtual_memory()
+    require(memory.available > 12 << 30, "needs 12 GB of free memory")
+    threshold = (memory.total - memory.available + (5 << 30)) / memory.total
+    settings = {"cluster.workers": 1, "train.steps": 20, "checkpoint.every": 2}
+    with Driver(
+        tmp_path, settings, Greedy, {"RAY_memory_usage_threshold": str(threshold)}
+    ) as driver:
+        summary = driver.finish()
+    assert [fault["kind"] for fault in summary["faults"]] == ["out_of_memory"]
+    assert [event["micro_batch_size"] for event in driver.events("group_started")] == [32, 16]
