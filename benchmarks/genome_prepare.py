@@ -26,12 +26,13 @@ ROUNDS = 5
 def write_genome(path, contigs, bases):
     """`contigs` of `bases` each, in lines of 60."""
     random = np.random.default_rng(0)
-    lines = random.choice(np.frombuffer(b"ACGTACGTacgt", np.uint8), (min(bases // 60, 50_000), 61))
+    lines = random.choice(np.frombuffer(b"ACGTACGTacgt", np.uint8), (250_000, 61))
     lines[:, 60] = ord("\n")
+    count = min(bases // 60, 50_000)
     with path.open("wb") as file:
         for number in range(contigs):
             file.write(b">contig%d\n" % number)
-            file.writelines([lines.tobytes()] * (bases // 60 // len(lines)))
+            file.writelines([lines[number : number + count].tobytes()] * (bases // 60 // count))
     return path
 
 
@@ -74,7 +75,7 @@ def compare(path, peers, rounds):
 
 
 def speed(directory):
-    print("300 Mb in 4 contigs (target: at least 0.8 times the bare loop)")
+    print("300 Mb in 4 contigs (target: at least 0.8 times the loop by row)")
     path = write_genome(directory / "genome.fa", 4, 75_000_000)
     pyfaidx.Faidx(str(path)).close()
     peers = {

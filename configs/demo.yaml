@@ -10,7 +10,7 @@ model:
   layers: 2
   filter_width: 32
 train:
-  steps: 1200
+  steps: 800
   batch_size: 16
 optim:
   lr: 3e-3

@@ -212,11 +212,14 @@ def test_an_endless_name_is_refused(tmp_path):
         read(write(tmp_path / "g.fa", b">c " + b"ACGT" * (1 << 20)))
 
 
-def test_a_file_that_shrinks_after_the_first_pass_is_refused(tmp_path):
+def test_a_file_that_shrinks_or_goes_after_the_first_pass_is_refused(tmp_path):
     source = GenomeSource(GenomeData(path=write(tmp_path / "g.fa", LONG)))
     (piece,) = source.pieces()
     os.truncate(tmp_path / "g.fa", 1000)
     with pytest.raises(InputError, match="changed while"):
+        list(source.read(piece, {}))
+    os.remove(tmp_path / "g.fa")
+    with pytest.raises(InputError, match="Cannot read"):
         list(source.read(piece, {}))
 
 

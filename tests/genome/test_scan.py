@@ -129,7 +129,7 @@ def with_kernel(monkeypatch):
 
 
 def refuses(*inputs):
-    raise RuntimeError("sm_70 is not supported")
+    raise RuntimeError("found no C compiler")
 
 
 def wrong_gradient(u, delta, A, B, C):
@@ -140,7 +140,7 @@ def wrong_gradient(u, delta, A, B, C):
     ("kernel", "cause"),
     [
         (None, "scan_triton"),
-        (refuses, "sm_70"),
+        (refuses, "no C compiler"),
         (lambda *inputs: 1.01 * plain_loop(*inputs), "y is off"),
         (lambda *inputs: torch.nan * plain_loop(*inputs), "y is off"),
         (wrong_gradient, "∂A is off"),
@@ -160,6 +160,21 @@ def test_a_bad_kernel_fails_its_check_and_is_not_used(with_kernel, caplog, kerne
     (notice,) = caplog.messages
     assert "portable scan" in notice
     assert cause in notice
+
+
+def test_a_v100_gets_the_portable_scan(with_kernel, monkeypatch, caplog):
+    with_kernel(plain_loop)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
+    assert scan._best_scan(torch.device("cuda", 0), 16, 16) is scan.portable_scan
+    assert "compute capability 8.0" in caplog.text
+
+
+def test_the_kernel_can_be_turned_off(with_kernel, caplog):
+    with_kernel(refuses)
+    genome = workload(architecture="caduceus-ps", width=8, triton=False)
+    genome.model(genome.dataset)(torch.arange(12)[None])
+    assert not genome.checks()
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])

@@ -52,7 +52,7 @@ def test_whole_contigs_or_files_are_held_out(tmp_path):
     assert 40 < len(result.stretches(True)) < 80
     assert all((start, end) == (0, len(DRAFT[name])) for name, start, end in result.stretches(True))
     for seed in range(40):
-        write(tmp_path / f"strains/{seed}.fna", {"a": dna(150, seed), "b": dna(50, seed)})
+        write(tmp_path / f"strains/{seed}/genome.fna", {"a": dna(150, seed), "b": dna(50, seed)})
     result = read(str(tmp_path / "strains"), split_by="file", valid_fraction=0.3)
     train, valid = ({row[0] for row in result.rows if row[4] == held} for held in (False, True))
     assert 5 < len(valid) < 20

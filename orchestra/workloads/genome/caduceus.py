@@ -90,6 +90,7 @@ class _Direction(nn.Module):
         super().__init__()
         inner, state, rank = 2 * settings.width, settings.state_size, math.ceil(settings.width / 16)
         self.sizes = [rank, state, state]
+        self.triton = settings.triton
         self.conv1d = CausalConv(inner, 4)
         self.x_proj = nn.Linear(inner, sum(self.sizes), bias=False)
         self.dt_proj = nn.Linear(rank, inner)
@@ -103,7 +104,8 @@ class _Direction(nn.Module):
         low_rank, B, C = self.x_proj(u).split(self.sizes, dim=-1)
         # The bias is large beside the rest, so the two are added in full precision.
         delta = functional.linear(low_rank, self.dt_proj.weight) + self.dt_proj.bias
-        return selective_scan(u, functional.softplus(delta), -self.A_log.exp(), B, C) + self.D * u
+        y = selective_scan(u, functional.softplus(delta), -self.A_log.exp(), B, C, self.triton)
+        return y + self.D * u
 
 
 class _ProjectedDirection(_Direction):

@@ -3,8 +3,10 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +19,24 @@ from orchestra.workloads.genome.fasta import Index, scan
 # A small file is unpacked again by the task that reads it, so that a corpus of many small genomes
 # never needs scratch space for all of them.
 SPILL_BASES = 1 << 25
+_SCAN_BYTES = 1 << 23
 
 
-def index_file(source: Source, file: InputFile) -> Index:
-    if text.is_verbatim(file) or file.size < SPILL_BASES // 4:
+def index_files(source: Source, files: Sequence[InputFile]) -> list[Index]:
+    """Each file's index. Small files share a task."""
+    groups: dict[int, list[InputFile]] = {}
+    for file, end in zip(files, accumulate(file.size for file in files), strict=True):
+        groups.setdefault(end // _SCAN_BYTES, []).append(file)
+    scanned = source.workspace.map(partial(_index_group, source), groups.values())
+    return [index for group in scanned for index in group]
+
+
+def _index_group(source: Source, files: list[InputFile]) -> list[Index]:
+    return [_index_file(source, file) for file in files]
+
+
+def _index_file(source: Source, file: InputFile) -> Index:
+    if text.is_verbatim(file) or file.size < SPILL_BASES // 3:
         return scan(file)
     # It will need a spill in any case, and one pass can make both.
     spill = _spill(source, file)
@@ -32,16 +48,13 @@ def index_file(source: Source, file: InputFile) -> Index:
 def open_contigs(source: Source, index: Index) -> Iterator[Callable[[int, int, int], str]]:
     """A reader of (contig number, start, end), on a handle that nobody else has."""
     with ExitStack() as stack:
-        if index.in_place:
-            path = index.file.local()
-        elif index.bases >= SPILL_BASES:
-            path = str(_spill(source, index.file) / "letters")
-        else:
-            copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="orchestra-"))
-            scan(index.file, copy.write)
-            copy.flush()
-            path = copy.name
-        handle = stack.enter_context(_Handle(path, index))
+        try:
+            handle = stack.enter_context(_Handle(_plain_path(source, index, stack), index))
+        except OSError as error:
+            raise InputError(
+                f"Cannot read {index.file}: {error}. "
+                "Every node must see the file, and have room in its temporary directory."
+            ) from None
 
         def read(contig: int, start: int, end: int) -> str:
             try:
@@ -53,6 +66,17 @@ def open_contigs(source: Source, index: Index) -> Iterator[Callable[[int, int, i
             return letters
 
         yield read
+
+
+def _plain_path(source: Source, index: Index, stack: ExitStack) -> str:
+    if index.in_place:
+        return index.file.local()
+    if index.bases >= SPILL_BASES:
+        return str(_spill(source, index.file) / "letters")
+    copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="orchestra-"))  # noqa: SIM115
+    scan(index.file, copy.write)
+    copy.flush()
+    return copy.name
 
 
 def changed(file: InputFile) -> InputError:

@@ -15,7 +15,7 @@ from orchestra.workloads.genome.tokens import LETTERS, PAD, A
 
 PIECE_BASES = 1 << 25
 PIECE_ROWS = 1 << 17
-READ_BASES = 1 << 20
+READ_BASES = 1 << 22
 
 _TO_TOKENS = bytes(LETTERS.get(byte, 0) if byte else PAD for byte in range(256))
 

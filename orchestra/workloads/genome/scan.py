@@ -22,17 +22,19 @@ CHUNK = 32
 Scan = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
-def selective_scan(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor) -> Tensor:
+def selective_scan(
+    u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, triton: bool = True
+) -> Tensor:
     """`y` in float32, by the Triton kernel where that has proved itself on this device."""
     if torch.compiler.is_compiling():  # Tracing would unroll a loop over every position.
-        y: Tensor = torch.compiler.disable(_scan)(u, delta, A, B, C)
+        y: Tensor = torch.compiler.disable(_scan)(u, delta, A, B, C, triton)
         return y
-    return _scan(u, delta, A, B, C)
+    return _scan(u, delta, A, B, C, triton)
 
 
-def _scan(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor) -> Tensor:
+def _scan(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, triton: bool) -> Tensor:
     with torch.autocast(u.device.type, enabled=False):
-        scan = _best_scan(u.device, *A.shape)
+        scan = _best_scan(u.device, *A.shape) if triton else portable_scan
         return scan(u.float(), delta.float(), A.float(), B.float(), C.float())
 
 
@@ -66,6 +68,9 @@ def _best_scan(device: torch.device, width: int, state_size: int) -> Scan:
 
 
 def _verified_kernel(device: torch.device, width: int, state_size: int) -> Scan:
+    # Not even tried, because a compiler that fails may take the process with it.
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        raise RuntimeError("Triton needs compute capability 8.0 or later")
     from orchestra.workloads.genome.scan_triton import triton_scan
 
     # The first call may come from an evaluation, or from a layer that is being checkpointed.

@@ -59,6 +59,7 @@ class GenomeModel:
         None, "HyenaDNA: the longest input it can ever take. Default: `data.length` + 2.", minimum=2
     )
     state_size: int = setting(16, "Caduceus: the scan's states for each channel.", minimum=1)
+    triton: bool = setting(True, "Caduceus: use the Triton scan on GPUs where it passes its check.")
     fused_add_norm: bool = setting(
         True, "Caduceus-PS: exchange the strands at each layer, as the released models do."
     )

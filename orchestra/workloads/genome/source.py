@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from orchestra import Dataset, InputError, InputFile, Rows, Skipped, Source, Totals, find_files
@@ -91,11 +91,11 @@ class GenomeSource(Source):
         return int(row_counts(spans[~spans["valid"]], self.settings.length).sum())
 
     def _plan(self) -> tuple[Any, Any, Any]:
-        from orchestra.workloads.genome.indexed import index_file
+        from orchestra.workloads.genome.indexed import index_files
         from orchestra.workloads.genome.splits import split
 
         _, valid, bed = self._inputs
-        indexes = self.workspace.map(partial(index_file, self), self.fasta_files())
+        indexes = index_files(self, self.fasta_files())
         spans, account = split(indexes, len(valid), bed[0] if bed else None, self.settings)
         if not len(spans):
             raise InputError(

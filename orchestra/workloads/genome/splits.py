@@ -6,7 +6,6 @@ of (start, end) pairs, however many contigs there are.
 
 import bisect
 import difflib
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -196,7 +195,7 @@ def _bare(name: str) -> str:
 
 
 def _stem(file: InputFile) -> str:
-    return re.sub(r"(?i)(\.f[a-z]+)?(\.(gz|bgz|bz2|xz))?$", "", os.path.basename(file.name))
+    return re.sub(r"(?i)(\.f[a-z]+)?(\.(gz|bgz|bz2|xz))?$", "", file.name)
 
 
 def _paint(

@@ -92,7 +92,7 @@ class Genome(Workload):
         return ("conv", "scan") if self._masked else ("conv", "fft")
 
     def checks(self) -> Sequence[Check]:
-        if not self._masked:
+        if not (self._masked and self.config.model.triton):
             return ()
         remedy = (
             "Training goes on with the slower portable scan. "
