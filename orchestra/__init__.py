@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from orchestra.config.fields import setting as setting
     from orchestra.config.schema import Config as Config
     from orchestra.config.schema import DataSettings as DataSettings
+    from orchestra.contract.arrays import ArraySource as ArraySource
     from orchestra.contract.batch import Batch as Batch
+    from orchestra.contract.columns import token_rows as token_rows
     from orchestra.contract.dataset import Dataset as Dataset
     from orchestra.contract.inputs import InputFile as InputFile
     from orchestra.contract.inputs import find_files as find_files
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from orchestra.contract.splits import held_out as held_out
     from orchestra.contract.workload import Check as Check
     from orchestra.contract.workload import Workload as Workload
+    from orchestra.driver.doctor import doctor as doctor
     from orchestra.driver.load import load as load
     from orchestra.driver.prepare import prepare as prepare
     from orchestra.driver.pretrain import Run as Run
@@ -38,6 +41,7 @@ if TYPE_CHECKING:
     from orchestra.errors import TrainingError as TrainingError
 
 _HOMES = {
+    "ArraySource": "contract.arrays",
     "Batch": "contract.batch",
     "Check": "contract.workload",
     "Config": "config.schema",
@@ -59,12 +63,14 @@ _HOMES = {
     "Totals": "contract.source",
     "TrainingError": "errors",
     "Workload": "contract.workload",
+    "doctor": "driver.doctor",
     "find_files": "contract.inputs",
     "held_out": "contract.splits",
     "load": "driver.load",
     "prepare": "driver.prepare",
     "pretrain": "driver.pretrain",
     "setting": "config.fields",
+    "token_rows": "contract.columns",
 }
 __all__ = list(_HOMES)
 

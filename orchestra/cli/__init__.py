@@ -13,7 +13,7 @@ from orchestra import __version__
 from orchestra.cli.command import STOPPED_STATUS, Command, Result
 from orchestra.errors import OrchestraError
 
-_VERBS = ("pretrain", "prepare", "inspect", "recipes", "status")
+_VERBS = ("pretrain", "prepare", "doctor", "inspect", "recipes", "status")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -23,6 +23,7 @@ class Node:
     cores: int
     draining: bool = False
     """It has had a pre-emption notice."""
+    address: str = "127.0.0.1"
 
     def __str__(self) -> str:
         return f"{self.host} ({self.id[:8]})"
@@ -36,6 +37,19 @@ class Placement:
     device: str
     cpus_per_worker: int
     threads: int
+    bad_gpus: frozenset[tuple[str, str]] = frozenset()
+    """GPUs on those nodes that may not be used: each a node, and the GPU's name there."""
+
+
+class Station(ABC):
+    """An object that stays on one node, and reserves nothing."""
+
+    @abstractmethod
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        """Calls may overlap."""
+
+    @abstractmethod
+    def close(self) -> None: ...
 
 
 class Group(ABC):
@@ -68,6 +82,17 @@ class Cluster(ABC):
     @abstractmethod
     def run_on(self, node: str, function: Callable[..., T], *arguments: Any) -> Future[T]:
         """Call a function on a node, in the job's environment, reserving nothing."""
+
+    @abstractmethod
+    def station(self, node: str, make: Callable[..., object], *arguments: Any) -> Station:
+        """Make an object on a node, in the job's environment."""
+
+    def pack(self, workload: object) -> Any:
+        """The workload as it travels to a node: pickled, unless it stays in this process."""
+        return workload
+
+    def warm_up(self, training: bool) -> None:  # noqa: B027
+        """Import what `map` will need, and `launch` too, while the nodes are busy."""
 
     @abstractmethod
     def map(self, function: Callable[[Any], T], items: list[Any]) -> Iterator[T]:

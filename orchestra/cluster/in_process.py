@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from orchestra.cluster.base import Cluster, Group, Node, Placement
+from orchestra.cluster.base import Cluster, Group, Node, Placement, Station
 from orchestra.cluster.private import usable_cores
 from orchestra.config.schema import ClusterSettings
 from orchestra.training.messages import Command, Quit, Report
@@ -37,6 +37,9 @@ class InProcessCluster(Cluster):
     def run_on(self, node: str, function: Callable[..., T], *arguments: Any) -> Future[T]:
         return in_thread(lambda: function(*arguments))
 
+    def station(self, node: str, make: Callable[..., object], *arguments: Any) -> Station:
+        return _InProcessStation(make(*arguments))
+
     def map(self, function: Callable[[Any], T], items: list[Any]) -> Iterator[T]:
         return map(function, items)
 
@@ -45,6 +48,17 @@ class InProcessCluster(Cluster):
 
 
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
+
+class _InProcessStation(Station):
+    def __init__(self, kept: object) -> None:
+        self._kept = kept
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        return in_thread(lambda: getattr(self._kept, method)(*arguments))
+
+    def close(self) -> None:
+        pass
 
 
 class _InProcessGroup(Group):

@@ -6,15 +6,19 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
+from ray import cloudpickle
 from ray._private import ray_constants
 from ray._private.state import state as ray_state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestra.cluster.base import Cluster, Group, Node, Placement
+from orchestra.cluster.base import Cluster, Group, Node, Placement, Station
+from orchestra.cluster.fence import Fence
 from orchestra.cluster.private import PrivateRay, usable_cores
+from orchestra.cluster.station import RayStation
 from orchestra.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -58,6 +62,8 @@ class RayCluster(Cluster):
         self.fixed = private is not None
         self._private = private
         self._launcher: Launcher | None = None
+        self._fence = Fence()
+        self._placement: Placement | None = None
 
     def nodes(self) -> list[Node]:
         # Ray Train's public notice is a barrier among workers, and knows nothing of idle nodes.
@@ -70,6 +76,7 @@ class RayCluster(Cluster):
                 gpus=int(node["Resources"].get("GPU", 0)),
                 cores=usable_cores() if self.fixed else cpus,
                 draining=node["NodeID"] in draining,
+                address=node["NodeManagerAddress"],
             )
             for node in sorted(ray.nodes(), key=lambda node: node["NodeID"])
             if node["Alive"]
@@ -84,12 +91,33 @@ class RayCluster(Cluster):
         future: Future[T] = task.remote(function, *arguments).future()
         return future
 
+    def station(self, node: str, make: Callable[..., object], *arguments: Any) -> Station:
+        return RayStation(node, make, arguments)
+
+    def pack(self, workload: object) -> Any:
+        try:
+            return cloudpickle.dumps(workload)
+        except Exception as error:
+            raise ConfigError(
+                f"{type(workload).__name__} cannot be sent to the workers: {error}. "
+                "Make what cannot be pickled inside its methods, and keep it out of attributes."
+            ) from None
+
+    def warm_up(self, training: bool) -> None:
+        import_module("orchestra.cluster.train" if training else "orchestra.cluster.data")
+
     def map(self, function: Callable[[Any], T], items: list[Any]) -> Iterator[T]:
         from orchestra.cluster.data import ordered_map
 
         return ordered_map(function, items, self.task_nodes)
 
     def launch(self, placement: Placement) -> Group:
+        if placement != self._placement and self._fence.lacks(placement.bad_gpus):
+            if self._launcher:  # Its last group still has the GPUs.
+                self._launcher.close(wait_for_workers=True)
+                self._launcher = None
+            self._fence.hold(placement.bad_gpus, {node.id: node.gpus for node in self.nodes()})
+        self._placement = placement
         if self._launcher is None:
             from orchestra.cluster.train import Launcher
 
@@ -97,6 +125,7 @@ class RayCluster(Cluster):
         return self._launcher.launch(placement)
 
     def close(self) -> None:
+        self._fence.close()
         if self._launcher:
             self._launcher.close(wait_for_workers=not self.fixed)
 

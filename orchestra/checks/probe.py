@@ -1,0 +1,116 @@
+"""Running things on a device: operators, a timed multiply, and a step of the user's model."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from orchestra.blocks.loader import Reader
+from orchestra.blocks.manifest import Manifest
+from orchestra.checks.facts import CPU
+from orchestra.checks.gather import processor, torch_device, unpack
+from orchestra.storage import Location
+from orchestra.training.feed import Share
+from orchestra.training.forward import build_model, make_forward
+
+_WIDTH = 32
+# cuDNN may use TF32, which keeps ten bits.
+_TOLERANCE = 1e-2
+_TIMED_S = 0.05
+
+
+def _fft(x: Tensor, w: Tensor) -> Tensor:
+    n = 2 * _WIDTH
+    result: Tensor = torch.fft.irfft(torch.fft.rfft(x, n) * torch.fft.rfft(w, n), n)
+    return result
+
+
+def _conv(x: Tensor, w: Tensor) -> Tensor:
+    return functional.conv1d(x, w[:, None, :4], groups=_WIDTH)
+
+
+def _recurrent(kind: type[nn.GRU | nn.LSTM]) -> Callable[[Tensor, Tensor], Tensor]:
+    def run(x: Tensor, w: Tensor) -> Tensor:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            layer = kind(_WIDTH, _WIDTH, batch_first=True)
+        result: Tensor = layer.to(x.device, x.dtype)(x @ w)[0]
+        return result
+
+    return run
+
+
+def _attention(x: Tensor, w: Tensor) -> Tensor:
+    return functional.scaled_dot_product_attention((x @ w)[None], x[None], x[None])
+
+
+def _scan(x: Tensor, w: Tensor) -> Tensor:
+    decays, states = torch.exp(-functional.softplus(x @ w)), [torch.zeros_like(x[:, 0])]
+    for decay, value in zip(decays.unbind(1), x.unbind(1), strict=True):
+        states.append(torch.addcmul(value, decay, states[-1]))
+    return torch.stack(states, 1).cumsum(1)
+
+
+OPERATORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "matmul": lambda x, w: torch.tanh(x @ w),
+    "fft": _fft,
+    "conv": _conv,
+    "gru": _recurrent(nn.GRU),
+    "lstm": _recurrent(nn.LSTM),
+    "attention": _attention,
+    "scan": _scan,
+}
+
+
+def operator(name: str, device: str) -> None:
+    """Raise unless the output and both gradients agree with the CPU's, in double precision."""
+    found = _forward_and_backward(name, torch_device(device), torch.float32)
+    expected = _forward_and_backward(name, torch.device(CPU), torch.float64)
+    parts = "output", "input gradient", "weight gradient"
+    for part, ours, right in zip(parts, found, expected, strict=True):
+        error = float((ours - right).norm() / right.norm())
+        if not error <= _TOLERANCE:
+            raise ArithmeticError(f"the {part} is off by {error:.1%} from the CPU's answer")
+
+
+def _forward_and_backward(name: str, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(2, _WIDTH, _WIDTH, generator=generator)
+    w = torch.randn(_WIDTH, _WIDTH, generator=generator) / math.sqrt(_WIDTH)
+    inputs = [one.to(device, dtype).requires_grad_() for one in (x, w)]
+    output = OPERATORS[name](*inputs)
+    gradients = torch.autograd.grad(output.square().sum(), inputs)
+    return [one.detach().to(CPU, torch.float64) for one in (output, *gradients)]
+
+
+def speed(device: str) -> tuple[str, float]:
+    """The device's kind, and its best rate in operations a second. A CPU uses one thread."""
+    side = 256 if device == CPU else 4096
+    matrix = torch.ones(side, side, device=torch_device(device))
+    times: list[float] = []
+    while len(times) < 5 or sum(times) < _TIMED_S:
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    kind = processor() if device == CPU else torch.cuda.get_device_name(0)
+    return kind, 2 * side**3 / min(times)
+
+
+def model_step(packed: Any, blocks: Location, precision: str, rows: int, device: str) -> None:
+    """Forward and backward on the first rows, as step 0 of a model that is then thrown away."""
+    workload, target = unpack(packed), torch_device(device)
+    ids = np.arange(rows)
+    columns = Reader(Manifest.read(blocks), "train").gather(ids)
+    share = Share(torch.from_numpy(ids), {k: torch.from_numpy(v) for k, v in columns.items()})
+    model = build_model(workload, target).train()
+    metrics = make_forward(workload, target, precision)(model, share.batch(target, 0, True, 0))
+    total = next(iter(metrics["loss"].arrays.values()))
+    if isinstance(total, Tensor) and total.requires_grad:
+        total.backward()
+    if device != CPU:
+        torch.cuda.synchronize()  # CUDA reports errors late.

@@ -1,0 +1,42 @@
+"""`orchestra doctor`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from orchestra.cli.command import Command, Result, add_recipe, configured, recipe_and_settings
+from orchestra.errors import NodeCheckError
+
+if TYPE_CHECKING:
+    from orchestra.checks.findings import NodeReport
+
+
+def _run(options: Namespace) -> Result:
+    recipe, settings = recipe_and_settings(options)
+    if recipe is None and not any(setting.startswith("workload=") for setting in settings):
+        options.recipe, options.settings = "workload=orchestra.driver.doctor:AnyWorkload", settings
+    workload = configured(options)
+    from orchestra.cli.display import live_progress
+    from orchestra.driver.doctor import overview, run_doctor
+
+    with live_progress():
+        reports = run_doctor(workload)
+    fields = overview(reports)
+    return Result(fields, lambda: _show(reports), 0 if fields["ok"] else NodeCheckError.exit_status)
+
+
+def _show(reports: list[NodeReport]) -> None:
+    from orchestra.checks.findings import fold
+    from orchestra.cli.display import print_table
+
+    rows = [
+        (one.name, one.status, nodes, f"{one.detail}\n{one.remedy}".rstrip())
+        for nodes, one in fold(reports)
+    ]
+    print_table(rows, ("Check", "Status", "Nodes", "Detail and remedy"))
+    passed = sum(not report.failures for report in reports)
+    print(f"\n{passed} of {len(reports)} {'node' if len(reports) == 1 else 'nodes'} passed.")
+
+
+COMMAND = Command("check that every node can run a recipe", add_recipe, _run)

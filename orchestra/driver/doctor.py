@@ -1,0 +1,78 @@
+"""The verb `doctor`: node checks only."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from typing import Any, NoReturn
+
+from orchestra.checks.facts import CPU, OPERATORS
+from orchestra.checks.findings import Finding, NodeReport, Status
+from orchestra.cluster.base import Cluster
+from orchestra.cluster.connect import open_cluster
+from orchestra.contract.workload import Workload
+from orchestra.driver.examination import Examination
+from orchestra.driver.needs import needs_of
+from orchestra.driver.prepare import blocks_root
+from orchestra.driver.progress import notices_shown
+from orchestra.driver.settings import Overrides, Subject, configure
+from orchestra.errors import StorageError
+from orchestra.storage import Location
+
+_IDLE = Finding("role", Status.PASS, "it offers no CPU or GPU, so no work runs there")
+_NO_GPU = Finding(
+    "gpu",
+    Status.FAIL,
+    "cluster.device=cuda, but no node has a GPU",
+    "Run where there is one, or set cluster.device=cpu.",
+)
+
+
+class AnyWorkload(Workload):
+    """Stands in when no recipe is given."""
+
+    def operators(self) -> Sequence[str]:
+        return OPERATORS
+
+    def source(self, *_: Any) -> NoReturn:
+        raise NotImplementedError("It is only for checking nodes.")
+
+    model = step = source
+
+
+def doctor(recipe: Subject | None = None, settings: Overrides = None) -> dict[str, Any]:
+    """Check every node as a run would. Returns what `orchestra doctor --json` prints."""
+    with notices_shown():
+        return overview(run_doctor(configure(recipe or AnyWorkload, settings)))
+
+
+def overview(reports: Sequence[NodeReport]) -> dict[str, Any]:
+    nodes = [report.fields() for report in reports]
+    return {"ok": all(node["ok"] for node in nodes), "nodes": nodes}
+
+
+def run_doctor(workload: Workload) -> list[NodeReport]:
+    if workload.config.data.path:
+        workload.check_input()
+    with ExitStack() as stack:
+        log_file = blocks_root(workload) / "ray.log"
+        try:
+            log_file.append(b"")
+        except StorageError:  # That will be a finding.
+            log_file = Location(stack.enter_context(tempfile.TemporaryDirectory())) / "ray.log"
+        return _examine(
+            stack.enter_context(open_cluster(workload.config.cluster, log_file)), workload
+        )
+
+
+def _examine(cluster: Cluster, workload: Workload) -> list[NodeReport]:
+    nodes = cluster.nodes()
+    needs = needs_of(workload, nodes)
+    working = [node for node in nodes if node.cpus or node.gpus]
+    with closing(Examination(cluster, needs, working)) as examination:
+        examination.run(cluster.pack(workload))
+    idle = [NodeReport(node.id, node.host, [_IDLE]) for node in nodes if node not in working]
+    reports = [*examination.reports, *idle]
+    if needs.device != CPU and not any(node.gpus for node in nodes):
+        for report in reports:
+            report.findings.append(_NO_GPU)
+    return reports

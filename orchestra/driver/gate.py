@@ -1,0 +1,200 @@
+"""Seeing that every node is checked once, whenever it joins, and keeping the results."""
+
+import logging
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from orchestra.checks.facts import CPU, NodeFacts
+from orchestra.checks.findings import NodeReport, Status, explain
+from orchestra.cluster.base import Cluster, Node
+from orchestra.cluster.in_process import in_thread
+from orchestra.contract.workload import Workload
+from orchestra.driver.examination import Examination, Precedent, Rehearsal
+from orchestra.driver.needs import needs_of
+from orchestra.driver.visit import wait_for_any
+from orchestra.errors import ConfigError, NodeCheckError
+from orchestra.storage import Location
+
+log = logging.getLogger(__name__)
+_REHEARSED_ROWS = 2  # Batch normalisation refuses one.
+_SECOND_CHANCE_S = 60.0
+
+
+class Gate:
+    """Checks run on threads of their own, and their results are taken in by `refresh`."""
+
+    def __init__(self, cluster: Cluster, workload: Workload, event: Callable[..., None]) -> None:
+        self._cluster, self._workload, self._event = cluster, workload, event
+        self.nodes = self._candidates()
+        """As of the last refresh."""
+        self.reports: dict[str, NodeReport] = {}
+        self._needs = needs_of(workload, self.nodes)
+        self._packed: Any = None
+        self._facts: dict[str, NodeFacts] = {}
+        self._checked_at: dict[str, float] = {}
+        self._precedent = Precedent()
+        self._rehearsal: Rehearsal | None = None
+        self._running: dict[Examination, Future[None]] = {}
+        self._unrehearsed: list[Examination] = []
+
+    @property
+    def device(self) -> str:
+        return self._needs.device
+
+    @property
+    def pending(self) -> set[str]:
+        return {node.id for examination in self._running for node in examination.nodes}
+
+    @property
+    def usable(self) -> set[str]:
+        return {report.node for report in self._live_reports() if report.usable}
+
+    @property
+    def failed(self) -> list[NodeReport]:
+        return [report for report in self._live_reports() if report.failures]
+
+    def check_all(self, training: bool, input_required: bool = True) -> None:
+        """The first round. Without `training`, only what preparing data needs is checked."""
+        self._needs = needs = replace(self._needs, input_required=input_required)
+        if training:
+            self._packed = self._cluster.pack(self._workload)
+        else:
+            with suppress(ConfigError):  # Only its source has to travel.
+                self._packed = self._cluster.pack(self._workload)
+        # In the caller's own process, a CPU is not worth the seconds that importing torch takes.
+        worth_it = needs.device != CPU or any(check.required for check in needs.checks)
+        started = time.monotonic()
+        self._start(self.nodes, devices=training and (self._cluster.isolated or worth_it))
+        self._cluster.warm_up(training)
+        while self._running:
+            self.pause()
+            self._collect()
+        self._direct_tasks(())
+        if self._cluster.isolated:
+            seconds = time.monotonic() - started
+            log.info(
+                "Node checks: %d of %d usable (%.1f s)", len(self.usable), len(self.nodes), seconds
+            )
+        if not training and self.failed and not self._cluster.task_nodes:
+            lines = "".join(f"\n  {line}" for line in explain(self.failed))
+            raise NodeCheckError(f"No node can prepare the data. Failed checks:{lines}")
+
+    def rehearse(self, blocks: Location) -> None:
+        """From now on, a step of the model is among the checks, and the input is not."""
+        self._needs = replace(self._needs, inputs={})
+        config = self._workload.config
+        self._packed = self._cluster.pack(self._workload)  # It now knows its dataset.
+        rows = min(_REHEARSED_ROWS, config.train.batch_size)
+        limit_s = max(config.cluster.stall_timeout_s, self._needs.start_limit_s)
+        self._rehearsal = Rehearsal(self._packed, blocks, rows, limit_s)
+        self._collect()
+        while self._running:
+            self.pause()
+            self._collect()
+
+    def refresh(self, excluded: Collection[str]) -> None:
+        """Take in finished checks, and start those of new nodes. It does not wait."""
+        self._collect()
+        self.nodes, known = self._candidates(), {*self.reports, *self.pending, *excluded}
+        if new := [node for node in self.nodes if node.id not in known]:
+            self._start(new, excluded=excluded)
+        self._direct_tasks(excluded)
+
+    def pause(self) -> None:
+        wait_for_any(self._running.values())
+
+    def forget(self, node: str) -> None:
+        """It is checked again at the next refresh."""
+        self.reports.pop(node, None)
+        self._facts.pop(node, None)
+
+    def forget_old_failures(self) -> None:
+        """While no worker runs: a node may have been repaired, or a busy GPU freed."""
+        for report in self.failed:
+            if time.monotonic() - self._checked_at[report.node] > _SECOND_CHANCE_S:
+                self.forget(report.node)
+
+    def close(self) -> None:
+        for examination in [*self._running, *self._unrehearsed]:
+            examination.close()
+        self._running, self._unrehearsed = {}, []
+
+    def _candidates(self) -> list[Node]:
+        return [n for n in self._cluster.nodes() if (n.cpus or n.gpus) and not n.draining]
+
+    def _live_reports(self) -> list[NodeReport]:
+        return [self.reports[node.id] for node in self.nodes if node.id in self.reports]
+
+    def _start(
+        self, nodes: list[Node], devices: bool = True, excluded: Collection[str] = ()
+    ) -> None:
+        sound = self.usable.difference(excluded)
+        partner = next((n for n in self.nodes if n.id in sound and self._facts[n.id].devices), None)
+        precedent = replace(self._precedent, facts=list(self._facts.values()), partner=partner)
+        if not sound:  # Nobody is left to agree with.
+            precedent = replace(precedent, versions={})
+        examination = Examination(self._cluster, self._needs, nodes, precedent, devices)
+        packed = self._packed
+        self._running[examination] = in_thread(lambda: examination.run(packed))
+
+    def _collect(self) -> None:
+        for examination in [one for one, running in self._running.items() if running.done()]:
+            self._running[examination].result()
+            del self._running[examination]
+            self._unrehearsed.append(examination)
+            if not self._rehearsal or not self._rehearses(examination):
+                self._record(examination)
+        for examination in list(self._unrehearsed):
+            if not self._rehearses(examination):
+                self._unrehearsed.remove(examination)
+                examination.close()
+            elif self._rehearsal:
+                self._unrehearsed.remove(examination)
+                self._rehearse(examination, self._rehearsal)
+
+    def _rehearses(self, examination: Examination) -> bool:
+        """With one CPU node there is nothing to compare, and the workers' first step serves."""
+        devices = sum(len(visit.devices) for visit in examination.visits)
+        alone = devices == 1 and self.device == CPU and not examination.has_partner
+        return self._cluster.isolated and bool(devices) and not (alone or examination.rehearsed)
+
+    def _rehearse(self, examination: Examination, rehearsal: Rehearsal) -> None:
+        self._running[examination] = in_thread(lambda: examination.rehearse(rehearsal))
+
+    def _record(self, examination: Examination) -> None:
+        self._needs = replace(self._needs, device=examination.needs.device)
+        works = examination.step_works or self._precedent.step_works
+        self._precedent = Precedent(examination.versions, step_works=works)
+        alive, news = {node.id for node in self._cluster.nodes()}, []
+        for visit in (visit for visit in examination.visits if visit.node.id in alive):
+            report, node = visit.report, visit.node.id
+            self.reports[node], self._facts[node] = report, visit.facts
+            self._checked_at[node] = time.monotonic()
+            if fresh := visit.take_news():
+                news.append(replace(report, findings=fresh))
+                self._journal(report, news[-1])
+        for line in explain(news, Status.WARN):
+            log.warning("%s", line)
+        if self.usable or examination.has_partner:  # Otherwise the error says it.
+            for line in explain(news):
+                log.warning("Leaving out %s", line)
+
+    def _journal(self, report: NodeReport, news: NodeReport) -> None:
+        if not news.failures and len(news.findings) < len(report.findings):
+            return  # It has passed its model step too.
+        self._event("node_checked", **report.fields())
+        if news.failures and not report.usable:
+            self._event("node_excluded", node=report.node, reason=" ".join(explain([report])))
+        elif news.failures:
+            for gpu in sorted(news.bad_gpus):
+                own = replace(news, findings=[one for one in news.failures if one.gpu == gpu])
+                self._event("gpu_excluded", node=report.node, gpu=gpu, reason=explain([own])[0])
+
+    def _direct_tasks(self, excluded: Collection[str]) -> None:
+        sound = [n.id for n in self.nodes if n.cpus and n.id in self.usable.difference(excluded)]
+        seeing = [n for n in sound if not ((seen := self._facts[n].input) and seen.error)]
+        self._cluster.task_nodes = frozenset(seeing or sound)
