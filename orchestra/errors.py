@@ -2,8 +2,12 @@
 
 import re
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-_MACHINERY = re.compile(r"/(orchestra/(training|blocks|cluster|driver)|site-packages/torch)/")
+_MACHINERY = re.compile(
+    r"/(orchestra/(training/|blocks/|cluster/|driver/|errors)|site-packages/torch/|contextlib)"
+)
 
 
 class OrchestraError(Exception):
@@ -47,6 +51,19 @@ class DamagedBlockError(StorageError):
 
 class TrainingError(OrchestraError):
     """Training met a fault that a restart does not cure."""
+
+
+@contextmanager
+def users_code(failure: str) -> Iterator[None]:
+    """Give what a workload's own code raises a type, and keep its traceback."""
+    try:
+        yield
+    except OrchestraError:
+        raise
+    except FileNotFoundError as error:
+        raise InputError(f"{failure}: {error}. Correct the path.") from error
+    except Exception as error:
+        raise OrchestraError(f"{failure}.\n{users_traceback(error)}") from error
 
 
 def users_traceback(error: BaseException) -> str:

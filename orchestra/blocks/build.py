@@ -36,6 +36,7 @@ def build(
 ) -> Manifest:
     """Write the blocks and then the manifest. Pieces that an earlier try finished are kept."""
     pieces = list(source.pieces())
+    inherits = metadata is not None
     if metadata is None:
         metadata = source.metadata(_statistics(source, pieces, tasks))
     # As it will be when read back, so that a block made again comes out the same.
@@ -44,8 +45,11 @@ def build(
     write = partial(_write_piece, source, metadata, directory)
     for receipt in tasks("Preparing", write, list(enumerate(pieces))):
         total.add(receipt)
-    manifest = _manifest(source, directory, fingerprint, metadata, total)
-    source.review(manifest.dataset)
+    blocks = {split: [b for b in total.blocks if b.file.startswith(split)] for split in SPLITS}
+    dataset = _describe(total, blocks, metadata)
+    name, kind = fingerprint or digest(total.blocks, dataset), name_of(type(source))
+    manifest = Manifest(directory, name, kind, total.columns, blocks, dataset, inherits)
+    source.review(dataset)
     if not total.blocks:
         skipped = "; ".join(f"{count:,} {why}" for why, count in total.skipped.items()) or "nothing"
         raise InputError(f"The input gave no rows (skipped: {skipped}). Check the data.* settings.")
@@ -110,16 +114,11 @@ def _store_if_expected(
         _store(directory, block, content)
 
 
-def _manifest(
-    source: Source,
-    directory: Location,
-    fingerprint: str | None,
-    metadata: Mapping[str, Any],
-    total: Receipt,
-) -> Manifest:
-    blocks = {split: [b for b in total.blocks if b.file.startswith(split)] for split in SPLITS}
+def _describe(
+    total: Receipt, blocks: dict[str, list[Block]], metadata: Mapping[str, Any]
+) -> Dataset:
     in_batch = [column for column in total.columns if not column.origin]
-    dataset = Dataset(
+    return Dataset(
         shapes={column.name: column.shape for column in in_batch},
         dtypes={column.name: column.dtype for column in in_batch},
         rows={split: sum(block.rows for block in blocks[split]) for split in SPLITS},
@@ -128,5 +127,3 @@ def _manifest(
         skipped=total.skipped,
         skipped_names=total.skipped_names,
     )
-    fingerprint = fingerprint or digest(total.blocks, dataset)
-    return Manifest(directory, fingerprint, name_of(type(source)), total.columns, blocks, dataset)

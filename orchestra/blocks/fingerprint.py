@@ -1,7 +1,6 @@
 """Naming blocks by what shapes them: the input's content, the source and its settings."""
 
 import dataclasses
-import inspect
 import os
 import pickle
 import types
@@ -14,8 +13,8 @@ import numpy as np
 import xxhash
 
 from orchestra.blocks.manifest import FORMAT_VERSION
+from orchestra.blocks.user_code import arguments_of, code_of
 from orchestra.contract.inputs import InputFile
-from orchestra.contract.registry import is_built_in
 from orchestra.contract.source import Source
 from orchestra.errors import StorageError
 from orchestra.storage import Location
@@ -40,7 +39,7 @@ def fingerprint(
         FORMAT_VERSION,
         kind.__qualname__,
         source.version,
-        code_digest(kind),
+        code_of(kind),
         identity,
         valid_fraction,
         metadata,
@@ -57,17 +56,9 @@ def digest(*values: object) -> str:
     return hasher.hexdigest()[:20]
 
 
-def code_digest(kind: type) -> str:
-    """A hash of a user's class and its bases. Built-in ones have version numbers instead."""
-    own = [base for base in kind.__mro__[:-2] if not is_built_in(base)]
-    return digest([_code_of(base) for base in own])
-
-
-def _code_of(kind: type) -> object:
-    with suppress(OSError, TypeError):
-        return inspect.getsource(kind)
-    # A class from a notebook cell or a prompt has no file to read.
-    return {name: item for name, item in vars(kind).items() if inspect.isfunction(item)}
+def code_digest(thing: object) -> str:
+    """A hash of a user's object: its class's code, and the arguments that it was made with."""
+    return digest(code_of(type(thing)), arguments_of(thing))
 
 
 def _parts(value: Any) -> Iterator[bytes]:

@@ -26,6 +26,7 @@ class Manifest:
     columns: list[Column]
     blocks: dict[str, list[Block]]
     dataset: Dataset
+    inherits_metadata: bool
 
     def write(self) -> None:
         dataset = write_dataset(self.directory, self.dataset)
@@ -38,6 +39,7 @@ class Manifest:
                 "format_version": FORMAT_VERSION,
                 "fingerprint": self.fingerprint,
                 "source": self.source,
+                "inherits_metadata": self.inherits_metadata,
                 "columns": [asdict(column) for column in self.columns],
                 **dataset,
                 "splits": splits,
@@ -61,7 +63,8 @@ class Manifest:
             ]
             blocks = {s: [_block(b) for b in stored["splits"][s]["blocks"]] for s in SPLITS}
             dataset = read_dataset(directory, stored)
-            return cls(directory, stored["fingerprint"], stored["source"], columns, blocks, dataset)
+            names, inherits = (stored["fingerprint"], stored["source"]), stored["inherits_metadata"]
+            return cls(directory, *names, columns, blocks, dataset, inherits)
         except (KeyError, TypeError, ValueError) as error:
             raise StorageError(
                 f"{location} is damaged ({error!r}). Delete it and prepare again."

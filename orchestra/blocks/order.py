@@ -75,7 +75,8 @@ class Order:
         size = np.minimum(window, width * self.steps_per_epoch - start)
         base = first * self.steps_per_epoch + start
         keys = _mix(base.astype(np.uint64) + np.uint64(key))
-        return base + permute(position - start, size, keys)
+        shuffled: Indices = base + permute(position - start, size, keys)
+        return shuffled
 
     def _row_at(self, position: Indices, key: int) -> Indices:
         if self._dealt is None or self._dealt[0] != key:

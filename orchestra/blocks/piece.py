@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from orchestra.blocks import format as block_format
 from orchestra.blocks.format import SPLITS, Block, Column, checksum, encode
 from orchestra.blocks.trees import add_into
+from orchestra.contract.columns import numeric_column
 from orchestra.contract.source import Rows, Skipped, Source, Totals
 from orchestra.contract.splits import held_out_by_position
 from orchestra.errors import InputError
@@ -84,19 +85,6 @@ def read_piece(
         cutter.flush()
         receipt.blocks += cutter.blocks
     return receipt
-
-
-def numeric_column(name: str, values: Any) -> NDArray[Any]:
-    try:
-        array = np.asarray(values)
-    except ValueError:
-        array = np.empty(0, object)
-    if array.dtype.kind not in "biuf" or array.ndim == 0 or 0 in array.shape[1:]:
-        raise InputError(
-            f"The column '{name}' is not rows of numbers of one shape. "
-            "Pad or pack ragged rows to a fixed length, and encode text as numbers or leave it out."
-        )
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def _count_rows(columns: Mapping[str, NDArray[Any]]) -> int:

@@ -10,7 +10,7 @@ import ray.data
 from ray import cloudpickle
 
 from orchestra.cluster.ray_cluster import among
-from orchestra.errors import OrchestraError, users_traceback
+from orchestra.errors import OrchestraError, users_code
 
 T = TypeVar("T")
 _MAX_TASKS = 10_000
@@ -55,8 +55,7 @@ def ordered_map(
 def _outcome(function: Callable[[Any], T], item: Any) -> tuple[T | None, OrchestraError | None]:
     """Errors travel as values, so that they arrive without Ray's wrapping."""
     try:
-        return function(item), None
+        with users_code("Preparing the data failed"):
+            return function(item), None
     except OrchestraError as error:
         return None, error
-    except Exception as error:
-        return None, OrchestraError(f"Preparing the data failed.\n{users_traceback(error)}")

@@ -26,8 +26,9 @@ _LENGTH_KEYS = {"train.steps", "train.epochs"}
 _JOB_DIRECTORY = re.compile(r"^.*/working_dir_files/[^/]+/")
 
 
-def default_name(recipe: str, config: Config) -> str:
-    shaping = json.dumps(_shaping(flat_settings(config)), sort_keys=True)
+def default_name(recipe: str, config: Config, arguments: str = "") -> str:
+    """`arguments` stands for what a workload was given other than by its settings."""
+    shaping = json.dumps(_shaping(flat_settings(config)), sort_keys=True) + arguments
     return f"{recipe}-{hashlib.sha256(shaping.encode()).hexdigest()[:8]}"
 
 

@@ -28,6 +28,9 @@ class Layer:
     typed: bool = True
     """False on a command line, where every value is still text."""
 
+    def sets(self, group: str, name: str) -> bool:
+        return f"{group}.{name}" in self.values or name in (self.values.get(group) or ())
+
 
 def recipe_names() -> list[str]:
     return sorted(path.stem for path in RECIPES.glob("*.yaml"))

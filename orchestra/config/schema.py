@@ -29,6 +29,15 @@ class RunSettings:
         "When to save and stop: seconds, `90m`, `12h`, `2d` or `H:MM:SS`. "
         "Default: shortly before Slurm's limit, if there is one.",
     )
+    init_from: str | None = setting(
+        None,
+        "A run to start from: its last weights, model settings and metadata, "
+        "with a fresh optimiser.",
+        path=True,
+    )
+    init_partial: bool = setting(
+        False, "Let `init_from` take only the weights that fit, as for a new head."
+    )
 
     def __post_init__(self) -> None:
         self.storage = self.storage or os.environ.get("ORCHESTRA_STORAGE") or "~/orchestra-runs"

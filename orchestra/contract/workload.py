@@ -46,7 +46,7 @@ class Workload(ABC):
 
     @abstractmethod
     def source(self) -> Any:
-        """A `Source`. Called on the driver, once the cluster is up and checked."""
+        """A `Source` or a `ray.data.Dataset`. Called on the driver, once Ray is up."""
 
     @abstractmethod
     def model(self, dataset: Dataset) -> torch.nn.Module:
@@ -89,6 +89,10 @@ class Workload(ABC):
     def schedule(self, step: int) -> float | None:
         """Your own multiplier of each group's rate at `step` (from 1), or None for `optim.*`'s."""
         return None
+
+    def import_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        """The weights of `run.init_from`, under the names that this model has for them."""
+        return weights
 
     def after_evaluation(self, step: int, metrics: Mapping[str, Any]) -> bool | None:
         """Called on the driver with each evaluation's record. Return True to end the run."""

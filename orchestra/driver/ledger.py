@@ -12,7 +12,7 @@ from orchestra.blocks.manifest import Manifest
 from orchestra.contract.metrics import MetricState
 from orchestra.contract.workload import Workload
 from orchestra.driver.progress import Progress
-from orchestra.errors import OrchestraError, TrainingError, users_traceback
+from orchestra.errors import users_code
 from orchestra.runs.checkpoints import checkpoint_to_resume, prune
 from orchestra.runs.journal import Journal
 from orchestra.storage import Location
@@ -20,6 +20,7 @@ from orchestra.training.checkpoint import Checkpoint
 from orchestra.training.messages import (
     Built,
     Measured,
+    Notice,
     Report,
     Saved,
     SaveFailed,
@@ -90,6 +91,8 @@ class Ledger:
                 self._journal.event("worker_started", rank=rank, pid=pid, node=node)
             case Built(parameters) if rank == 0:
                 self._journal.event("model_built", parameters=parameters)
+            case Notice(text):
+                log.warning("%s", text)
             case Trained(record):
                 self._journal.metric(record)
                 self._progress.trained(record, self.steps, self._order.batch_size)
@@ -111,7 +114,7 @@ class Ledger:
         step, rows = parts[0].step, sum(part.rows for part in parts)
         if not rows:
             return False
-        try:
+        with users_code(f"The evaluation at step {step} failed on the driver"):
             record = {
                 "step": step,
                 "split": "valid",
@@ -126,12 +129,6 @@ class Ledger:
             self._progress.evaluated(record)
             self._prune()
             return bool(self._workload.after_evaluation(step, record))
-        except OrchestraError:
-            raise
-        except Exception as error:
-            raise TrainingError(
-                f"The evaluation at step {step} failed on the driver.\n{users_traceback(error)}"
-            ) from error
 
     def _prune(self) -> None:
         prune(self._run, self._config.checkpoint.keep, self._journal.valid_losses)

@@ -15,7 +15,7 @@ from orchestra.contract.registry import (
     settings_groups,
 )
 from orchestra.contract.workload import Workload
-from orchestra.driver.settings import own_copy
+from orchestra.driver.settings import as_workload
 from orchestra.runs.checkpoints import checkpoint_to_load
 from orchestra.runs.record import RunRecord
 from orchestra.storage import Location
@@ -37,7 +37,7 @@ def load(
     import torch
 
     from orchestra.training.forward import build_model
-    from orchestra.training.state import load_weights
+    from orchestra.training.weights import load_weights
 
     run = Location.of(path)
     restored = restore_workload(RunRecord.read(run), workload)
@@ -53,7 +53,7 @@ def restore_workload(record: RunRecord, given: Workload | type[Workload] | str |
     if given is None:
         workload = instantiate(known_workload(record.workload))
     else:
-        workload = own_copy(import_workload(given) if isinstance(given, str) else given)
+        workload = as_workload(import_workload(given) if isinstance(given, str) else given)
     groups = settings_groups(workload)
     known = {
         key for name, kind in (CORE_GROUPS | groups).items() for key, _ in describe(name, kind)

@@ -1,31 +1,16 @@
 """The verb `prepare`: find the input's blocks, or make them."""
 
-import logging
-import secrets
-from collections.abc import Callable, Iterator
-from concurrent.futures import wait
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
-from orchestra.blocks.build import build, directory_for, rebuild_piece
-from orchestra.blocks.fingerprint import fingerprint
-from orchestra.blocks.format import open_block
-from orchestra.blocks.manifest import MANIFEST, Manifest
-from orchestra.cluster.base import Cluster
+from orchestra.blocks.manifest import Manifest
 from orchestra.cluster.connect import open_cluster
 from orchestra.contract.dataset import Dataset
 from orchestra.contract.registry import is_built_in
-from orchestra.contract.source import Source
 from orchestra.contract.workload import Workload
-from orchestra.contract.workspace import Workspace
+from orchestra.driver.input import Input, blocks_root
+from orchestra.driver.origin import inherited_by
 from orchestra.driver.progress import Progress, notices_shown
-from orchestra.driver.settings import Overrides, Subject, configure, storage_of
-from orchestra.errors import ConfigError, DamagedBlockError, InputError, StorageError
-from orchestra.storage import Location
-
-log = logging.getLogger(__name__)
-_CLEAR_S = 10.0
+from orchestra.driver.settings import Overrides, Subject, configure
 
 
 @dataclass(frozen=True)
@@ -47,97 +32,10 @@ def prepare(recipe: Subject, settings: Overrides = None) -> Prepared:
 def run_prepare(workload: Workload, progress: Progress) -> Manifest:
     workload.config.train.batch_size = 1  # Blocks need not fill a batch.
     workload.check_input()
+    inherited = inherited_by(workload.config)
     # Only a user's source() may need Ray.
-    given = Input(workload) if is_built_in(type(workload)) else None
+    given = Input(workload, inherited) if is_built_in(type(workload)) else None
     if given and (manifest := given.existing()):
         return manifest
     with open_cluster(workload.config.cluster, blocks_root(workload) / "ray.log") as cluster:
-        return (given or Input(workload)).blocks(cluster, progress)
-
-
-def blocks_root(workload: Workload) -> Location:
-    return storage_of(workload) / "blocks"
-
-
-def cluster_for_source(workload: Workload, log_file: Location) -> AbstractContextManager[object]:
-    """What must be running before `workload.source()` is called."""
-    if is_built_in(type(workload)):
-        return nullcontext()
-    return open_cluster(workload.config.cluster, log_file)
-
-
-class Input:
-    """A workload's source as it is now, and the blocks that belong to it."""
-
-    def __init__(self, workload: Workload) -> None:
-        self._config, self._root = workload.config, blocks_root(workload)
-        self._source = workload.source()
-        if not isinstance(self._source, Source):
-            raise ConfigError(
-                f"{type(workload).__name__}.source returned {type(self._source).__name__}. "
-                "Return an orchestra.Source."
-            )
-        self.fingerprint = fingerprint(self._source, self._root, self._config.data.valid_fraction)
-
-    def existing(self) -> Manifest | None:
-        if self.fingerprint is None or not (self._root / self.fingerprint / MANIFEST).exists():
-            return None
-        manifest = Manifest.read(self._root / self.fingerprint)
-        log.info("The blocks are ready in %s", manifest.directory)
-        self._source.review(manifest.dataset)
-        return manifest
-
-    def blocks(self, cluster: Cluster, progress: Progress) -> Manifest:
-        if manifest := self.existing():
-            return manifest
-        directory = directory_for(self._root, self.fingerprint)
-        try:
-            with self._tasks(cluster, directory, progress) as tasks:
-                return build(self._source, directory, self.fingerprint, tasks)
-        finally:
-            if self.fingerprint is None:  # Nothing could ever find its finished pieces.
-                directory.remove()
-
-    def repair(self, manifest: Manifest, piece: int, cluster: Cluster, progress: Progress) -> None:
-        with self._tasks(cluster, manifest.directory, progress) as tasks:
-            rebuild_piece(self._source, manifest, piece, tasks)
-
-    @contextmanager
-    def _tasks(self, cluster: Cluster, directory: Location, progress: Progress) -> Iterator[Any]:
-        def tasks(label: str, function: Callable[[Any], Any], items: list[Any]) -> Iterator[Any]:
-            for done, result in enumerate(cluster.map(function, items), 1):
-                progress.advance(label, done, len(items))
-                yield result
-
-        workspace = Workspace(
-            self._config.data.valid_fraction,
-            secrets.token_hex(6),
-            self._config.cluster.scratch_dir,
-            directory,
-        )
-        self._source.workspace = replace(
-            workspace, _map=lambda f, items: tasks("Scanning", f, items)
-        )
-        try:
-            yield tasks
-        finally:
-            nodes = cluster.task_nodes or [node.id for node in cluster.nodes()]
-            wait([cluster.run_on(node, workspace._clear) for node in nodes], _CLEAR_S)
-
-
-def repair_block(
-    workload: Workload, manifest: Manifest, file: str, cluster: Cluster, progress: Progress
-) -> None:
-    """Make a damaged block again from its piece of the input."""
-    block = next(b for blocks in manifest.blocks.values() for b in blocks if b.file == file)
-    with suppress(InputError):
-        given = Input(workload)
-        if given.fingerprint in (manifest.fingerprint, None):
-            given.repair(manifest, block.piece, cluster, progress)
-    try:
-        open_block(manifest.directory, block)
-    except DamagedBlockError as error:
-        raise StorageError(
-            f"{error} It cannot be made again, because the input has changed or gone. "
-            "Put back the block or the input, then run the same command."
-        ) from None
+        return (given or Input(workload, inherited)).blocks(cluster, progress)

@@ -11,11 +11,14 @@ from orchestra.blocks.fingerprint import code_digest
 from orchestra.blocks.manifest import Manifest
 from orchestra.cluster.base import Cluster
 from orchestra.cluster.connect import open_cluster
+from orchestra.cluster.shipping import require_picklable
 from orchestra.config.merge import flat_settings, to_yaml
+from orchestra.config.schema import NO_CLUSTER
 from orchestra.contract.workload import Workload
 from orchestra.driver import resume
+from orchestra.driver.input import Input, repair_block
 from orchestra.driver.ledger import Ledger
-from orchestra.driver.prepare import Input, repair_block
+from orchestra.driver.origin import inherited_by, initial_weights
 from orchestra.driver.progress import Progress, notices_shown
 from orchestra.driver.roster import Roster
 from orchestra.driver.settings import Overrides, Subject, configure, storage_of
@@ -56,6 +59,9 @@ def run_pretrain(workload: Workload, progress: Progress) -> Run:
     run = storage_of(workload) / str(config.run.name)
     if not (run / RECORD).exists():
         workload.check_input()
+        initial_weights(config)
+    if config.cluster.address != NO_CLUSTER:
+        require_picklable(workload)
     with StopRequest(config.run) as stop, claim(run), ExitStack() as running:
         record = RunRecord.read(run) if (run / RECORD).exists() else None
         if record:
@@ -94,7 +100,7 @@ def _train(
     if record:
         manifest = resume.blocks_to_resume(record, workload, cluster, progress)
     else:
-        manifest = Input(workload).blocks(cluster, progress)
+        manifest = Input(workload, inherited_by(workload.config)).blocks(cluster, progress)
     workload.dataset = manifest.dataset
     record = _write_record(run, workload, manifest, record)
     ledger = Ledger(run, workload, manifest, record.steps, journal, progress)
@@ -121,7 +127,7 @@ def _finished_summary(
 def _write_record(
     run: Location, workload: Workload, manifest: Manifest, earlier: RunRecord | None
 ) -> RunRecord:
-    config, code = workload.config, code_digest(type(workload))
+    config, code = workload.config, code_digest(workload)
     steps = resume.length_in_steps(config, manifest.dataset)
     decay_steps = earlier.decay_steps if earlier else config.optim.decay_steps or steps
     config.optim.decay_steps = decay_steps
@@ -132,6 +138,8 @@ def _write_record(
         code=code,
         settings=flat_settings(config),
         blocks=manifest.fingerprint,
+        source=manifest.source,
+        inherits_metadata=manifest.inherits_metadata,
         dataset=manifest.dataset,
         steps=steps,
         decay_steps=decay_steps,

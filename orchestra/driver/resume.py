@@ -11,7 +11,8 @@ from orchestra.config.identity import forbidden_changes
 from orchestra.config.schema import Config
 from orchestra.contract.dataset import Dataset
 from orchestra.contract.workload import Workload
-from orchestra.driver.prepare import Input, blocks_root, cluster_for_source
+from orchestra.driver.input import Input, blocks_root, cluster_for_source
+from orchestra.driver.origin import inherited_by
 from orchestra.driver.progress import Progress
 from orchestra.errors import ConfigError, InputError
 from orchestra.runs.record import RunRecord
@@ -51,11 +52,11 @@ def require_same_run(run: Location, record: RunRecord, config: Config) -> None:
 
 def require_fresh_result(run: Location, record: RunRecord, workload: Workload) -> None:
     changed = None
-    if code_digest(type(workload)) != record.code:
+    if code_digest(workload) != record.code:
         changed = f"the source of {type(workload).__name__}"
     else:
         with cluster_for_source(workload, run / "ray.log"):
-            given = _input_if_any(workload)
+            given = _input_if_any(workload, record)
         if given and given.fingerprint not in (record.blocks, None):
             changed = "its input"
     if changed:
@@ -69,7 +70,7 @@ def blocks_to_resume(
     record: RunRecord, workload: Workload, cluster: Cluster, progress: Progress
 ) -> Manifest:
     """The blocks that the run began with, whatever has become of the input."""
-    directory, given = blocks_root(workload) / record.blocks, _input_if_any(workload)
+    directory, given = blocks_root(workload) / record.blocks, _input_if_any(workload, record)
     if given and given.fingerprint not in (record.blocks, None):
         log.warning("The input has changed. The run keeps to the blocks that it began with.")
     elif given and not (directory / MANIFEST).exists():
@@ -82,9 +83,9 @@ def blocks_to_resume(
     return Manifest.read(directory)
 
 
-def _input_if_any(workload: Workload) -> Input | None:
+def _input_if_any(workload: Workload, record: RunRecord) -> Input | None:
     try:
-        return Input(workload)
-    except (InputError, OSError) as error:
+        return Input(workload, inherited_by(workload.config, record))
+    except InputError as error:
         log.warning("The input is gone, so the run keeps to its own blocks. (%s)", error)
         return None

@@ -1,14 +1,14 @@
 """From a recipe or a workload, and overrides, to a workload with its config."""
 
-import copy
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from orchestra.config.identity import default_name
-from orchestra.config.merge import merge, named_workload
+from orchestra.config.merge import flat_settings, merge, named_workload
 from orchestra.config.recipes import Layer, recipe_layers
+from orchestra.config.schema import Config
 from orchestra.contract.registry import import_workload, instantiate, name_of, settings_groups
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError
@@ -30,19 +30,45 @@ def configure(subject: Subject, overrides: Overrides = None) -> Workload:
             )
         workload, label = instantiate(import_workload(name)), Path(subject).stem
     else:
-        workload = own_copy(subject)
+        workload = as_workload(subject)
         label = type(workload).__name__.lower()
-    config = workload.config = merge(name_of(type(workload)), settings_groups(workload), layers)
-    config.run.name = config.run.name or default_name(label.lstrip("."), config)
+    name, groups = name_of(type(workload)), settings_groups(workload)
+    config = merge(name, groups, layers)
+    run_name = config.run.name or default_name(label.lstrip("."), config, _arguments(workload))
+    config.run.name = run_name
+    if config.run.init_from:
+        _inherit_model_settings(config, layers)
+        config = merge(name, groups, [*layers, Layer({"run.name": run_name})])
+    workload.config = config
     return workload
 
 
-def own_copy(workload: object) -> Workload:
-    """The caller's object is left as it was, so it can serve several runs."""
+def _arguments(workload: Workload) -> str:
+    if not vars(workload).keys() - {"config", "dataset"}:
+        return ""
+    from orchestra.blocks.fingerprint import digest
+    from orchestra.blocks.user_code import arguments_of
+
+    return digest(given) if (given := arguments_of(workload)) else ""
+
+
+def _inherit_model_settings(config: Config, layers: list[Layer]) -> None:
+    """They overrule the recipes beneath the place that names the earlier run, and not that one."""
+    from orchestra.driver.origin import inherited_model_settings
+
+    own = flat_settings(config)
+    inherited = {
+        key: value for key, value in inherited_model_settings(config).items() if key in own
+    }
+    naming = max(i for i, layer in enumerate(layers) if layer.sets("run", "init_from"))
+    layers.insert(naming, Layer(inherited, str(config.run.init_from)))
+
+
+def as_workload(workload: object) -> Workload:
     if isinstance(workload, type) and issubclass(workload, Workload):
         return instantiate(workload)
     if isinstance(workload, Workload):
-        return copy.copy(workload)
+        return workload
     raise ConfigError(
         f"A {type(workload).__name__} is not a workload. "
         "Pass a recipe's name or file, or an instance of an orchestra.Workload subclass."

@@ -11,6 +11,7 @@ from orchestra.contract.workload import Workload
 from orchestra.driver.attempt import Attempt, Ending
 from orchestra.driver.faults import Fault, Kind
 from orchestra.driver.ledger import Ledger
+from orchestra.driver.origin import initial_weights
 from orchestra.driver.roster import Roster
 from orchestra.driver.stopping import StopRequest
 from orchestra.errors import ConfigError, InputError, StorageError, TrainingError
@@ -82,6 +83,7 @@ class Supervisor:
             }
             record.write(self._run)
         share = math.ceil(train.batch_size / placement.workers)
+        initial = None if checkpoint else initial_weights(self._config)
         plan = Plan(
             workload=self._workload,
             blocks=self._run.parent / "blocks" / record.blocks,
@@ -94,6 +96,7 @@ class Supervisor:
             compile=record.choices["compile"],
             threads=placement.threads,
             checkpoint=checkpoint.directory if checkpoint else None,
+            initial_weights=initial.directory if initial else None,
             evaluated_step=self._journal.last_step("valid"),
         )
         self._journal.event(

@@ -22,6 +22,10 @@ class RunRecord:
     settings: dict[str, Any]
     blocks: str
     """The blocks' fingerprint."""
+    source: str
+    """The class that made them."""
+    inherits_metadata: bool
+    """Whether their metadata is an earlier run's."""
     dataset: Dataset
     steps: int
     decay_steps: int

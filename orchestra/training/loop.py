@@ -17,12 +17,21 @@ from orchestra.training.feed import Share, prefetch
 from orchestra.training.forward import build_model, make_forward
 from orchestra.training.guards import NON_FINITE, SPIKE
 from orchestra.training.link import Link
-from orchestra.training.messages import Built, Evaluated, Plan, Stage, Trained, UpdateSkipped
+from orchestra.training.messages import (
+    Built,
+    Evaluated,
+    Notice,
+    Plan,
+    Stage,
+    Trained,
+    UpdateSkipped,
+)
 from orchestra.training.odometer import Odometer
 from orchestra.training.optimizer import build_optimizer
 from orchestra.training.saver import Saver
 from orchestra.training.state import TrainingState
 from orchestra.training.step import Outcome, Stepper
+from orchestra.training.weights import initialize
 
 MAX_NON_FINITE_STREAK = 10
 
@@ -40,6 +49,10 @@ class Loop:
         self._valid = Reader(self._manifest, "valid")
         _configure_torch(plan)
         model = build_model(plan.workload, device).train()
+        if plan.initial_weights:
+            notice = initialize(model, plan.workload, Checkpoint(plan.initial_weights))
+            if notice and link.rank == 0:
+                link.send(Notice(notice))
         self._state = TrainingState(model, build_optimizer(plan.workload, model), device)
         if plan.checkpoint:
             self._state.restore(Checkpoint(plan.checkpoint))

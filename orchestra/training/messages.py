@@ -24,6 +24,8 @@ class Plan:
     compile: bool = False
     threads: int = 1
     checkpoint: Location | None = None
+    initial_weights: Location | None = None
+    """Another run's checkpoint, when this run has none."""
     evaluated_step: int = 0
 
 
@@ -49,6 +51,11 @@ class Started(Report):
 @dataclass(frozen=True)
 class Built(Report):
     parameters: int
+
+
+@dataclass(frozen=True)
+class Notice(Report):
+    text: str
 
 
 @dataclass(frozen=True)

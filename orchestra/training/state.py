@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 
 from orchestra.blocks.trees import join_arrays, split_arrays
-from orchestra.errors import ConfigError
 from orchestra.training.checkpoint import OPTIMIZER, STATE, WEIGHTS, Checkpoint
 from orchestra.training.guards import Guards
 from orchestra.training.link import Halting
+from orchestra.training.weights import load_weights
 
 _RECENT_RECORDS = 256
 # How an optimiser runs depends on the device at hand, not on the one that saved it.
@@ -149,16 +149,6 @@ class Buffers:
 
     def _live(self) -> Iterator[tuple[str, torch.Tensor]]:
         return ((name, getattr(*place)) for name, place in self._places.items())
-
-
-def load_weights(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
-    try:
-        model.load_state_dict(safetensors.torch.load(checkpoint.read(WEIGHTS)))
-    except RuntimeError as error:
-        raise ConfigError(
-            f"The weights in {checkpoint.directory} do not fit the model. Restore the model's "
-            f"code, or start a new run with another run.name. {error}"
-        ) from None
 
 
 def _copy(tensors: dict[str, Any]) -> dict[str, torch.Tensor]:

@@ -1,0 +1,202 @@
+"""Rows that are arrays already: in memory, mapped, or in `.npy` and HDF5 files."""
+
+import math
+import mmap
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestra.contract.columns import numeric_column, single_precision
+from orchestra.contract.inputs import InputFile, find_files
+from orchestra.contract.source import Rows, Source
+from orchestra.contract.splits import held_out_by_position
+from orchestra.errors import InputError
+
+_PIECE_BYTES = 32 << 20
+
+Arrays = Mapping[str, Any] | str | os.PathLike[str]
+
+
+class ArraySource(Source):
+    """Columns whose first axis is the row.
+
+    `columns` maps names to arrays, tensors, memory maps, `h5py` datasets or paths of `.npy` files.
+    It may instead be the path of an HDF5 file, whose top-level datasets are the columns. `valid`
+    gives held-out rows in the same way; without it, `data.valid_fraction` of the rows are.
+    float64 is stored as float32.
+    """
+
+    def __init__(self, columns: Arrays, valid: Arrays | None = None) -> None:
+        given = {None: columns} if valid is None else {"train": columns, "valid": valid}
+        self._tables = {split: _table(arrays) for split, arrays in given.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A task gets its own rows in its piece, and no others.
+        return {"workspace": self.workspace}
+
+    def files(self) -> Sequence[InputFile]:
+        columns = [column for table in self._tables.values() for column in table.values()]
+        return [column.file for column in columns if isinstance(column, _Mapped | _Hdf5)]
+
+    def identity(self) -> object:
+        return self._tables
+
+    def pieces(self) -> Iterator[Any]:
+        for split, table in self._tables.items():
+            rows = next(iter(table.values())).shape[0]
+            row_bytes = sum(math.prod(c.shape[1:]) * c.dtype.itemsize for c in table.values())
+            size = max(1, _PIECE_BYTES // row_bytes)
+            for start in range(0, rows, size):
+                stop = min(start + size, rows)
+                yield split, start, {name: c.part(start, stop) for name, c in table.items()}
+
+    def read(self, piece: Any, metadata: Mapping[str, Any]) -> Iterator[Rows]:
+        split, start, parts = piece
+        columns = {n: single_precision(numeric_column(n, part.read())) for n, part in parts.items()}
+        count = len(next(iter(columns.values())))
+        if split is None:
+            split = held_out_by_position(start, count, self.workspace.valid_fraction)
+        origin = "row" if "row" not in columns else "source_row"
+        yield Rows(columns, split, {origin: np.arange(start, start + count)})
+
+
+class _Column(ABC):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @abstractmethod
+    def part(self, start: int, stop: int) -> "_Column":
+        """Those rows alone. Rows in a file stay there."""
+
+    @abstractmethod
+    def read(self) -> NDArray[Any]: ...
+
+
+@dataclass
+class _InMemory(_Column):
+    values: NDArray[Any]
+
+    def __post_init__(self) -> None:
+        self.shape, self.dtype = self.values.shape, self.values.dtype
+
+    def part(self, start: int, stop: int) -> _Column:
+        return _InMemory(np.asarray(self.values[start:stop]))
+
+    def read(self) -> NDArray[Any]:
+        return self.values
+
+
+@dataclass
+class _Mapped(_Column):
+    file: InputFile
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    offset: int
+    strides: tuple[int, ...]
+
+    def part(self, start: int, stop: int) -> _Column:
+        shape, offset = (stop - start, *self.shape[1:]), self.offset + start * self.strides[0]
+        return _Mapped(self.file, shape, self.dtype, offset, self.strides)
+
+    def read(self) -> NDArray[Any]:
+        try:
+            content = np.memmap(self.file.local(), mode="r")
+        except OSError as error:
+            raise _unreadable(self.file, error) from None
+        return np.ndarray(self.shape, self.dtype, content, self.offset, self.strides)
+
+
+@dataclass
+class _Hdf5(_Column):
+    file: InputFile
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    name: str
+    start: int = 0
+
+    def part(self, start: int, stop: int) -> _Column:
+        return _Hdf5(self.file, (stop - start, *self.shape[1:]), self.dtype, self.name, start)
+
+    def read(self) -> NDArray[Any]:
+        with _open_hdf5(self.file) as file:
+            return np.asarray(file[self.name][self.start : self.start + self.shape[0]])
+
+
+def _table(arrays: Arrays) -> dict[str, _Column]:
+    if isinstance(arrays, str | os.PathLike):
+        with _open_hdf5(_one_file(arrays)) as file:
+            return _table({name: item for name, item in file.items() if hasattr(item, "shape")})
+    if not isinstance(arrays, Mapping) or not arrays:
+        raise InputError("ArraySource was given no named columns. Pass {'x': array}.")
+    table = {name: _column(name, values) for name, values in arrays.items()}
+    lengths = {name: column.shape[0] for name, column in table.items()}
+    if len(set(lengths.values())) > 1:
+        raise InputError(
+            f"ArraySource's columns differ in length: {lengths}. "
+            "Put rows along the first axis of each."
+        )
+    return table
+
+
+def _column(name: str, values: Any) -> _Column:
+    if isinstance(values, str | os.PathLike):
+        file = _one_file(values)
+        try:
+            values = np.lib.format.open_memmap(file.local(), mode="r")
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{file}, for the column '{name}', is not a whole .npy file of numbers ({error}). "
+                "Save it with numpy.save; for HDF5, pass the h5py dataset."
+            ) from None
+    if type(values).__module__.startswith("h5py"):
+        numeric_column(name, values[:1] if values.shape else values[()])
+        if values.file.mode == "r" and values.file.driver == "sec2" and not values.is_virtual:
+            return _Hdf5(_one_file(values.file.filename), values.shape, values.dtype, values.name)
+    if isinstance(values, np.memmap) and (mapped := _as_mapped(values)):
+        numeric_column(name, values[:1])
+        return mapped
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+    return _InMemory(numeric_column(name, values))
+
+
+def _as_mapped(view: np.memmap[Any, Any]) -> _Mapped | None:
+    """Where a view's values lie in its file. A writable map may differ from its file."""
+    root: Any = view
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    is_map = isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)
+    if not (is_map and view.ndim and root.mode == "r" and os.path.isfile(root.filename or "")):
+        return None
+    offset = root.offset + view.ctypes.data - root.ctypes.data
+    return _Mapped(_one_file(root.filename), view.shape, view.dtype, offset, view.strides)
+
+
+def _one_file(path: Any) -> InputFile:
+    files = find_files(path, key="the path given to ArraySource")
+    if len(files) > 1:
+        raise InputError(f"{path} is {len(files)} files. Give ArraySource one, or write a Source.")
+    return files[0]
+
+
+def _open_hdf5(file: InputFile) -> Any:
+    import h5py
+
+    try:
+        return h5py.File(file.local(), "r")
+    except OSError as error:
+        if os.path.exists(file.local()):
+            raise InputError(
+                f"{file} cannot be opened as HDF5 ({error}). "
+                "For a .npy file, name its column: ArraySource({'x': path})."
+            ) from None
+        raise _unreadable(file, error) from None
+
+
+def _unreadable(file: InputFile, error: OSError) -> InputError:
+    return InputError(f"Cannot read {file}: {error.strerror}. Put it where every node sees it.")

@@ -1,0 +1,60 @@
+"""Making a user's values into columns of one shape."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestra.errors import ConfigError, InputError
+
+
+def numeric_column(name: str, values: Any) -> NDArray[Any]:
+    try:
+        array = np.asarray(values)
+        if array.dtype == object and array.size:  # Lists from Arrow come as arrays of arrays.
+            array = np.array(_nested(array))
+    except ValueError:
+        array = np.empty(0, object)
+    if array.dtype.kind not in "biuf" or array.ndim == 0 or 0 in array.shape[1:]:
+        raise InputError(
+            f"The column '{name}' is not rows of numbers of one shape. Give ragged rows a fixed "
+            "length, as orchestra.token_rows does; encode text as numbers, or leave it out."
+        )
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def single_precision(array: NDArray[Any]) -> NDArray[Any]:
+    """numpy's default float is not torch's, and a model would refuse it."""
+    return array.astype(np.float32) if array.dtype == np.float64 else array
+
+
+def token_rows(
+    sequences: Iterable[Sequence[int]],
+    length: int,
+    *,
+    pack: bool = False,
+    separator: int | None = None,
+    pad: int = 0,
+) -> dict[str, NDArray[np.int32]]:
+    """Token sequences as the columns `tokens`, of `length` each, and `length`, the real ones.
+
+    A long sequence becomes several rows, so no token is lost. With `pack`, sequences run on from
+    one another. `separator` follows each sequence, and `pad` fills a row's end.
+    """
+    if length < 1:
+        raise ConfigError(f"token_rows cannot make rows of {length} tokens. Give at least 1.")
+    end = np.array([] if separator is None else [separator], np.int32)
+    runs = [np.concatenate([np.asarray(sequence, np.int32), end]) for sequence in sequences]
+    if pack and runs:
+        runs = [np.concatenate(runs)]
+    rows = [run[start : start + length] for run in runs for start in range(0, len(run), length)]
+    tokens = np.full((len(rows), length), pad, np.int32)
+    for target, row in zip(tokens, rows, strict=True):
+        target[: len(row)] = row
+    return {"tokens": tokens, "length": np.array([len(row) for row in rows], np.int32)}
+
+
+def _nested(value: Any) -> Any:
+    is_objects = isinstance(value, np.ndarray) and value.dtype == object
+    return [_nested(item) for item in value] if is_objects else value

@@ -1,0 +1,45 @@
+"""`run.init_from`: the earlier run whose weights, model settings and metadata a new one takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from orchestra.config.schema import Config
+from orchestra.runs.checkpoints import checkpoint_to_load
+from orchestra.runs.record import RECORD, RunRecord
+from orchestra.storage import Location
+from orchestra.training.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """Metadata that a source uses in place of its own, if it is of the kind that made it."""
+
+    source: str
+    metadata: Mapping[str, Any]
+
+    @classmethod
+    def from_run(cls, record: RunRecord) -> "Inherited":
+        return cls(record.source, record.dataset.metadata)
+
+
+def inherited_by(config: Config, own: RunRecord | None = None) -> Inherited | None:
+    """A run that has begun has its own copy, so the earlier one may be gone."""
+    if config.run.init_from is None:
+        return None
+    if own:
+        return Inherited.from_run(own) if own.inherits_metadata else None
+    return Inherited.from_run(RunRecord.read(Location.of(config.run.init_from)))
+
+
+def inherited_model_settings(config: Config) -> dict[str, Any]:
+    own = Location.of(str(config.run.storage)) / str(config.run.name)
+    begun = RunRecord.read(own) if (own / RECORD).exists() else None
+    record = begun or RunRecord.read(Location.of(str(config.run.init_from)))
+    return {key: value for key, value in record.settings.items() if key.startswith("model.")}
+
+
+def initial_weights(config: Config) -> Checkpoint | None:
+    if config.run.init_from is None:
+        return None
+    return checkpoint_to_load(Location.of(config.run.init_from), "last")

@@ -1,0 +1,60 @@
+"""Putting stored weights into a model, and saying exactly what does not fit."""
+
+import safetensors.torch
+import torch
+
+from orchestra.contract.workload import Workload
+from orchestra.errors import ConfigError
+from orchestra.training.checkpoint import WEIGHTS, Checkpoint
+
+_NAMES_SHOWN = 20
+
+Weights = dict[str, torch.Tensor]
+
+
+def load_weights(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
+    weights = safetensors.torch.load(checkpoint.read(WEIGHTS))
+    if misfits := _misfits(model, weights):
+        raise ConfigError(
+            f"The weights in {checkpoint.directory} do not fit the model. Restore the model's "
+            f"code, or start a new run with another run.name.{_listed(misfits)}"
+        )
+    model.load_state_dict(weights)
+
+
+def initialize(model: torch.nn.Module, workload: Workload, checkpoint: Checkpoint) -> str | None:
+    """Start from another run's weights. Gives a notice if only some of them fit."""
+    weights = dict(workload.import_weights(safetensors.torch.load(checkpoint.read(WEIGHTS))))
+    misfits = _misfits(model, weights)
+    fitting = {name: tensor for name, tensor in weights.items() if name not in misfits}
+    if misfits and not (fitting and workload.config.run.init_partial):
+        remedy = "Match the model's settings, or rename them in Workload.import_weights"
+        raise ConfigError(
+            f"{'Some' if fitting else 'All'} weights in {checkpoint.directory} do not fit the "
+            f"model. {remedy}{'; run.init_partial=true takes the rest' if fitting else ''}."
+            + _listed(misfits)
+        )
+    model.load_state_dict(fitting, strict=False)
+    return (
+        f"{len(fitting)} weights were taken, but not these:{_listed(misfits)}" if misfits else None
+    )
+
+
+def _misfits(model: torch.nn.Module, weights: Weights) -> dict[str, str]:
+    own = model.state_dict()
+    misfits = {name: "only in the model" for name in own if name not in weights}
+    for name, tensor in weights.items():
+        if name not in own:
+            misfits[name] = "only in the file"
+        elif tensor.shape != own[name].shape:
+            misfits[name] = (
+                f"{list(tensor.shape)} in the file, {list(own[name].shape)} in the model"
+            )
+    return misfits
+
+
+def _listed(misfits: dict[str, str]) -> str:
+    lines = [f"{name}: {why}" for name, why in misfits.items()]
+    if len(lines) > 2 * _NAMES_SHOWN:
+        lines[_NAMES_SHOWN:-_NAMES_SHOWN] = [f"... and {len(lines) - 2 * _NAMES_SHOWN} more"]
+    return "".join(f"\n  {line}" for line in lines)
