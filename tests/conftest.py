@@ -1,19 +1,11 @@
 import os
-import secrets
 
 import pytest
 from hypothesis import settings
 
-from tests.ray_nodes import LocalCluster
+from tests.ray_nodes import LocalCluster, keep_ray_local
 
-# Before Ray or torch is imported. Tests' clusters stay on loopback, and tell nobody of themselves.
-os.environ.pop("RAY_ADDRESS", None)
-os.environ.update(
-    RAY_AUTH_TOKEN=secrets.token_hex(16),
-    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-    RAY_USAGE_STATS_ENABLED="0",
-    OMP_NUM_THREADS="1",
-)
+keep_ray_local()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -18,6 +18,17 @@ RAY = str(Path(sys.executable).with_name("ray"))
 _MARK = "ORCHESTRA_TEST_NODE"
 
 
+def keep_ray_local():
+    """Call before Ray or torch is imported. Clusters then stay on loopback and report nothing."""
+    os.environ.pop("RAY_ADDRESS", None)
+    os.environ.update(
+        RAY_AUTH_TOKEN=secrets.token_hex(16),
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        RAY_USAGE_STATS_ENABLED="0",
+        OMP_NUM_THREADS="1",
+    )
+
+
 class LocalCluster:
     """Nodes are known by the names that they were added under; the first is "head"."""
 

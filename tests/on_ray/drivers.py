@@ -98,9 +98,11 @@ class Driver:
             records = journal(self.run, "metrics", split="train")
             return sum(record["time"] > started["time"] for record in records)
 
-        self.wait(lambda: new_steps() >= steps)
-        workers = [e for e in self.events("worker_started") if e["time"] > started["time"]]
-        return sorted(workers[: started["workers"]], key=lambda worker: worker["rank"])
+        def workers():
+            return [e for e in self.events("worker_started") if e["time"] > started["time"]]
+
+        self.wait(lambda: len(workers()) >= started["workers"] and new_steps() >= steps)
+        return sorted(workers()[: started["workers"]], key=lambda worker: worker["rank"])
 
     def kill_driver(self):
         self.process.kill()
