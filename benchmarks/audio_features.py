@@ -1,6 +1,6 @@
 """Files to stored log-mel features on one core, beside kaldi-native-fbank and Lhotse.
 
-    python -m benchmarks.audio_features [--input FOLDER] [--hours 3] [--repeats 3]
+    python -m benchmarks.audio_features [--input FOLDER] [--hours 2] [--repeats 3]
 
 The recordings of FOLDER are copied until they last that long. Each contender runs in a process of
 its own, on one thread, and is charged CPU time, the kernel's included, but not for its imports.
@@ -15,6 +15,7 @@ import shutil
 import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +82,11 @@ CONTENDERS = {
 TARGETS = {"soundfile and kaldi-native-fbank loop": 2.0, "Lhotse": 1.0}
 
 
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def cpu_seconds_and_frames(name, warm_up, corpus):
     logging.disable(logging.WARNING)
     for folder in (warm_up, corpus):
@@ -114,7 +120,7 @@ def shipped_as_flac(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--input", type=Path, help="default: the shipped speech, as 16 kHz FLAC")
-    parser.add_argument("--hours", type=float, default=3)
+    parser.add_argument("--hours", type=float, default=2)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TQDM_DISABLE="1")
@@ -127,8 +133,7 @@ def main():
         seconds = copy_until(files, arguments.hours * 3600, corpus)
         count = len(list(corpus.iterdir()))
         for _, name in itertools.product(range(arguments.repeats), CONTENDERS):
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                cpu, frames = pool.apply(cpu_seconds_and_frames, (name, warm_up, corpus))
+            cpu, frames = in_new_process(cpu_seconds_and_frames, name, warm_up, corpus)
             if abs(frames - seconds * 100) > 3 * count:
                 raise SystemExit(f"{name} stored {frames:,} frames for {seconds:,.0f} seconds")
             speeds[name].append(seconds / cpu)

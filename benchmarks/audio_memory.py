@@ -3,7 +3,6 @@
 python -m benchmarks.audio_memory          (needs about 3 GB of temporary disk)
 """
 
-import multiprocessing
 import resource
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from benchmarks.audio_features import SHIPPED, with_orchestra
+from benchmarks.audio_features import SHIPPED, in_new_process, with_orchestra
 
 RATE = 8000
 
@@ -32,8 +31,7 @@ def main():
             with soundfile.SoundFile(file, "w", RATE, 1) as sound:
                 for _ in range(minutes):
                     sound.write(minute)
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                peak = pool.apply(peak_megabytes, (file, Path(scratch, "out")))
+            peak = in_new_process(peak_megabytes, file, Path(scratch, "out"))
         print(f"{minutes:4} minutes: {peak:.0f} MB")
 
 

@@ -91,6 +91,15 @@ def test_too_many_unusable_recordings_fail(prepare, with_faults, share, count):
         prepare(with_faults, max_skipped=share)
 
 
+def test_a_dangling_link_is_missing_and_the_limit_holds_for_ready_blocks(prepare, tmp_path):
+    save(tmp_path / "a.wav")
+    (tmp_path / "b.wav").symlink_to(tmp_path / "gone")
+    blocks = prepare(tmp_path, max_skipped=0.5)
+    assert blocks.dataset.skipped_names == {"missing recordings": ["b.wav"]}
+    with pytest.raises(InputError, match="1 of 2 recordings"):
+        prepare(tmp_path)
+
+
 def test_a_missing_channel_is_a_fault(prepare, tmp_path):
     with pytest.raises(InputError, match=r"without the chosen channel \(1\): a\.wav"):
         prepare(save(tmp_path / "a.wav"), channel=1)

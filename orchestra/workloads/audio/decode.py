@@ -13,7 +13,14 @@ import soxr
 
 from orchestra.workloads.audio.containers import ID3V1_BYTES, Part, PartFile, find_parts
 from orchestra.workloads.audio.features import Floats
-from orchestra.workloads.audio.recordings import EMPTY, NO_CHANNEL, UNREADABLE, Recording, Unusable
+from orchestra.workloads.audio.recordings import (
+    EMPTY,
+    MISSING,
+    NO_CHANNEL,
+    UNREADABLE,
+    Recording,
+    Unusable,
+)
 
 Chunk = tuple[int, Floats]
 """A sample rate, and some samples of one channel."""
@@ -80,6 +87,8 @@ def _opened(recording: Recording) -> Iterator[tuple[BinaryIO, list[Part]]]:
                 raise Unusable(EMPTY)
             offset, length = recording.member or (0, size)
             yield file, find_parts(file, min(offset, size), min(offset + length, size))
+    except FileNotFoundError:
+        raise Unusable(MISSING) from None
     except (OSError, soundfile.SoundFileError):
         raise Unusable(UNREADABLE) from None
 

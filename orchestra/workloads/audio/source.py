@@ -1,7 +1,6 @@
 """Recordings as rows of log-mel frames."""
 
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
@@ -52,8 +51,7 @@ class AudioSource(Source):
 
     def files(self) -> Sequence[InputFile]:
         """The audio. Lists enter through `identity`, so how one is saved does not matter."""
-        files = dict.fromkeys(r.file for r in self._recordings if not r.problem)
-        return [file for file in files if os.access(file.local(), os.R_OK)]
+        return list(dict.fromkeys(r.file for r in self._recordings if not r.problem))
 
     def identity(self) -> object:
         origins = split_origins(self._recordings, self.data.split_by)

@@ -1,5 +1,6 @@
 """Which recordings are held out."""
 
+import bisect
 import logging
 import os
 from collections.abc import Sequence
@@ -82,8 +83,5 @@ def _speaker_groups(recordings: Sequence[Recording]) -> list[str]:
 
 def _first_fraction(origin: str) -> float:
     """The smallest fraction that holds `origin` out."""
-    low, high = 0.0, 1.0
-    for _ in range(40):
-        middle = (low + high) / 2
-        low, high = (low, middle) if held_out(origin, middle) else (middle, high)
-    return high
+    steps = 1 << 40
+    return bisect.bisect(range(steps), False, key=lambda n: held_out(origin, n / steps)) / steps
