@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 
 def core_versions() -> dict[str, str]:
-    ray = {"Ray": version for version in installed_versions(["ray"]).values()}
-    return {"Python": platform.python_version(), **ray, "Orchestra": __version__}
+    ray = installed_versions(["ray"]).get("ray", "")
+    return {"Python": platform.python_version(), "Ray": ray, "Orchestra": __version__}
 
 
 def installed_versions(names: Iterable[str]) -> dict[str, str]:

@@ -27,11 +27,17 @@ _SECOND_CHANCE_S = 60.0
 class Gate:
     """Checks run on threads of their own, and their results are taken in by `refresh`."""
 
-    def __init__(self, cluster: Cluster, workload: Workload, event: Callable[..., None]) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        workload: Workload,
+        event: Callable[..., None] = lambda *_, **__: None,
+    ) -> None:
         self._cluster, self._workload, self._event = cluster, workload, event
         self.nodes = self._candidates()
         """As of the last refresh."""
         self.reports: dict[str, NodeReport] = {}
+        self.can_prepare = False
         self._needs = needs_of(workload, self.nodes)
         self._packed: Any = None
         self._facts: dict[str, NodeFacts] = {}
@@ -79,7 +85,7 @@ class Gate:
             log.info(
                 "Node checks: %d of %d usable (%.1f s)", len(self.usable), len(self.nodes), seconds
             )
-        if not training and self.failed and not self._cluster.task_nodes:
+        if not training and self.failed and not self.can_prepare:
             lines = "".join(f"\n  {line}" for line in explain(self.failed))
             raise NodeCheckError(f"No node can prepare the data. Failed checks:{lines}")
 
@@ -195,6 +201,9 @@ class Gate:
                 self._event("gpu_excluded", node=report.node, gpu=gpu, reason=explain([own])[0])
 
     def _direct_tasks(self, excluded: Collection[str]) -> None:
-        sound = [n.id for n in self.nodes if n.cpus and n.id in self.usable.difference(excluded)]
-        seeing = [n for n in sound if not ((seen := self._facts[n].input) and seen.error)]
-        self._cluster.task_nodes = frozenset(seeing or sound)
+        offered = {node.id for node in self.nodes if node.cpus}
+        sound = offered & self.usable.difference(excluded)
+        seeing = {node for node in sound if not ((seen := self._facts[node].input) and seen.error)}
+        self.can_prepare = bool(sound)
+        # A list of nodes would stop an autoscaler from adding or replacing any.
+        self._cluster.task_nodes = None if seeing == offered else frozenset(seeing or sound)

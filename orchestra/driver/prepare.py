@@ -1,5 +1,6 @@
 """The verb `prepare`: find the input's blocks, or make them."""
 
+from contextlib import closing
 from dataclasses import dataclass
 
 from orchestra.blocks.manifest import Manifest
@@ -7,6 +8,7 @@ from orchestra.cluster.connect import open_cluster
 from orchestra.contract.dataset import Dataset
 from orchestra.contract.registry import is_built_in
 from orchestra.contract.workload import Workload
+from orchestra.driver.gate import Gate
 from orchestra.driver.input import Input, blocks_root
 from orchestra.driver.origin import inherited_by
 from orchestra.driver.progress import Progress, notices_shown
@@ -38,4 +40,6 @@ def run_prepare(workload: Workload, progress: Progress) -> Manifest:
     if given and (manifest := given.existing()):
         return manifest
     with open_cluster(workload.config.cluster, blocks_root(workload) / "ray.log") as cluster:
+        with closing(Gate(cluster, workload)) as gate:
+            gate.check_all(training=False)
         return (given or Input(workload, inherited)).blocks(cluster, progress)

@@ -73,7 +73,8 @@ def run_pretrain(workload: Workload, progress: Progress) -> Run:
         _note_start(run, journal, since)
         try:
             cluster = running.enter_context(open_cluster(config.cluster, run / "ray.log"))
-            status = _train(workload, run, record, cluster, journal, progress, stop)
+            roster = running.enter_context(Roster(cluster, workload, journal))
+            status = _train(workload, run, record, cluster, roster, journal, progress, stop)
         except KeyboardInterrupt:
             status = STOPPED
         except Exception as error:
@@ -91,18 +92,19 @@ def _train(
     run: Location,
     record: RunRecord | None,
     cluster: Cluster,
+    roster: Roster,
     journal: Journal,
     progress: Progress,
     stop: StopRequest,
 ) -> str:
-    roster = Roster(cluster, workload, journal)
-    roster.admit()
+    roster.admit(resumed=record is not None, stop=stop)
     if record:
         manifest = resume.blocks_to_resume(record, workload, cluster, progress)
     else:
         manifest = Input(workload, inherited_by(workload.config)).blocks(cluster, progress)
     workload.dataset = manifest.dataset
     record = _write_record(run, workload, manifest, record)
+    roster.rehearse(manifest.directory)
     ledger = Ledger(run, workload, manifest, record.steps, journal, progress)
     repair = partial(repair_block, workload, manifest, cluster=cluster, progress=progress)
     with stop.deferred():

@@ -4,20 +4,27 @@ import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import Self
 
+from orchestra.checks.devices import common_precision
+from orchestra.checks.facts import Gpu
+from orchestra.checks.findings import explain
 from orchestra.cluster.base import Cluster, Node, Placement
-from orchestra.config.schema import AUTO
 from orchestra.contract.workload import Workload
+from orchestra.driver.gate import Gate
 from orchestra.driver.stopping import StopRequest
 from orchestra.errors import ConfigError, NodeCheckError
 from orchestra.runs.journal import Journal
+from orchestra.storage import Location
 
 log = logging.getLogger(__name__)
 
 _DEFAULT_CPU_WORKERS_PER_NODE = 4
 _MOST_CPUS_PER_WORKER = 4
 _STRIKES, _STRIKE_MEMORY_S = 3, 3600.0
+_NEWCOMERS_S = 20.0
+"""How long a group that could start waits for nodes whose checks would make it larger."""
 
 
 class Roster:
@@ -25,17 +32,134 @@ class Roster:
         self._cluster, self._workload, self._journal = cluster, workload, journal
         self._settings = workload.config.cluster
         self._fewest = self._settings.fewest_workers if cluster.isolated else 1
+        self._gate = Gate(cluster, workload, journal.event)
         self._excluded: set[str] = set()
         self._strikes: dict[str, list[float]] = defaultdict(list)
-        self.device = self._settings.device
-        if self.device == AUTO:
-            self.device = "cuda" if any(node.gpus for node in cluster.nodes()) else "cpu"
+        self._accused: dict[str, tuple[str, set[str]]] = {}
+        """Nodes that are being checked again: why, and the GPUs that were bad before."""
+        self._placed: frozenset[str] | None = None
 
-    def admit(self) -> None:
-        """Before any data is read: refuse a cluster that cannot do the job."""
-        nodes = self._cluster.nodes()
-        capacity = self._capacity(nodes)
-        if capacity >= self._fewest or (self._settings.wait_s and not self._cluster.fixed):
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._gate.close()
+
+    @property
+    def device(self) -> str:
+        return self._gate.device
+
+    def admit(self, resumed: bool = False, stop: StopRequest | None = None) -> None:
+        """Before any data is read: check each node, and refuse a cluster that cannot do the job."""
+        waits = bool(self._settings.wait_s) and not self._cluster.fixed
+        if not waits:
+            self._require_room()
+        self._gate.check_all(training=True, input_required=not resumed)
+        if not waits:
+            self._require_room()  # `auto` may have fallen back to the CPUs.
+        # Data can be prepared while nodes are still to come, but not in the face of failed ones.
+        if not self._wait(
+            lambda: self._is_enough() or (self._gate.can_prepare and not self._gate.failed),
+            self._settings.patience_s * waits,
+            stop,
+        ):
+            raise KeyboardInterrupt
+
+    def rehearse(self, blocks: Location) -> None:
+        """Try one step of the model on each device, now that there are blocks."""
+        self._gate.rehearse(blocks)
+        if self._gate.failed and not self._settings.wait_s:
+            self._wait(self._is_enough, 0.0, None)
+
+    def place(self, stop: StopRequest) -> Placement | None:
+        """Wait until there is room for enough workers. None if told to stop meanwhile."""
+        started = time.monotonic()
+
+        def settled() -> bool:
+            if self._accused or not self._is_enough():
+                return False
+            grows = self._workers(self._usable(coming=True)) > self._workers(self._usable())
+            return not grows or time.monotonic() - started > _NEWCOMERS_S
+
+        if not self._wait(settled, self._settings.patience_s, stop):
+            return None
+        placement = self._placement(self._usable())
+        self._placed = placement.nodes
+        return placement
+
+    def precision(self) -> str:
+        """What `train.precision` comes to on the usable devices."""
+        return common_precision(self._workload.config.train.precision, self._gpus())
+
+    def hardware(self) -> str:
+        """Names the kind of device. An `auto` setting is chosen again when this changes."""
+        return ", ".join(sorted({gpu.name for gpu in self._gpus()})) or self.device
+
+    def can_grow(self, placement: Placement) -> bool:
+        """Asked every second or so during training, so it must not block."""
+        self._refresh()
+        return self._workers(self._usable()) > placement.workers
+
+    def preempted(self, in_use: Collection[str]) -> list[str]:
+        return [node.id for node in self._cluster.nodes() if node.draining and node.id in in_use]
+
+    def blame(self, node: str, reason: str, certain: bool = False) -> None:
+        """Leave out a node that is faulty or keeps failing, if the others can do without it.
+
+        After a `certain` fault the node is checked again first, which may show one GPU to blame.
+        """
+        now = time.monotonic()
+        strikes = [when for when in self._strikes[node] if now - when < _STRIKE_MEMORY_S] + [now]
+        self._strikes[node] = strikes
+        if certain and (report := self._gate.reports.get(node)):
+            self._accused[node] = reason, report.bad_gpus
+            self._gate.forget(node)
+        elif len(strikes) >= _STRIKES:
+            self._exclude(node, f"{len(strikes)} faults within an hour; last: {reason}")
+
+    def _exclude(self, node: str, reason: str) -> None:
+        if self._capacity([other for other in self._usable() if other.id != node]) >= self._fewest:
+            self._excluded.add(node)
+            self._journal.event("node_excluded", node=node, reason=reason)
+            log.warning("Leaving out node %s: %s", node[:8], reason)
+
+    def _refresh(self) -> None:
+        self._gate.refresh(self._excluded)
+        for node in self._accused.keys() - self._gate.pending:
+            reason, bad_before = self._accused.pop(node)
+            report = self._gate.reports.get(node)
+            if report and report.usable and report.bad_gpus <= bad_before:
+                self._exclude(node, reason)
+
+    def _wait(self, done: Callable[[], bool], patience_s: float, stop: StopRequest | None) -> bool:
+        deadline, told = time.monotonic() + patience_s, None
+        while not (stop and stop.reason):
+            self._refresh()
+            if done():
+                return True
+            if not self._gate.pending:
+                capacity = self._capacity(self._usable())
+                shortage = (
+                    f"The usable nodes can hold {capacity} of the {self._fewest} workers needed"
+                )
+                if self._cluster.fixed or time.monotonic() >= deadline:
+                    raise NodeCheckError(self._refusal(shortage))
+                if told != capacity:
+                    told, left_s = capacity, deadline - time.monotonic()
+                    log.warning("%s. Waiting %.0f s for more.", shortage, left_s)
+                self._gate.forget_old_failures()
+            self._gate.pause()
+        return False
+
+    def _refusal(self, shortage: str) -> str:
+        if failures := explain(self._gate.failed):
+            return f"{shortage}. Failed checks:" + "".join(f"\n  {line}" for line in failures)
+        return f"{shortage}. Add nodes or lower cluster.min_workers, then run it again."
+
+    def _require_room(self) -> None:
+        """Refuse what no check could change."""
+        capacity = sum(map(self._offered, self._cluster.nodes()))
+        if capacity >= self._fewest:
             return
         if self.device == "cuda" and not capacity:
             raise NodeCheckError(
@@ -49,61 +173,26 @@ class Roster:
             + ("." if self._cluster.fixed else ", or set cluster.wait_s if more nodes will join.")
         )
 
-    def place(self, stop: StopRequest) -> Placement | None:
-        """Wait until there is room for enough workers. None if told to stop meanwhile."""
-        deadline, told = time.monotonic() + self._settings.patience_s, None
-        while not stop.reason:
-            nodes = self._usable()
-            if (capacity := self._capacity(nodes)) >= self._fewest:
-                return self._placement(nodes)
-            shortage = f"The usable nodes can hold {capacity} of the {self._fewest} workers needed"
-            if self._cluster.fixed or time.monotonic() >= deadline:
-                raise NodeCheckError(
-                    f"{shortage}. Add nodes or lower cluster.min_workers, then run it again."
-                )
-            if told != capacity:
-                told = capacity
-                log.warning("%s. Waiting %.0f s for more.", shortage, deadline - time.monotonic())
-            time.sleep(0.5)
-        return None
+    def _is_enough(self) -> bool:
+        return self._capacity(self._usable()) >= self._fewest
 
-    def precision(self) -> str:
-        """What `train.precision` comes to on the usable devices."""
-        asked = self._workload.config.train.precision
-        return "fp32" if asked == AUTO else asked
+    def _usable(self, coming: bool = False) -> list[Node]:
+        """Checked nodes that can hold a worker; with `coming`, also those being checked."""
+        ids = self._gate.usable - self._excluded | (self._gate.pending if coming else set())
+        return [node for node in self._gate.nodes if node.id in ids and self._slots(node)]
 
-    def hardware(self) -> str:
-        """Names the kind of device. An `auto` setting is chosen again when this changes."""
-        return self.device
-
-    def can_grow(self, placement: Placement) -> bool:
-        """Asked every second or so during training, so it must not block."""
-        return self._workers(self._usable()) > placement.workers
-
-    def preempted(self, in_use: Collection[str]) -> list[str]:
-        return [node.id for node in self._cluster.nodes() if node.draining and node.id in in_use]
-
-    def blame(self, node: str, reason: str, certain: bool = False) -> None:
-        """Leave out a node that is faulty or keeps failing, if the others can do without it."""
-        now = time.monotonic()
-        strikes = [when for when in self._strikes[node] if now - when < _STRIKE_MEMORY_S] + [now]
-        self._strikes[node] = strikes
-        others = [other for other in self._usable() if other.id != node]
-        if (certain or len(strikes) >= _STRIKES) and self._capacity(others) >= self._fewest:
-            reason = reason if certain else f"{len(strikes)} faults within an hour; last: {reason}"
-            self._excluded.add(node)
-            self._journal.event("node_excluded", node=node, reason=reason)
-            log.warning("Leaving out node %s: %s", node[:8], reason)
-
-    def _usable(self) -> list[Node]:
+    def _gpus(self) -> list[Gpu]:
+        reports, nodes = self._gate.reports, self._placed or self._gate.usable
         return [
-            node
-            for node in self._cluster.nodes()
-            if self._slots(node) and not node.draining and node.id not in self._excluded
+            gpu for node in nodes if node in reports for gpu in reports[node].good_gpus.values()
         ]
 
-    def _slots(self, node: Node) -> int:
+    def _offered(self, node: Node) -> int:
         return node.gpus if self.device == "cuda" else node.cpus
+
+    def _slots(self, node: Node) -> int:
+        report = self._gate.reports.get(node.id)
+        return self._offered(node) - (len(report.bad_gpus) if report else 0)
 
     def _capacity(self, nodes: list[Node]) -> int:
         return sum(map(self._slots, nodes))
@@ -130,4 +219,5 @@ class Roster:
         if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
             threads = int(chosen)
         ids = frozenset(node.id for node in nodes)
-        return Placement(workers, ids, self.device, cpus, max(1, threads))
+        bad = frozenset((node, gpu) for node in ids for gpu in self._gate.reports[node].bad_gpus)
+        return Placement(workers, ids, self.device, cpus, max(1, threads), bad)
