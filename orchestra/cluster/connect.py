@@ -10,6 +10,7 @@ from orchestra.cluster.in_process import InProcessCluster
 from orchestra.cluster.private import PrivateRay, usable_cores
 from orchestra.cluster.quiet import ray_output_to
 from orchestra.config.schema import NO_CLUSTER, ClusterSettings
+from orchestra.errors import ConfigError
 from orchestra.storage import Location
 
 PRIVATE = "local"
@@ -35,6 +36,11 @@ def open_cluster(settings: ClusterSettings, log: Location) -> Iterator[Cluster]:
     log_file = log.local()
     callers_own = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     address = settings.address or os.environ.get("RAY_ADDRESS") or PRIVATE
+    if "://" in address and not callers_own:
+        raise ConfigError(
+            f"{address} is not an address that a driver can join. Use `ray job submit` with it, "
+            "or set cluster.address to the head's HOST:PORT, or to `local`."
+        )
     with ExitStack() as stack:
         private = None
         if address == PRIVATE and not callers_own:

@@ -39,7 +39,7 @@ _LISTEN_S = 0.1
 _SURVEY_S = 1.0
 _SLOW_START_S = 45.0
 _MAX_FAILED_SAVES = 5
-_KILL_S = 10.0
+_KILL_S = 60.0
 # How long a halted rank may be silent before it counts as gone: less once another can save.
 _SILENCE_S, _SILENCE_WITH_RESCUER_S = 6.0, 2.0
 
@@ -161,11 +161,26 @@ class Attempt:
                     self._rescue(rank)
         finally:
             self._group.send(Quit())
-        # A frozen process never hears Quit, and Ray would wait half a minute for it.
-        frozen = [r for r in self._pids if r not in halts and r not in self._evidence.lost]
         if self._cluster.isolated:
-            nodes, pids = self._evidence.nodes, self._pids
-            wait([self._cluster.run_on(nodes[r], _kill, pids[r]) for r in frozen], _KILL_S)
+            self._end_the_silent()
+
+    def _end_the_silent(self) -> None:
+        """A frozen process never hears Quit, and Ray would wait half a minute for it.
+
+        Where the whole node is gone, the call fails once Ray has noticed that too; until then the
+        next group would be placed on it.
+        """
+        nodes, halts, lost = self._evidence.nodes, self._evidence.halts, self._evidence.lost
+        answering = {nodes[rank] for rank in halts if rank in nodes}
+        calls = [
+            self._cluster.run_on(nodes[rank], _kill, pid)
+            for rank, pid in self._pids.items()
+            if rank not in halts and not (rank in lost and nodes[rank] in answering)
+        ]
+        deadline = time.monotonic() + _KILL_S
+        while wait(calls, _LISTEN_S).not_done and time.monotonic() < deadline:
+            if self._stop.reason:
+                return
 
     def _rescue(self, rank: int) -> None:
         ledger, step = self._ledger, self._evidence.halts[rank].step
