@@ -13,7 +13,7 @@ from benchmarks.expression_cells import peak_memory, write_cells
 SETTINGS = {
     "data.valid_fraction": 0,
     "train.steps": 2,
-    "train.batch_size": 4,  # One whole micro-batch for each worker.
+    "train.batch_size": 2,  # One whole micro-batch for each worker.
     "cluster.workers": 2,
     "cluster.device": "cpu",
     "log.every": 1,

@@ -18,7 +18,7 @@ objective:
 train:
   epochs: 100
   batch_size: 5760  # 3 cells, 60 times, on 32 GPUs
-  micro_batch_size: 2
+  micro_batch_size: 1  # A cell alone is 16,907 positions
 optim:
   name: adam
   lr: 1.0e-4

@@ -67,14 +67,15 @@ def to_ranks(cells: csr_array, medians: Array, length: int) -> tuple[Array, Arra
 
 
 def empty_histogram(genes: int) -> Array:
-    return np.zeros((genes, GRID_SIZE), np.uint32)
+    """For one piece, which has far fewer than 65,536 cells. Sums of pieces are taken in 64 bits."""
+    return np.zeros((genes, GRID_SIZE), np.uint16)
 
 
 def add_to_histogram(histogram: Array, cells: csr_array) -> None:
     """Count each gene's non-zero values on the grid. Integers merge exactly, in any order."""
     steps = ((np.log(cells.data) - GRID_START) / GRID_STEP).clip(0, GRID_SIZE - 1)
     places = cells.indices.astype(np.int64) * GRID_SIZE + steps.astype(np.int64)
-    np.add.at(histogram.reshape(-1), places, np.uint32(1))
+    np.add.at(histogram.reshape(-1), places, np.uint16(1))
 
 
 def medians_of(histogram: Array) -> Array:

@@ -73,8 +73,8 @@ class PerformerLayer(nn.Module):
             mixed = favor_attention(query, key, value, self.features)
         states = states + self.dropout(self.attention_output(mixed.transpose(1, 2).flatten(2)))
         inner = nn.functional.gelu(self.expand(self.mlp_norm(states)))
-        update: Tensor = self.dropout(self.contract(inner))
-        return states + update
+        output: Tensor = states + self.dropout(self.contract(inner))
+        return output
 
 
 class Performer(nn.Module):
