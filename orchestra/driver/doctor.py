@@ -11,8 +11,8 @@ from orchestra.cluster.base import Cluster
 from orchestra.cluster.connect import open_cluster
 from orchestra.contract.workload import Workload
 from orchestra.driver.examination import Examination
+from orchestra.driver.input import blocks_root
 from orchestra.driver.needs import needs_of
-from orchestra.driver.prepare import blocks_root
 from orchestra.driver.progress import notices_shown
 from orchestra.driver.settings import Overrides, Subject, configure
 from orchestra.errors import StorageError
