@@ -1,5 +1,6 @@
 """One rank's part in a trial all-reduce."""
 
+import errno
 import os
 import socket
 import time
@@ -26,7 +27,13 @@ class Meeting:
 def listen(address: str) -> int:
     """Open a new port for rank 0. Left to itself, torch would listen on every interface."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+    try:
+        listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        if error.errno != errno.EADDRNOTAVAIL:
+            raise
+        # Behind a container's NAT, the address that others use is none of the node's own.
+        listener = socket.create_server(("", 0), family=family, backlog=socket.SOMAXCONN)
     port: int = listener.getsockname()[1]
     _listeners[port] = listener
     return port
@@ -40,7 +47,7 @@ def all_reduce(meeting: Meeting, rank: int, device: str, through: str | None) ->
     if names := [name for name, addresses in interfaces().items() if through in addresses]:
         os.environ["GLOO_SOCKET_IFNAME"] = names[0]
     timeout = timedelta(seconds=meeting.limit_s)
-    store = dist.TCPStore(
+    store = dist.TCPStore(  # type: ignore[attr-defined]
         meeting.address,
         meeting.port,
         meeting.size,

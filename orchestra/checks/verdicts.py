@@ -17,6 +17,7 @@ _TOO_FEW_FILES, _FEW_FILES = 256, 1024
 _SLOW_SHARE = 0.5
 _PICKLED_BETWEEN = ("Python", "Ray", "Orchestra")
 """The driver sends these their own objects, so its versions rule."""
+_MOVE = "Set run.storage to a directory that every node mounts and may write to."
 _ENVIRONMENT = "on that node, or add it to the job's runtime environment"
 
 
@@ -43,7 +44,7 @@ def judge(
     """`others` were judged before, and serve for comparison."""
     everyone = [*nodes.values(), *others]
     storage_seen = any(facts.storage and not facts.storage.error for facts in everyone)
-    rates = defaultdict(list)
+    rates: dict[str, list[float]] = defaultdict(list)
     for device in (device for facts in everyone for device in facts.devices.values()):
         rates[device.kind] += [device.flops] if device.flops else []
 
@@ -142,9 +143,6 @@ def _storage(outcome: Outcome, needs: Needs, seen_elsewhere: bool) -> Finding:
         return Finding("storage", Status.FAIL, f"{where} cannot be used: {reason}", remedy or _MOVE)
     remedy = f"Mount the shared storage at {where} on that node." if seen_elsewhere else _MOVE
     return Finding("storage", Status.FAIL, f"{where} is not shared: {reason}", remedy)
-
-
-_MOVE = "Set run.storage to a directory that every node mounts and may write to."
 
 
 def _input(outcome: Outcome, needs: Needs) -> Finding:

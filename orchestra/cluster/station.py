@@ -45,8 +45,10 @@ class RayStation(Station):
         def relay(done: Future[Any]) -> None:
             if (error := done.exception()) is None:
                 answer.set_result(done.result())
+            elif isinstance(error, ray.exceptions.RayTaskError):
+                answer.set_exception(error.cause)
             else:
-                answer.set_exception(getattr(error, "cause", None) or error)
+                answer.set_exception(error)
 
         if (actor := self._actor) is None:  # Ray may be shut down, and a call would start it anew.
             answer.set_exception(ConnectionError("it has been closed"))

@@ -33,7 +33,7 @@ class AnyWorkload(Workload):
     def operators(self) -> Sequence[str]:
         return OPERATORS
 
-    def source(self, *_: Any) -> NoReturn:
+    def source(self, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError("It is only for checking nodes.")
 
     model = step = source

@@ -43,7 +43,7 @@ def needs_of(workload: Workload, nodes: Sequence[Node]) -> Needs:
 
 def sample_input(setting: Any) -> dict[str, int]:
     """A few readable files of each path, with their sizes. A whole corpus is never walked."""
-    sizes = {}
+    sizes: dict[str, int] = {}
     for entry in (setting if isinstance(setting, list) else [setting])[:_PATHS_SAMPLED]:
         if entry and isinstance(entry, str):
             with suppress(ConfigError, OSError):  # The source reports a bad path.

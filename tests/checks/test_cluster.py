@@ -27,16 +27,17 @@ OWN_DIRECTORY = "/proc/self/cwd/runs"
 class Nodes(LocalCluster):
     def __init__(self, root):
         self.good, self.odd = root / "good", root / "odd"
-        self.good.mkdir()
-        self.odd.mkdir()
-        (self.good / "wavelets.py").write_text("__version__ = '1.0'")
-        (self.odd / "wavelets.py").write_text("raise ImportError('libwave.so.3 is missing')")
+        # Not in `good` itself: Ray puts the driver's directory on every node's path.
+        (self.good / "lib").mkdir(parents=True)
+        (self.odd / "lib").mkdir(parents=True)
+        (self.good / "lib/wavelets.py").write_text("__version__ = '1.0'")
+        (self.odd / "lib/wavelets.py").write_text("raise ImportError('libwave.so.3 is missing')")
         super().__init__(1, cwd=self.good, env=self.environment(self.good))
         self.sound = {self.node_id("head"), self.add("second", self.good)}
         self.broken = self.add("odd", self.odd, ODD="1")
 
     def environment(self, directory):
-        return {"PYTHONPATH": f"{directory}:{ROOT}", "RAY_CHDIR_TO_TRIAL_DIR": "0"}
+        return {"PYTHONPATH": f"{directory}/lib:{ROOT}", "RAY_CHDIR_TO_TRIAL_DIR": "0"}
 
     def add(self, name, directory, gpus=0, **variables):
         self._cwd = directory
@@ -44,11 +45,11 @@ class Nodes(LocalCluster):
 
     @contextmanager
     def odd_file(self, name, text):
-        (self.odd / name).write_text(text)
+        (self.odd / "lib" / name).write_text(text)
         try:
             yield
         finally:
-            (self.odd / name).unlink()
+            (self.odd / "lib" / name).unlink()
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +62,7 @@ def nodes(tmp_path_factory):
 @pytest.fixture
 def settings(nodes, monkeypatch):
     monkeypatch.chdir(nodes.good)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("RAY_CHDIR_TO_TRIAL_DIR", "0")
     return {"cluster.address": nodes.address, "run.storage": str(nodes.good / "runs")}
 
@@ -110,7 +112,7 @@ def test_with_no_usable_node_the_status_is_3_and_no_input_is_read(nodes, setting
     with nodes.odd_file(
         "orchestra.py", "raise ModuleNotFoundError(\"No module named 'orchestra'\")"
     ):
-        result = run_cli("pretrain", settings=settings)
+        result = run_cli("pretrain", settings=settings, cwd=nodes.good)
     assert result.returncode == 3, result.stderr
     assert "Install a_package_that_nobody_has" in result.stderr
     assert f"({nodes.broken[:8]}): start:" in result.stderr
