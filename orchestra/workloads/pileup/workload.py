@@ -1,0 +1,56 @@
+"""The pileup workload: supervised genotyping of candidate variants."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from orchestra import Batch, Dataset, MetricState, Workload
+from orchestra.workloads.pileup.settings import PileupData, PileupModel, PileupObjective
+from orchestra.workloads.pileup.source import PileupSource
+
+if TYPE_CHECKING:
+    from orchestra.workloads.pileup.model import Pepper
+
+GLANCE_FILES = 20
+
+
+class Pileup(Workload):
+    data_settings = PileupData
+    model_settings = PileupModel
+    objective_settings = PileupObjective
+    packages = ("h5py",)
+
+    def source(self) -> PileupSource:
+        return PileupSource(self.config.data)
+
+    def check_input(self) -> None:
+        from orchestra.workloads.pileup.images import summaries
+
+        for file in self.source().files()[:GLANCE_FILES]:
+            with summaries(file):
+                pass
+
+    def operators(self) -> Sequence[str]:
+        return ("lstm",)
+
+    def model(self, dataset: Dataset) -> Pepper:
+        from orchestra.workloads.pileup.model import Pepper
+
+        positions, features = dataset.shapes["images"]
+        return Pepper(positions, features, self.config.model)
+
+    def step(self, model: Pepper, batch: Batch) -> Mapping[str, MetricState]:
+        from orchestra.workloads.pileup.objective import genotype_loss
+
+        counts = self.dataset.totals["training_genotypes"]
+        return genotype_loss(model, batch, self.config.objective.class_weights, counts)
+
+    def baseline(self, batch: Batch) -> Mapping[str, MetricState]:
+        from orchestra.workloads.pileup.objective import frequency_loss
+
+        return {"class_frequency": frequency_loss(batch, self.dataset.totals["training_genotypes"])}
+
+    def parameter_groups(self, model: Any) -> list[dict[str, Any]]:
+        # PEPPER decays the biases too.
+        return [{"params": list(model.parameters())}]
