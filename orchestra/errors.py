@@ -62,7 +62,7 @@ def users_code(failure: str) -> Iterator[None]:
         raise
     except FileNotFoundError as error:
         raise InputError(f"{failure}: {error}. Correct the path.") from error
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise OrchestraError(f"{failure}.\n{users_traceback(error)}") from error
 
 

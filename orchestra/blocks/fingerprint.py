@@ -88,9 +88,7 @@ def _simpler(value: Any) -> object:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, types.FunctionType):
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        captured = [item for item in cells if not callable(item)]
-        return value.__code__, value.__defaults__, captured
+        return value.__code__, code_of(value)
     if isinstance(value, types.CodeType):
         return value.co_code, value.co_consts, value.co_names
     if isinstance(value, type):

@@ -1,95 +1,192 @@
 """What of a user's code shapes a result: the class, and whatever of their own it refers to."""
 
+import argparse
+import dataclasses
+import enum
+import functools
+import importlib.util
 import inspect
+import os
+import re
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from orchestra.contract.registry import is_built_in
+from orchestra.blocks import bytecode
+from orchestra.contract.source import Source
+from orchestra.contract.workload import Workload
 
-_LIBRARY_DIRECTORIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_PLAIN = (str, bytes, int, float, os.PathLike, np.generic, range, re.Pattern)
+_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
+_SET_BY_ORCHESTRA = ("config", "dataset", "workspace")
 
 
-def code_of(kind: type) -> list[object]:
+def code_of(item: type | types.FunctionType) -> list[object]:
     """Nothing for a built-in class, which has a version number instead.
 
     The rest of a script is left out, so that adding a plot to it does not make its run stale.
+    So is what the code itself changes as it runs, such as a list of losses.
     """
-    found: dict[Any, object] = {}
-    for base in kind.__mro__[:-2]:
-        if not is_built_in(base):
-            _visit(base, found)
-    return list(found.values())
+    if _package(item) == "orchestra":
+        return []
+    return [Reach(item, Reach(item).walk(item).changed).describe(item)]
 
 
 def arguments_of(instance: object) -> dict[str, Any]:
-    """Attributes that hold a constructor's arguments, where those are plain values."""
-    names = inspect.signature(type(instance)).parameters
-    held = {name.lstrip("_"): value for name, value in vars(instance).items()}
-    return {name: held[name] for name in names if name in held and _is_plain(held[name])}
+    """What an instance was given, by its constructor or afterwards."""
+    kind = type(instance)
+    held = set(vars(instance))
+    made = {
+        name
+        for base in kind.__mro__
+        for function in bytecode.functions_in(vars(base).get("__init__"))
+        for name in bytecode.assignments(function)
+    }
+    parameters = inspect.signature(kind).parameters.keys()
+    if parameters <= {name.lstrip("_") for name in held}:
+        # The rest of what the constructor made follows from these, or is noise such as the time.
+        held -= {name for name in made if name.lstrip("_") not in parameters}
+    reach = Reach(kind, Reach(kind).walk(kind).changed)
+    given = reach.attributes(instance)
+    return {name: reach.describe(given[name]) for name in sorted(held) if name in given}
 
 
-def _visit(item: Any, found: dict[Any, object]) -> None:
-    if item in found:
-        return
-    found[item] = None
-    functions = list(_functions(item))
-    text: object = [(function.__code__, function.__name__) for function in functions]
-    with suppress(OSError, TypeError):  # A class from a notebook cell has no file to read.
-        text = inspect.getsource(item)
-    used = {name: value for function in functions for name, value in _referenced(function)}
-    constants = {n: v for n, v in used.items() if isinstance(v, int | float | str)}
-    found[item] = text, {n: v for n, v in constants.items() if not n.startswith("__")}
-    for value in (*used.values(), *getattr(item, "__bases__", ()), *_inner_classes(item)):
-        if isinstance(value, type | types.FunctionType) and _is_users(value):
-            _visit(value, found)
+class Reach:
+    """A walk from some values through the user's own functions, classes and objects."""
+
+    def __init__(self, root: Any, ignored: Collection[str] = (), stops: Iterable[Any] = ()) -> None:
+        self.functions: list[types.FunctionType] = []
+        self.uses: list[bytecode.Use] = []
+        self._ignored = ignored
+        # The values are kept so that no other takes their ids.
+        self._seen = {id(value): (0, value) for value in stops}
+        # An installed package counts as the user's own when it defines the root.
+        self._packages = {_package(root)} - {"orchestra", "builtins", *sys.stdlib_module_names}
+
+    @property
+    def changed(self) -> set[str]:
+        later = [f for f in self.functions if f.__name__ not in ("__init__", "__post_init__")]
+        return {name for function in later for name in bytecode.changed(function)}
+
+    def walk(self, *values: Any) -> "Reach":
+        self.describe(values)
+        return self
+
+    def describe(self, value: Any) -> object:
+        """The value as nested lists, which are the same in every process."""
+        if isinstance(value, enum.Enum):
+            return [type(value).__name__, value.name]
+        if value is None or isinstance(value, _PLAIN):
+            return value
+        if isinstance(value, tuple):
+            return list(map(self.describe, value))
+        if isinstance(value, set | frozenset):
+            return sorted(repr(self.describe(item)) for item in value)
+        if id(value) in self._seen:
+            return ["as before", self._seen[id(value)][0]]
+        self._seen[id(value)] = len(self._seen), value
+        if isinstance(value, type):
+            return self._class(value)
+        if isinstance(value, types.FunctionType) and not hasattr(value, "__wrapped__"):
+            return self._function(value)
+        return self._object(value)
+
+    def attributes(self, owner: object) -> dict[str, Any]:
+        """Less those that change, or are computed on demand."""
+        lent = _SET_BY_ORCHESTRA if isinstance(owner, Workload | Source) else ()
+        return {
+            name: value
+            for name, value in getattr(owner, "__dict__", {}).items()
+            if (callable(value) if name.startswith("__") else name not in lent)
+            and (bytecode.functions_in(value) or f".{name}" not in self._ignored)
+            and not isinstance(getattr(type(owner), name, None), functools.cached_property)
+        }
+
+    def _class(self, kind: type) -> object:
+        if not self._is_users(kind.__module__):
+            return kind.__qualname__
+        members = sorted(self.attributes(kind).items())
+        return self.describe((kind.__name__, kind.__bases__, *members))
+
+    def _function(self, function: types.FunctionType) -> object:
+        if not self._is_users(function.__module__ or "__main__"):
+            return function.__qualname__
+        self.functions.append(function)
+        found: list[object] = [function.__defaults__, function.__kwdefaults__]
+        for use in bytecode.uses(function):
+            self.uses.append(use)
+            if isinstance(use.value, types.ModuleType):
+                if self._is_users(use.value.__name__):
+                    members = vars(use.value)
+                    found += [members[n] for n in sorted(bytecode.names(function) & members.keys())]
+            elif use.name not in self._ignored and use.name not in ("__file__", "__name__"):
+                found.append(use.value)
+        texts = [text for name in bytecode.imports(function) for text in self._text_of(name)]
+        return [function.__code__, self.describe(tuple(found)), texts]
+
+    def _object(self, value: Any) -> object:
+        kind, torch = type(value), sys.modules.get("torch")
+        if functions := bytecode.functions_in(value):
+            return self.describe(tuple(functions))
+        if isinstance(value, list):
+            return self.describe(tuple(value))
+        if isinstance(value, dict | types.MappingProxyType):
+            return self.describe(tuple(value.items()))
+        if isinstance(value, functools.partial):
+            return self.describe((value.func, value.args, value.keywords))
+        if isinstance(value, types.MethodType):
+            return self.describe((value.__func__, value.__self__))
+        if isinstance(value, np.memmap):
+            return [os.path.basename(value.filename or ""), value.shape]
+        if _package(kind) == "pandas" and hasattr(value, "to_numpy"):
+            value = value.to_numpy()
+        if isinstance(value, np.ndarray):
+            return self.describe(value.tolist()) if value.dtype.hasobject else value
+        if torch and isinstance(value, torch.nn.Module):  # Its weights change as it trains.
+            kinds = tuple(type(module) for module in value.modules())
+            return [self.describe(kinds), re.sub(r" at 0x\w+", "", repr(value))]
+        if torch and kind is torch.Tensor and value.layout == torch.strided:
+            flat = value.detach().cpu().contiguous().flatten()
+            return [str(value.dtype), value.shape, flat.view(torch.uint8).numpy()]
+        if isinstance(value, np.dtype) or (torch and kind is torch.dtype):
+            return str(value)
+        is_record = dataclasses.is_dataclass(value) or kind in _NAMESPACES
+        if is_record or self._is_users(kind.__module__):
+            return self.describe((kind, *sorted(self.attributes(value).items())))
+        return kind.__qualname__
+
+    def _text_of(self, module: str) -> Iterator[bytes]:
+        """A module that is imported inside a function is read, since importing it here may fail."""
+        top, *rest = module.split(".")
+        with suppress(ImportError, ValueError, OSError):
+            spec = importlib.util.find_spec(top)
+            places = spec and [*(spec.submodule_search_locations or [spec.origin or ""])]
+            if places and (top in self._packages or not _is_library(top, places[0])):
+                path = Path(places[0], *rest)
+                for file in (path.with_suffix(".py"), path / "__init__.py"):
+                    if file.is_file():
+                        yield file.read_bytes()
+
+    def _is_users(self, module: str) -> bool:
+        top = module.partition(".")[0]
+        file = getattr(sys.modules.get(module), "__file__", None)
+        if top == "__main__" or top in self._packages:
+            return True
+        return not _is_library(top, file or getattr(sys.modules.get(top), "__file__", None) or "")
 
 
-def _functions(item: Any) -> Iterator[types.FunctionType]:
-    for member in vars(item).values() if isinstance(item, type) else [item]:
-        function = getattr(member, "__func__", member)
-        if inspect.isfunction(function):
-            yield inspect.unwrap(function)
+def _is_library(top: str, file: str) -> bool:
+    if top in ("orchestra", "torch", "numpy", "ray", *sys.builtin_module_names):
+        return True
+    installed = re.search(r"[/\\](site|dist)-packages[/\\]", file)
+    return bool(installed) or file == "frozen" or file.startswith(sysconfig.get_path("stdlib"))
 
 
-def _inner_classes(item: Any) -> list[type]:
-    members = vars(item).values() if isinstance(item, type) else []
-    return [member for member in members if isinstance(member, type)]
-
-
-def _referenced(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    codes = [function.__code__]
-    for code in codes:
-        codes += [const for const in code.co_consts if isinstance(const, types.CodeType)]
-    names = dict.fromkeys(name for code in codes for name in code.co_names)
-    for name in names:
-        if name not in function.__globals__:
-            continue
-        yield name, (value := function.__globals__[name])
-        if isinstance(value, types.ModuleType) and not _is_library(value):
-            yield from ((f"{name}.{n}", vars(value)[n]) for n in names if n in vars(value))
-
-
-def _is_users(item: Any) -> bool:
-    module = sys.modules.get(item.__module__)
-    return module is not None and not _is_library(module)
-
-
-def _is_library(module: types.ModuleType) -> bool:
-    file = getattr(module, "__file__", None)
-    if module.__name__ == "__main__" or module.__name__.split(".")[0] == "orchestra":
-        return module.__name__ != "__main__"
-    return file is None or file.startswith(_LIBRARY_DIRECTORIES)
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple | dict):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
-    if type(value) is np.ndarray:
-        return not value.dtype.hasobject
-    return value is None or isinstance(value, int | float | str) or hasattr(value, "__fspath__")
+def _package(item: Any) -> str:
+    return str(item.__module__).partition(".")[0]

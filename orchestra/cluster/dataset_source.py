@@ -4,8 +4,9 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from orchestra.contract.columns import numeric_column, single_precision
+from orchestra.contract.columns import not_one_shape, numeric_column, single_precision
 from orchestra.contract.source import Rows, Source
+from orchestra.errors import InputError
 
 SPLIT_COLUMN = "split"
 
@@ -24,10 +25,36 @@ class DatasetSource(Source):
         return [None]
 
     def read(self, piece: None, metadata: Mapping[str, Any]) -> Iterator[Rows]:
-        self._dataset.context.execution_options.preserve_order = True
-        for batch in self._dataset.iter_batches(batch_size=None, batch_format="numpy"):
-            split = batch.pop(SPLIT_COLUMN, None)
-            if any(len(values) for values in batch.values()):
-                yield Rows(
-                    {n: single_precision(numeric_column(n, v)) for n, v in batch.items()}, split
-                )
+        from ray.data.block import BlockAccessor
+
+        shapes: dict[str, tuple[int, ...]] = {}
+        options = self._dataset.context.execution_options
+        ordered, options.preserve_order = options.preserve_order, True
+        try:
+            for table in self._dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
+                if not len(table):
+                    continue
+                for name in table.column_names:
+                    _require_values(name, table[name])
+                batch: Any = BlockAccessor.for_block(table).to_numpy()
+                split = batch.pop(SPLIT_COLUMN, None)
+                columns = {n: single_precision(numeric_column(n, v)) for n, v in batch.items()}
+                for name, values in columns.items():
+                    if shapes.setdefault(name, values.shape[1:]) != values.shape[1:]:
+                        raise not_one_shape(name)
+                yield Rows(columns, split)
+        finally:
+            options.preserve_order = ordered
+
+
+def _require_values(name: str, column: Any) -> None:
+    """numpy would turn a null into NaN, and a column of integers into one of floats."""
+    import pyarrow.compute
+
+    while not column.null_count:
+        if not hasattr(column.type, "value_field"):
+            return
+        column = pyarrow.compute.list_flatten(column)
+    raise InputError(
+        f"The column '{name}' has missing values. Fill them, or filter those rows out."
+    )

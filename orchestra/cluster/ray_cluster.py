@@ -10,7 +10,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
-from ray import cloudpickle
 from ray._private import ray_constants
 from ray._private.state import state as ray_state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -18,6 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from orchestra.cluster.base import Cluster, Group, Node, Placement, Station
 from orchestra.cluster.fence import Fence
 from orchestra.cluster.private import PrivateRay, usable_cores
+from orchestra.cluster.shipping import dumps
 from orchestra.cluster.station import RayStation
 from orchestra.errors import ConfigError
 
@@ -96,7 +96,7 @@ class RayCluster(Cluster):
 
     def pack(self, workload: object) -> Any:
         try:
-            return cloudpickle.dumps(workload)
+            return dumps(workload)
         except Exception as error:
             raise ConfigError(
                 f"{type(workload).__name__} cannot be sent to the workers: {error}. "

@@ -1,43 +1,126 @@
-"""Finding out, before anything is sent, what cannot be sent to another process."""
+"""Sending a user's objects to other processes, and naming what cannot be sent."""
 
-import inspect
-from collections.abc import Iterator
-from contextlib import suppress
+import copyreg
+import io
+import sys
+import types
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import cloudpickle
 
+from orchestra.blocks import bytecode
+from orchestra.blocks.user_code import Reach
+from orchestra.contract.registry import is_built_in
+from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError
+
+_DRIVER_HOOKS = {"source", "check_input", "after_evaluation"}
+
+
+def dumps(thing: object) -> bytes:
+    """Pickle, but leave behind what a workload uses only on the driver: its data, above all."""
+    file = io.BytesIO()
+    _Pickler(file).dump(thing)
+    return file.getvalue()
 
 
 def require_picklable(thing: object) -> None:
     if (error := _failure(thing)) is None:
         return
-    kind = type(thing)
-    culprit = next((name for name, part in _parts(thing) if _failure(part)), kind.__name__)
-    place = ""
-    with suppress(OSError, TypeError):
-        place = f" ({inspect.getsourcefile(kind)}, line {inspect.getsourcelines(kind)[1]})"
+    culprit = next((name for name, part in _parts(thing) if _failure(part)), type(thing).__name__)
     raise ConfigError(
-        f"{culprit}{place} cannot be sent to the workers: {error}. Open files, locks and "
+        f"{culprit} cannot be sent to the workers: {error}. Open files, locks and "
         "connections must be made inside the method that uses them."
     )
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Not Ray's copy of cloudpickle, which brings metric states back: a class that went and came
+    by the same copy would overwrite the original, and so lose the driver's methods."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        if rays := sys.modules.get("ray.cloudpickle"):  # It knows object references and actors.
+            tables = cloudpickle.Pickler.dispatch_table, rays.CloudPickler.dispatch_table
+            self.dispatch_table = ChainMap(*tables)
+        super().__init__(file)
+        self._left: list[types.FunctionType] = []
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, types.FunctionType) and thing in self._left:
+            return _stand_in, (thing.__qualname__,)
+        if isinstance(thing, Workload) and not is_built_in(type(thing)):
+            names, functions = _driver_only(type(thing))
+            self._left += functions
+            if isinstance(state := thing.__getstate__(), dict):
+                kept = {name: value for name, value in state.items() if name not in names}
+                return copyreg.__newobj__, (type(thing),), kept  # type: ignore[attr-defined]
+        return super().reducer_override(thing)
+
+
+def _stand_in(name: str) -> Callable[..., None]:
+    def refuse(*_: object, **__: object) -> None:
+        raise ConfigError(f"{name} runs on the driver only. Do not call it from a worker's method.")
+
+    return refuse
+
+
+def _driver_only(kind: type) -> tuple[set[str], list[types.FunctionType]]:
+    """The attributes and methods that only the driver's hooks lead to."""
+    hooks = {name for name in dir(kind) if name in vars(Workload) or name.startswith("__")}
+    shared, reach = _reached(kind, hooks - _DRIVER_HOOKS - {"__init__"})
+    names = _reached(kind, _DRIVER_HOOKS)[0] - shared - {"config", "dataset"}
+    own = [f for member in _members(kind, names) for f in bytecode.functions_in(member)]
+    return names, [function for function in own if function not in reach.functions]
+
+
+def _reached(kind: type, hooks: Collection[str]) -> tuple[set[str], Reach]:
+    reach, names, new = Reach(kind, stops=kind.__mro__), set[str](), set(hooks)
+    while new:
+        names |= new
+        members = _members(kind, new)
+        inherited = [function for member in members for function in bytecode.functions_in(member)]
+        functions = reach.walk(*members).functions + inherited
+        new = {name for function in functions for name in bytecode.names(function)} - names
+    return names, reach
+
+
+def _members(kind: type, names: Collection[str]) -> list[Any]:
+    return [value for base in kind.__mro__ for name, value in vars(base).items() if name in names]
+
+
 def _parts(thing: object) -> Iterator[tuple[str, object]]:
-    name = type(thing).__name__
-    yield from ((f"{name}.{attribute}", value) for attribute, value in vars(thing).items())
-    for attribute, value in vars(type(thing)).items():
-        if inspect.isfunction(value):
-            outer = inspect.getclosurevars(value)
-            for variable, used in {**outer.nonlocals, **outer.globals}.items():
-                yield f"'{variable}', which {name}.{attribute} uses", used
-        elif not attribute.startswith("_"):
-            yield f"{name}.{attribute}", value
+    """Each part that travels, by its name and the user's line."""
+    kind = type(thing)
+    left = _driver_only(kind)[0] if isinstance(thing, Workload) else set()
+    members = _members(kind, set(dir(kind)) - left)
+    reach = Reach(kind, stops=kind.__mro__).walk(*members)
+    for name, value in {**vars(kind), **vars(thing)}.items():
+        if name not in left and not name.startswith(("__", "_abc")) and not _is_code(value):
+            lines = (
+                _place(f, found[name])
+                for f in reach.functions
+                if name in (found := bytecode.assignments(f))
+            )
+            yield f"{kind.__name__}.{name}{next(lines, '')}", value
+    for use in reach.uses:
+        if not _is_code(use.value):
+            place = _place(use.function, use.line)
+            yield f"'{use.name}', which {use.function.__qualname__} uses{place},", use.value
+
+
+def _is_code(value: object) -> bool:
+    return isinstance(value, type) or bool(bytecode.functions_in(value))
+
+
+def _place(function: types.FunctionType, line: int | None) -> str:
+    return f" ({function.__code__.co_filename}, line {line})"
 
 
 def _failure(thing: object) -> Exception | None:
     try:
-        cloudpickle.dumps(thing)
+        dumps(thing)
     except Exception as error:  # A __reduce__ may raise anything.
         return error
     return None

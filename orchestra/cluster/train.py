@@ -27,6 +27,7 @@ from orchestra.cluster.base import NO_RANK, Group, Placement
 from orchestra.cluster.in_process import in_thread
 from orchestra.cluster.mailbox import Mailbox
 from orchestra.cluster.ray_cluster import among
+from orchestra.cluster.shipping import dumps
 from orchestra.training.messages import Command, Lost, Quit, Report
 
 # Ray picks its Train API when it is imported, and type checkers see the older one.
@@ -72,7 +73,7 @@ class Launcher(Group):
         return [*reports, (NO_RANK, Lost(str(error)))] if error else reports
 
     def send(self, command: Command) -> None:
-        ray.get(self._mailbox.send.remote(cloudpickle.dumps(command)))
+        ray.get(self._mailbox.send.remote(dumps(command)))
 
     def close(self, wait_for_workers: bool) -> None:
         self._mailbox.close.remote()

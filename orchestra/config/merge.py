@@ -51,6 +51,8 @@ def merge(workload: str, own_groups: Mapping[str, type], layers: Sequence[Layer]
     schema = {key: leaf for name, kind in groups.items() for key, leaf in describe(name, kind)}
     try:
         tree = OmegaConf.create({name: OmegaConf.structured(kind) for name, kind in groups.items()})
+        for key in schema:  # A frozen dataclass is made only once its values are known.
+            OmegaConf.set_readonly(OmegaConf.select(tree, key.rpartition(".")[0]), False)
         for layer in layers:
             _apply(tree, layer, schema)
         for key, (_, rule) in schema.items():
@@ -65,7 +67,7 @@ def merge(workload: str, own_groups: Mapping[str, type], layers: Sequence[Layer]
     for key, rule, value in leaves(config):
         if rule.path and value is not None:
             *parents, name = key.split(".")
-            setattr(reduce(getattr, parents, config), name, _absolute(value))
+            object.__setattr__(reduce(getattr, parents, config), name, _absolute(value))
     return config
 
 

@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,25 +27,36 @@ class ArraySource(Source):
     """Columns whose first axis is the row.
 
     `columns` maps names to arrays, tensors, memory maps, `h5py` datasets or paths of `.npy` files.
-    It may instead be the path of an HDF5 file, whose top-level datasets are the columns. `valid`
-    gives held-out rows in the same way; without it, `data.valid_fraction` of the rows are.
-    float64 is stored as float32.
+    It may instead be a data frame, or the path of an `.npz` or HDF5 file, whose top-level arrays
+    are the columns. `valid` gives held-out rows in the same way; without it,
+    `data.valid_fraction` of the rows are. float64 is stored as float32.
     """
 
     def __init__(self, columns: Arrays, valid: Arrays | None = None) -> None:
         given = {None: columns} if valid is None else {"train": columns, "valid": valid}
         self._tables = {split: _table(arrays) for split, arrays in given.items()}
+        first, *others = (
+            {name: column.shape[1:] for name, column in table.items()}
+            for table in self._tables.values()
+        )
+        if others and others[0] != first:
+            raise InputError(
+                f"ArraySource's rows are {first}, but those of `valid` are {others[0]}. "
+                "Give both the same columns and shapes."
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         # A task gets its own rows in its piece, and no others.
-        return {"workspace": self.workspace}
+        return {name: value for name, value in vars(self).items() if name != "_tables"}
 
     def files(self) -> Sequence[InputFile]:
         columns = [column for table in self._tables.values() for column in table.values()]
         return [column.file for column in columns if isinstance(column, _Mapped | _Hdf5)]
 
     def identity(self) -> object:
-        return self._tables
+        # In the order of `files`, which may share a name.
+        tables = [list(table.items()) for table in self._tables.values()]
+        return tables, {k: v for k, v in self.__getstate__().items() if k != "workspace"}
 
     def pieces(self) -> Iterator[Any]:
         for split, table in self._tables.items():
@@ -98,6 +110,8 @@ class _Mapped(_Column):
     dtype: np.dtype[Any]
     offset: int
     strides: tuple[int, ...]
+    writable: NDArray[Any] | None = None
+    """Identifies the values, since writing through a map may leave the file's times as they are."""
 
     def part(self, start: int, stop: int) -> _Column:
         shape, offset = (stop - start, *self.shape[1:]), self.offset + start * self.strides[0]
@@ -106,9 +120,13 @@ class _Mapped(_Column):
     def read(self) -> NDArray[Any]:
         try:
             content = np.memmap(self.file.local(), mode="r")
+            return np.ndarray(self.shape, self.dtype, content, self.offset, self.strides)
         except OSError as error:
             raise _unreadable(self.file, error) from None
-        return np.ndarray(self.shape, self.dtype, content, self.offset, self.strides)
+        except (TypeError, ValueError):
+            raise InputError(
+                f"{self.file} has become shorter since it was mapped. Map it again."
+            ) from None
 
 
 @dataclass
@@ -124,16 +142,20 @@ class _Hdf5(_Column):
 
     def read(self) -> NDArray[Any]:
         with _open_hdf5(self.file) as file:
-            return np.asarray(file[self.name][self.start : self.start + self.shape[0]])
+            try:
+                return np.asarray(file[self.name][self.start : self.start + self.shape[0]])
+            except (OSError, KeyError) as error:
+                raise InputError(
+                    f"{self.file}: {self.name} cannot be read ({error}). Write the file again."
+                ) from None
 
 
 def _table(arrays: Arrays) -> dict[str, _Column]:
     if isinstance(arrays, str | os.PathLike):
-        with _open_hdf5(_one_file(arrays)) as file:
-            return _table({name: item for name, item in file.items() if hasattr(item, "shape")})
-    if not isinstance(arrays, Mapping) or not arrays:
+        return _table_in(_one_file(arrays))
+    table = {str(name): _column(name, values) for name, values in getattr(arrays, "items", tuple)()}
+    if not table:
         raise InputError("ArraySource was given no named columns. Pass {'x': array}.")
-    table = {name: _column(name, values) for name, values in arrays.items()}
     lengths = {name: column.shape[0] for name, column in table.items()}
     if len(set(lengths.values())) > 1:
         raise InputError(
@@ -141,6 +163,21 @@ def _table(arrays: Arrays) -> dict[str, _Column]:
             "Put rows along the first axis of each."
         )
     return table
+
+
+def _table_in(file: InputFile) -> dict[str, _Column]:
+    if file.name.lower().endswith(".npz"):
+        try:
+            with np.load(file.local()) as archive:
+                return _table(archive)
+        except (OSError, EOFError, TypeError, ValueError, zipfile.BadZipFile) as error:
+            raise InputError(
+                f"{file} is not a whole .npz file of numbers ({error}). Save it with numpy.savez."
+            ) from None
+    with _open_hdf5(file) as content:
+        if datasets := {name: item for name, item in content.items() if hasattr(item, "shape")}:
+            return _table(datasets)
+    raise InputError(f"{file} has no dataset at its top level. Pass the h5py group that has them.")
 
 
 def _column(name: str, values: Any) -> _Column:
@@ -154,27 +191,31 @@ def _column(name: str, values: Any) -> _Column:
                 "Save it with numpy.save; for HDF5, pass the h5py dataset."
             ) from None
     if type(values).__module__.startswith("h5py"):
-        numeric_column(name, values[:1] if values.shape else values[()])
-        if values.file.mode == "r" and values.file.driver == "sec2" and not values.is_virtual:
+        if not values.id.valid:
+            raise InputError(f"The file of the column '{name}' is closed. Leave it open.")
+        numeric_column(name, values[:1] if getattr(values, "shape", None) else None)
+        in_other_files = values.is_virtual or values.external
+        if values.file.mode == "r" and values.file.driver == "sec2" and not in_other_files:
             return _Hdf5(_one_file(values.file.filename), values.shape, values.dtype, values.name)
     if isinstance(values, np.memmap) and (mapped := _as_mapped(values)):
         numeric_column(name, values[:1])
         return mapped
-    if hasattr(values, "detach"):
-        values = values.detach().cpu()
     return _InMemory(numeric_column(name, values))
 
 
 def _as_mapped(view: np.memmap[Any, Any]) -> _Mapped | None:
-    """Where a view's values lie in its file. A writable map may differ from its file."""
+    """Where a view's values lie in its file. A copy-on-write map may differ from its file."""
     root: Any = view
     while isinstance(root.base, np.ndarray):
         root = root.base
     is_map = isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)
-    if not (is_map and view.ndim and root.mode == "r" and os.path.isfile(root.filename or "")):
+    if not (is_map and view.ndim and root.mode != "c" and os.path.isfile(root.filename or "")):
         return None
     offset = root.offset + view.ctypes.data - root.ctypes.data
-    return _Mapped(_one_file(root.filename), view.shape, view.dtype, offset, view.strides)
+    if writable := root.mode != "r":
+        root.flush()
+    place = _one_file(root.filename), view.shape, view.dtype, offset, view.strides
+    return _Mapped(*place, view if writable else None)
 
 
 def _one_file(path: Any) -> InputFile:

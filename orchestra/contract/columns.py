@@ -1,6 +1,7 @@
 """Making a user's values into columns of one shape."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,23 +11,34 @@ from orchestra.errors import ConfigError, InputError
 
 
 def numeric_column(name: str, values: Any) -> NDArray[Any]:
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if "bfloat" in str(values.dtype) else values
+    if np.ma.is_masked(values):
+        raise InputError(f"The column '{name}' has masked values. Fill them, as .filled(0) does.")
+    if hasattr(values, "toarray"):
+        raise InputError(f"The column '{name}' is a sparse matrix. Give .toarray() of it.")
     try:
         array = np.asarray(values)
-        if array.dtype == object and array.size:  # Lists from Arrow come as arrays of arrays.
+        if array.dtype == object and array.ndim:  # Lists from Arrow come as arrays of arrays.
             array = np.array(_nested(array))
     except ValueError:
         array = np.empty(0, object)
     if array.dtype.kind not in "biuf" or array.ndim == 0 or 0 in array.shape[1:]:
-        raise InputError(
-            f"The column '{name}' is not rows of numbers of one shape. Give ragged rows a fixed "
-            "length, as orchestra.token_rows does; encode text as numbers, or leave it out."
-        )
+        raise not_one_shape(name)
     return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def not_one_shape(name: str) -> InputError:
+    return InputError(
+        f"The column '{name}' is not rows of numbers of one shape. Give ragged rows a fixed "
+        "length, as orchestra.token_rows does; encode text as numbers, or leave it out."
+    )
 
 
 def single_precision(array: NDArray[Any]) -> NDArray[Any]:
     """numpy's default float is not torch's, and a model would refuse it."""
-    return array.astype(np.float32) if array.dtype == np.float64 else array
+    return array.astype(np.float32) if array.dtype.kind == "f" and array.itemsize > 4 else array
 
 
 def token_rows(
@@ -45,7 +57,7 @@ def token_rows(
     if length < 1:
         raise ConfigError(f"token_rows cannot make rows of {length} tokens. Give at least 1.")
     end = np.array([] if separator is None else [separator], np.int32)
-    runs = [np.concatenate([np.asarray(sequence, np.int32), end]) for sequence in sequences]
+    runs = [np.concatenate([_tokens(*numbered), end]) for numbered in enumerate(sequences)]
     if pack and runs:
         runs = [np.concatenate(runs)]
     rows = [run[start : start + length] for run in runs for start in range(0, len(run), length)]
@@ -55,6 +67,19 @@ def token_rows(
     return {"tokens": tokens, "length": np.array([len(row) for row in rows], np.int32)}
 
 
+def _tokens(index: int, sequence: Any) -> NDArray[np.int32]:
+    with suppress(ValueError):
+        given = np.asarray(bytearray(sequence) if isinstance(sequence, bytes) else sequence)
+        if given.ndim == 1 and (given.dtype.kind in "iu" or not given.size):
+            tokens = given.astype(np.int32)
+            if (tokens == given).all():
+                return tokens
+    raise InputError(
+        f"token_rows was given {sequence!r:.60} as sequence {index}. "
+        "Give it a list of sequences, each of whole numbers that fit 32 bits, or bytes."
+    )
+
+
 def _nested(value: Any) -> Any:
-    is_objects = isinstance(value, np.ndarray) and value.dtype == object
+    is_objects = isinstance(value, np.ndarray) and value.dtype == object and value.ndim
     return [_nested(item) for item in value] if is_objects else value

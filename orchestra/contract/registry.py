@@ -117,7 +117,8 @@ def _with_common_keys(kind: type[Any]) -> type:
         for field in dataclasses.fields(DataSettings)
         if field.name not in own
     ]
-    return dataclasses.make_dataclass(kind.__name__, common, bases=(kind,))
+    frozen = kind.__dataclass_params__.frozen
+    return dataclasses.make_dataclass(kind.__name__, common, bases=(kind,), frozen=frozen)
 
 
 def _built_in(name: str) -> type[Workload]:

@@ -16,7 +16,7 @@ from orchestra.cluster.base import Cluster
 from orchestra.cluster.connect import open_cluster
 from orchestra.cluster.dataset_source import DatasetSource, is_ray_dataset
 from orchestra.cluster.shipping import require_picklable
-from orchestra.contract.registry import is_built_in, name_of
+from orchestra.contract.registry import is_built_in
 from orchestra.contract.source import Source
 from orchestra.contract.workload import Workload
 from orchestra.contract.workspace import Workspace
@@ -47,7 +47,7 @@ class Input:
         with users_code(f"{type(workload).__name__}.source failed"):
             self._source = _as_source(workload)
             self._metadata = None
-            if inherited and inherited.source in map(name_of, type(self._source).__mro__):
+            if inherited and inherited.suits(self._source):
                 self._metadata = inherited.metadata
             elif inherited and inherited.metadata:
                 log.warning("The earlier run's metadata is for another source, and is not used.")

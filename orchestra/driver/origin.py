@@ -22,6 +22,11 @@ class Inherited:
     def from_run(cls, record: RunRecord) -> "Inherited":
         return cls(record.source, record.dataset.metadata)
 
+    def suits(self, source: object) -> bool:
+        """By the class's own name: a script's is in `__main__`, or in a module when imported."""
+        kinds = [kind.__qualname__ for kind in type(source).__mro__]
+        return bool(self.metadata) and self.source.rpartition(":")[2] in kinds
+
 
 def inherited_by(config: Config, own: RunRecord | None = None) -> Inherited | None:
     """A run that has begun has its own copy, so the earlier one may be gone."""

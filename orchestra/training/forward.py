@@ -2,7 +2,7 @@
 
 import inspect
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -22,13 +22,34 @@ Forward = Callable[[torch.nn.Module, Batch], Metrics]
 
 
 def build_model(workload: Workload, device: torch.device) -> torch.nn.Module:
+    if isinstance(workload.model, torch.nn.Module) or not callable(workload.model):
+        raise ConfigError(
+            f"{where(type(workload).model)} is hidden by the attribute self.model. Rename that."
+        )
+    states = random.getstate(), np.random.get_state()
     reseed(workload.config.run.seed, device)
     model = workload.model(workload.dataset)
+    random.setstate(states[0])
+    np.random.set_state(states[1])
     if not isinstance(model, torch.nn.Module):
         raise ConfigError(
             f"{where(workload.model)} returned {type(model).__name__}. Return a torch.nn.Module."
         )
+    for name, flaw in _flaws(model):
+        raise ConfigError(f"{where(workload.model)} returned a model whose '{name}' {flaw}.")
     return model.to(device)
+
+
+def _flaws(model: torch.nn.Module) -> Iterator[tuple[str, str]]:
+    for name, value in model.state_dict(keep_vars=True).items():
+        if not isinstance(value, torch.Tensor):
+            yield name, "is not a tensor, and cannot be saved without pickle. Make it a buffer"
+        elif torch.nn.parameter.is_lazy(value):
+            yield name, "has no shape yet. Call the model once on an example before returning it"
+    for name, module in model.named_modules():
+        is_table = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
+        if is_table and module.sparse and any(p.requires_grad for p in module.parameters()):
+            yield name, "has sparse gradients, which are not supported. Set sparse=False"
 
 
 def make_forward(
@@ -41,12 +62,10 @@ def make_forward(
         with torch.autocast(device.type, dtype, enabled=dtype is not None):
             metrics = step(model, batch)
         require_states(metrics, workload.step)
-        loss = metrics.get("loss")
-        if not isinstance(loss, Mean) or any(np.ndim(part) for part in loss.arrays.values()):
+        if not isinstance(metrics.get("loss"), Mean):
             raise ConfigError(
                 f"{where(workload.step)} returned no usable 'loss'. Return "
-                "{'loss': orchestra.Mean(total, count)}: the sum over targets and their number, "
-                "each a single value."
+                "{'loss': orchestra.Mean(total, count)}: the sum over targets and their number."
             )
         return metrics
 
@@ -64,6 +83,17 @@ def require_states(metrics: Any, method: Callable[..., Any]) -> None:
             raise ConfigError(
                 f"{where(method)} returned a bare {type(state).__name__} for '{name}', which "
                 "cannot be merged across workers. Wrap it: orchestra.Mean(total, count)."
+            )
+        if not hasattr(state, "arrays"):
+            raise ConfigError(
+                f"{where(type(state).__init__)} gave '{name}' no arrays. "
+                "Call super().__init__(name=array, ...)."
+            )
+        if isinstance(state, Mean) and any(map(np.ndim, state.arrays.values())):
+            shapes = " and ".join(str(list(np.shape(part))) for part in state.arrays.values())
+            raise ConfigError(
+                f"{where(method)} returned a Mean of shapes {shapes} for '{name}'. "
+                "Sum over the targets, so that its total and count are single values."
             )
         if name in _RESERVED_NAMES:
             raise ConfigError(

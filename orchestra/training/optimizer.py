@@ -13,9 +13,10 @@ _WSD_DECAY_SHARE = 0.2
 
 
 def build_optimizer(workload: Workload, model: torch.nn.Module) -> torch.optim.Optimizer:
-    groups = [
-        {**group, "params": list(group["params"])} for group in workload.parameter_groups(model)
-    ]
+    groups = [dict(group) for group in workload.parameter_groups(model)]
+    for group in groups:
+        given = group["params"]
+        group["params"] = [given] if isinstance(given, torch.Tensor) else list(given)
     groups = [group for group in groups if group["params"]]
     if not groups:
         raise ConfigError(

@@ -1,11 +1,15 @@
 """Putting stored weights into a model, and saying exactly what does not fit."""
 
+from collections import defaultdict
+from collections.abc import Mapping
+
 import safetensors.torch
 import torch
 
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError
 from orchestra.training.checkpoint import WEIGHTS, Checkpoint
+from orchestra.training.forward import where
 
 _NAMES_SHOWN = 20
 
@@ -24,8 +28,12 @@ def load_weights(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
 
 def initialize(model: torch.nn.Module, workload: Workload, checkpoint: Checkpoint) -> str | None:
     """Start from another run's weights. Gives a notice if only some of them fit."""
-    weights = dict(workload.import_weights(safetensors.torch.load(checkpoint.read(WEIGHTS))))
-    misfits = _misfits(model, weights)
+    given = workload.import_weights(safetensors.torch.load(checkpoint.read(WEIGHTS)))
+    if not isinstance(given, Mapping) or not all(map(torch.is_tensor, given.values())):
+        raise ConfigError(f"{where(workload.import_weights)} must return a dict of tensors.")
+    weights = dict(given)
+    conflicts = _follow_ties(model, weights)
+    misfits = _misfits(model, weights) | conflicts
     fitting = {name: tensor for name, tensor in weights.items() if name not in misfits}
     if misfits and not (fitting and workload.config.run.init_partial):
         remedy = "Match the model's settings, or rename them in Workload.import_weights"
@@ -38,6 +46,22 @@ def initialize(model: torch.nn.Module, workload: Workload, checkpoint: Checkpoin
     return (
         f"{len(fitting)} weights were taken, but not these:{_listed(misfits)}" if misfits else None
     )
+
+
+def _follow_ties(model: torch.nn.Module, weights: Weights) -> dict[str, str]:
+    """One name's weight serves every name that is tied to it. Gives those that disagree."""
+    aliases = defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        aliases[id(tensor)].append(name)
+    conflicts = {}
+    for names in aliases.values():
+        if first := next((name for name in names if name in weights), None):
+            for name in names:
+                if name != first and not weights.setdefault(name, weights[first]).equal(
+                    weights[first]
+                ):
+                    conflicts[name] = f"tied to {first} in the model, but not in the file"
+    return conflicts
 
 
 def _misfits(model: torch.nn.Module, weights: Weights) -> dict[str, str]:

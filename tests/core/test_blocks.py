@@ -35,7 +35,6 @@ class Lines(orchestra.Source):
     """A piece for each line of a file."""
 
     reads = []  # noqa: RUF012
-    failing = None
 
     def __init__(self, path, factor=1):
         self.inputs, self.factor = orchestra.find_files(path), factor
@@ -50,7 +49,7 @@ class Lines(orchestra.Source):
         return {"sum": np.uint8(piece)}
 
     def read(self, piece, metadata):
-        if piece == self.failing:
+        if str(piece) == os.environ.get("FAILING_PIECE"):
             raise orchestra.InputError("interrupted")
         self.reads.append(piece)
         yield Rows({"x": np.full(4, piece * self.factor / metadata["sum"])}, "train")
@@ -168,10 +167,10 @@ def test_blocks_are_reused_until_something_that_shapes_them_changes(prepare, lin
 
 
 def test_finished_pieces_survive_an_interruption(prepare, lines, monkeypatch, tmp_path):
-    monkeypatch.setattr(Lines, "failing", 200)
+    monkeypatch.setenv("FAILING_PIECE", "200")
     with pytest.raises(orchestra.InputError):
         prepare(Lines(lines))
-    monkeypatch.setattr(Lines, "failing", None)
+    monkeypatch.delenv("FAILING_PIECE")
     resumed = prepare(Lines(lines))
     assert Lines.reads == [100, 150, 200]
     unbroken = prepare(Lines(lines), **{"run.storage": tmp_path / "other"})

@@ -1,0 +1,98 @@
+"""What a function reads and changes, from its bytecode: a notebook's cell has no file to read."""
+
+import dis
+import functools
+import importlib.util
+import inspect
+import types
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+_MUTATORS = {"append", "extend", "add", "update", "setdefault", "insert", "pop", "clear"}
+
+
+@dataclass(frozen=True)
+class Use:
+    """A variable from outside a function, which the function reads."""
+
+    function: types.FunctionType
+    name: str
+    value: Any
+    line: int | None
+
+
+def functions_in(member: Any) -> list[types.FunctionType]:
+    """The plain functions behind a method, property or decorated function."""
+    if isinstance(member, property):
+        return [*functions_in(member.fget), *functions_in(member.fset)]
+    if isinstance(member, functools.cached_property):
+        return functions_in(member.func)
+    if isinstance(member, staticmethod | classmethod):
+        return functions_in(member.__func__)
+    if inspect.isfunction(member) or type(member).__module__ == "functools":
+        member = inspect.unwrap(member)
+    return [member] if inspect.isfunction(member) else []
+
+
+def uses(function: types.FunctionType) -> Iterator[Use]:
+    outer = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # Not yet assigned.
+            outer[name] = cell.cell_contents
+    scopes = {"LOAD_GLOBAL": function.__globals__, "LOAD_NAME": function.__globals__}
+    seen = set()
+    for step in _instructions(function):
+        scope = outer if step.opname == "LOAD_DEREF" else scopes.get(step.opname, {})
+        if scope and (name := step.argval) in scope and name not in seen:
+            seen.add(name)
+            yield Use(function, name, scope[name], _line(step))
+
+
+def names(function: types.FunctionType) -> set[str]:
+    """Every name and text in it, since any may be an attribute's."""
+    return {step.argval for step in _instructions(function) if isinstance(step.argval, str)}
+
+
+def assignments(function: types.FunctionType) -> dict[str, int | None]:
+    """The line at which each attribute is set."""
+    return {s.argval: _line(s) for s in _instructions(function) if s.opname == "STORE_ATTR"}
+
+
+def changed(function: types.FunctionType) -> Iterator[str]:
+    """Variables, and attributes with a leading dot, that it visibly assigns or adds to."""
+    steps = _instructions(function)
+    for i, step in enumerate(steps):
+        if step.opname in ("STORE_GLOBAL", "STORE_ATTR") or (
+            step.opname == "STORE_DEREF" and step.argval in function.__code__.co_freevars
+        ):
+            yield "." * (step.opname == "STORE_ATTR") + step.argval
+        elif step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR"):
+            call, *rest = steps[i + 1 : i + 3]
+            mutator = call.opname in ("LOAD_METHOD", "LOAD_ATTR") and call.argval in _MUTATORS
+            if mutator or any(later.opname == "STORE_SUBSCR" for later in rest):
+                yield "." * (step.opname == "LOAD_ATTR") + step.argval
+
+
+def imports(function: types.FunctionType) -> Iterator[str]:
+    """The modules that its own import statements may name."""
+    steps = _instructions(function)
+    for i, step in enumerate(steps):
+        if step.opname == "IMPORT_NAME":
+            level, members = steps[i - 2].argval, steps[i - 1].argval
+            with suppress(ImportError):
+                package = function.__globals__.get("__package__")
+                yield (module := importlib.util.resolve_name("." * level + step.argval, package))
+                yield from (f"{module}.{member}" for member in members or ())
+
+
+def _instructions(function: types.FunctionType) -> list[dis.Instruction]:
+    codes = [function.__code__]
+    for code in codes:
+        codes += [const for const in code.co_consts if isinstance(const, types.CodeType)]
+    return [s for code in codes for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG"]
+
+
+def _line(step: dis.Instruction) -> int | None:
+    return step.positions.lineno if step.positions else None
