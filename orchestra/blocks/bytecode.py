@@ -4,6 +4,7 @@ import dis
 import functools
 import importlib.util
 import inspect
+import itertools
 import types
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _MUTATORS = {"append", "extend", "add", "update", "setdefault", "insert", "pop", "clear"}
+_BY_TEXT = {"getattr", "hasattr", "attrgetter", "vars", "__dict__"}
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,16 @@ def uses(function: types.FunctionType) -> Iterator[Use]:
 
 
 def names(function: types.FunctionType) -> set[str]:
-    """Every name and text in it, since any may be an attribute's."""
-    return {step.argval for step in _instructions(function) if isinstance(step.argval, str)}
+    """The attributes that it may use, other than the config's."""
+    steps = _instructions(function)
+    found = {step.argval for step in steps if isinstance(step.argval, str)}
+    if found & _BY_TEXT:
+        return found
+    return {
+        step.argval
+        for before, step in itertools.pairwise(steps)
+        if step.opname.endswith(("_ATTR", "_METHOD")) and before.argval != "config"
+    }
 
 
 def assignments(function: types.FunctionType) -> dict[str, int | None]:
@@ -88,7 +98,12 @@ def imports(function: types.FunctionType) -> Iterator[str]:
 
 
 def _instructions(function: types.FunctionType) -> list[dis.Instruction]:
-    codes = [function.__code__]
+    return _steps(function.__code__)
+
+
+@functools.lru_cache(4096)
+def _steps(outermost: types.CodeType) -> list[dis.Instruction]:
+    codes = [outermost]
     for code in codes:
         codes += [const for const in code.co_consts if isinstance(const, types.CodeType)]
     return [s for code in codes for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG"]

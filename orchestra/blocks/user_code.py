@@ -6,6 +6,7 @@ import enum
 import functools
 import importlib.util
 import inspect
+import marshal
 import os
 import re
 import sys
@@ -17,12 +18,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from orchestra.blocks import bytecode
 from orchestra.contract.source import Source
 from orchestra.contract.workload import Workload
 
 _PLAIN = (str, bytes, int, float, os.PathLike, np.generic, range, re.Pattern)
+_MANY_ITEMS = 1000
 _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 _SET_BY_ORCHESTRA = ("config", "dataset", "workspace")
 
@@ -35,7 +38,7 @@ def code_of(item: type | types.FunctionType) -> list[object]:
     """
     if _package(item) == "orchestra":
         return []
-    return [Reach(item, Reach(item).walk(item).changed).describe(item)]
+    return Reach(item, Reach(item).walk(item).changed).describe(item)
 
 
 def arguments_of(instance: object) -> dict[str, Any]:
@@ -66,8 +69,12 @@ class Reach:
         self._ignored = ignored
         # The values are kept so that no other takes their ids.
         self._seen = {id(value): (0, value) for value in stops}
-        # An installed package counts as the user's own when it defines the root.
-        self._packages = {_package(root)} - {"orchestra", "builtins", *sys.stdlib_module_names}
+        self._waiting: list[Any] = []
+        # An installed package counts as the user's own when it defines their workload or source.
+        bases = [
+            base for base in getattr(root, "__mro__", ()) if issubclass(base, Workload | Source)
+        ]
+        self._packages = set(map(_package, bases)) - {"orchestra", "builtins"}
 
     @property
     def changed(self) -> set[str]:
@@ -78,24 +85,18 @@ class Reach:
         self.describe(values)
         return self
 
-    def describe(self, value: Any) -> object:
-        """The value as nested lists, which are the same in every process."""
-        if isinstance(value, enum.Enum):
-            return [type(value).__name__, value.name]
-        if value is None or isinstance(value, _PLAIN):
-            return value
-        if isinstance(value, tuple):
-            return list(map(self.describe, value))
-        if isinstance(value, set | frozenset):
-            return sorted(repr(self.describe(item)) for item in value)
-        if id(value) in self._seen:
-            return ["as before", self._seen[id(value)][0]]
-        self._seen[id(value)] = len(self._seen), value
-        if isinstance(value, type):
-            return self._class(value)
-        if isinstance(value, types.FunctionType) and not hasattr(value, "__wrapped__"):
-            return self._function(value)
-        return self._object(value)
+    def describe(self, value: Any) -> list[object]:
+        """The value and all that it leads to, as lists that are the same in every process."""
+        parts = [self._refer(value)]
+        while self._waiting:  # A loop, since a chain of calls may be longer than the stack allows.
+            value = self._waiting.pop()
+            if isinstance(value, type):
+                parts.append(self._class(value))
+            elif isinstance(value, types.FunctionType) and not hasattr(value, "__wrapped__"):
+                parts.append(self._function(value))
+            else:
+                parts.append(self._object(value))
+        return parts
 
     def attributes(self, owner: object) -> dict[str, Any]:
         """Less those that change, or are computed on demand."""
@@ -108,11 +109,25 @@ class Reach:
             and not isinstance(getattr(type(owner), name, None), functools.cached_property)
         }
 
+    def _refer(self, value: Any) -> object:
+        if isinstance(value, enum.Enum):
+            return [type(value).__name__, value.name]
+        if value is None or isinstance(value, _PLAIN):
+            return value
+        if isinstance(value, tuple):
+            return list(map(self._refer, value))
+        if isinstance(value, set | frozenset):
+            return sorted(repr(self._refer(item)) for item in value)
+        if id(value) not in self._seen:
+            self._seen[id(value)] = len(self._seen), value
+            self._waiting.append(value)
+        return ["object", self._seen[id(value)][0]]
+
     def _class(self, kind: type) -> object:
         if not self._is_users(kind.__module__):
             return kind.__qualname__
         members = sorted(self.attributes(kind).items())
-        return self.describe((kind.__name__, kind.__bases__, *members))
+        return self._refer((kind.__name__, kind.__bases__, *members))
 
     def _function(self, function: types.FunctionType) -> object:
         if not self._is_users(function.__module__ or "__main__"):
@@ -128,29 +143,32 @@ class Reach:
             elif use.name not in self._ignored and use.name not in ("__file__", "__name__"):
                 found.append(use.value)
         texts = [text for name in bytecode.imports(function) for text in self._text_of(name)]
-        return [function.__code__, self.describe(tuple(found)), texts]
+        return [function.__code__, self._refer(tuple(found)), texts]
 
     def _object(self, value: Any) -> object:
         kind, torch = type(value), sys.modules.get("torch")
         if functions := bytecode.functions_in(value):
-            return self.describe(tuple(functions))
+            return self._refer(tuple(functions))
+        if isinstance(value, list | dict) and len(value) > _MANY_ITEMS:
+            with suppress(ValueError):  # Version 2 does not depend on which items are shared.
+                return xxhash.xxh3_128_digest(marshal.dumps(value, 2))
         if isinstance(value, list):
-            return self.describe(tuple(value))
+            return self._refer(tuple(value))
         if isinstance(value, dict | types.MappingProxyType):
-            return self.describe(tuple(value.items()))
+            return self._refer(tuple(value.items()))
         if isinstance(value, functools.partial):
-            return self.describe((value.func, value.args, value.keywords))
+            return self._refer((value.func, value.args, value.keywords))
         if isinstance(value, types.MethodType):
-            return self.describe((value.__func__, value.__self__))
+            return self._refer((value.__func__, value.__self__))
         if isinstance(value, np.memmap):
             return [os.path.basename(value.filename or ""), value.shape]
         if _package(kind) == "pandas" and hasattr(value, "to_numpy"):
             value = value.to_numpy()
         if isinstance(value, np.ndarray):
-            return self.describe(value.tolist()) if value.dtype.hasobject else value
+            return self._refer(value.tolist()) if value.dtype.hasobject else value
         if torch and isinstance(value, torch.nn.Module):  # Its weights change as it trains.
             kinds = tuple(type(module) for module in value.modules())
-            return [self.describe(kinds), re.sub(r" at 0x\w+", "", repr(value))]
+            return [self._refer(kinds), re.sub(r" at 0x\w+", "", repr(value))]
         if torch and kind is torch.Tensor and value.layout == torch.strided:
             flat = value.detach().cpu().contiguous().flatten()
             return [str(value.dtype), value.shape, flat.view(torch.uint8).numpy()]
@@ -158,7 +176,7 @@ class Reach:
             return str(value)
         is_record = dataclasses.is_dataclass(value) or kind in _NAMESPACES
         if is_record or self._is_users(kind.__module__):
-            return self.describe((kind, *sorted(self.attributes(value).items())))
+            return self._refer((kind, *sorted(self.attributes(value).items())))
         return kind.__qualname__
 
     def _text_of(self, module: str) -> Iterator[bytes]:

@@ -53,9 +53,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(thing, Workload) and not is_built_in(type(thing)):
             names, functions = _driver_only(type(thing))
             self._left += functions
-            if isinstance(state := thing.__getstate__(), dict):
+            state, kind = thing.__getstate__(), type(thing)
+            if isinstance(state, dict) and kind.__reduce__ is object.__reduce__:
                 kept = {name: value for name, value in state.items() if name not in names}
-                return copyreg.__newobj__, (type(thing),), kept  # type: ignore[attr-defined]
+                return copyreg.__newobj__, (kind,), kept  # type: ignore[attr-defined]
         return super().reducer_override(thing)
 
 
@@ -69,7 +70,7 @@ def _stand_in(name: str) -> Callable[..., None]:
 def _driver_only(kind: type) -> tuple[set[str], list[types.FunctionType]]:
     """The attributes and methods that only the driver's hooks lead to."""
     hooks = {name for name in dir(kind) if name in vars(Workload) or name.startswith("__")}
-    shared, reach = _reached(kind, hooks - _DRIVER_HOOKS - {"__init__"})
+    shared, reach = _reached(kind, hooks - _DRIVER_HOOKS - {"__init__", "__repr__", "__eq__"})
     names = _reached(kind, _DRIVER_HOOKS)[0] - shared - {"config", "dataset"}
     own = [f for member in _members(kind, names) for f in bytecode.functions_in(member)]
     return names, [function for function in own if function not in reach.functions]

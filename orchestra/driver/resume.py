@@ -59,6 +59,8 @@ def require_fresh_result(run: Location, record: RunRecord, workload: Workload) -
             given = _input_if_any(workload, record)
         if given and given.fingerprint not in (record.blocks, None):
             changed = "its input"
+        elif given and given.fingerprint is None:
+            log.warning("The input is not read again. If it has changed, choose another run.name.")
     if changed:
         raise ConfigError(
             f"{run} is finished, but {changed} has changed since, so its result is stale. "
