@@ -33,6 +33,10 @@ def with_orchestra(corpus, out):
     return orchestra.prepare("apc", settings).dataset.totals["frames"]
 
 
+def normalised(features):
+    return (features - features.mean(axis=0)) / (features.std(axis=0, ddof=1) + 1e-10)
+
+
 def with_kaldi_loop(corpus, out):
     import kaldi_native_fbank as knf
 
@@ -51,21 +55,24 @@ def with_kaldi_loop(corpus, out):
         bank.accept_waveform(RATE, samples.tolist())  # Faster than giving it the array.
         bank.input_finished()
         features = np.stack([bank.get_frame(i) for i in range(bank.num_frames_ready)])
-        features = (features - features.mean(axis=0)) / (features.std(axis=0, ddof=1) + 1e-10)
-        np.save(out / f"{file.stem}.npy", features)
+        np.save(out / f"{file.stem}.npy", normalised(features))
         frames += len(features)
     return frames
 
 
 def with_lhotse(corpus, out):
-    """With its fastest writer, and without normalising, which it leaves to training."""
+    """With plain numpy files for storage, in place of its default, which compresses."""
     import lhotse
+
+    class NormalisedFbank(lhotse.Fbank):
+        def extract(self, samples, sampling_rate):
+            return normalised(super().extract(samples, sampling_rate))
 
     recordings = lhotse.RecordingSet.from_dir(corpus, "*.*")
     if any(recording.sampling_rate != RATE for recording in recordings):
         recordings = recordings.resample(RATE)
     cuts = lhotse.CutSet.from_manifests(recordings=recordings).compute_and_store_features(
-        lhotse.Fbank(lhotse.FbankConfig(window_type="hamming", high_freq=0)),
+        NormalisedFbank(lhotse.FbankConfig(window_type="hamming", high_freq=0)),
         out,
         storage_type=lhotse.NumpyFilesWriter,
         progress_bar=False,

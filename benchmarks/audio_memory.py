@@ -3,6 +3,7 @@
 python -m benchmarks.audio_memory          (needs about 3 GB of temporary disk)
 """
 
+import logging
 import resource
 import sys
 import tempfile
@@ -17,6 +18,7 @@ RATE = 8000
 
 
 def peak_megabytes(file, out):
+    logging.disable(logging.WARNING)
     with_orchestra(file, out)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak / 1e6 if sys.platform == "darwin" else peak * 1024 / 1e6

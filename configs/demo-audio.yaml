@@ -8,11 +8,11 @@ model:
   width: 128
   layers: 2
 train:
-  steps: 600
+  steps: 450
   batch_size: 16
 optim:
   lr: 3e-3
   warmup: 0.05
   schedule: cosine
 eval:
-  every: 100
+  every: 75

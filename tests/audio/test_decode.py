@@ -81,6 +81,14 @@ def test_files_joined_end_to_end_are_read_to_the_end(prepare, tmp_path, kind, be
     assert len(prepare(file).features()) == 198
 
 
+def test_an_mp3_whose_byte_count_is_a_frame_short_is_one_stream(tmp_path):
+    content = bytearray(variable_rate_mp3(speech(1)))
+    field = content.index(b"Xing") + 12
+    content[field : field + 4] = content.rindex(b"\xff\xf3").to_bytes(4)
+    ours = decoded(save(tmp_path / "a.mp3", bytes(content)))
+    np.testing.assert_allclose(ours, read_whole(content), rtol=0, atol=1e-6)
+
+
 @pytest.mark.parametrize("cut", [0, 100])
 def test_a_variable_rate_mp3_with_no_xing_frame_is_read_to_the_end(tmp_path, cut):
     # The first frame is large, so the length guessed from it is far too small.

@@ -62,7 +62,7 @@ def test_published_recipes_train_and_load(tmp_path, recipe, parameters):
     assert (output.prediction.shape, output.embedding.shape) == ((2, 7, 80), (2, 7, 512))
 
 
-def test_the_demo_is_a_quarter_below_the_copy_baseline_in_a_third_of_its_steps(tmp_path):
+def test_the_demo_is_a_quarter_below_the_copy_baseline_after_200_steps(tmp_path):
     valid = pretrain("demo-audio", tmp_path, {"train.steps": 200}).summary["valid"]
     assert valid["loss"] < 0.75 * valid["baselines"]["copy"]
     assert valid["loss"] < 0.85 * valid["baselines"]["zero"]

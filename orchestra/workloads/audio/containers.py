@@ -10,6 +10,8 @@ ID3V1_BYTES = 128
 _MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 # A RIFF chunk's name, perhaps after a byte of padding, or an ID3 tag.
 _AFTER_WAV_DATA = re.compile(rb"\0?(?:([ -~]{4})(....)|ID3|TAG)", re.DOTALL)
+# Some encoders count a frame or two short.
+_MP3_SLACK = 3000
 _MAX_WAV_CHUNKS = 1000
 # Less than this after a WAV's samples is taken for a writer's padding.
 _WAV_SLACK = 512
@@ -127,9 +129,10 @@ def _mp3_streams(file: BinaryIO, start: int, stop: int) -> Iterator[Part]:
             rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f]....(....)", head, re.DOTALL
         ):
             end = start + max(int.from_bytes(xing[1]), len(head))
-            if not re.match(rb"ID3|TAG|" + _MP3_FRAME.pattern, _peek(file, end, 3)):
+            follows = re.match(rb"ID3|TAG|" + _MP3_FRAME.pattern, _peek(file, end, 3))
+            if not follows or stop - end < _MP3_SLACK:
                 end = stop  # Nothing follows, or the count is wrong.
-            yield Part(start, min(end, stop))
+            yield Part(start, end)
             start = end
         else:
             yield Part(start, stop, length_is_guess=True)
