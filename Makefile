@@ -1,25 +1,29 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALLED := $(VENV)/.installed
+PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: demo test lint install
 
-demo: $(INSTALLED)
+demo: $(VENV)/.core
 	$(BIN)/orchestra pretrain demo
 
-test: $(INSTALLED)
+test: install
 	$(BIN)/pytest $(TESTS)
 
-lint: $(INSTALLED)
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-install: $(INSTALLED)
+install: $(VENV)/.test
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(VENV)/.core: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test]'
+	$(PIP_INSTALL) .
+	touch $@
+
+$(VENV)/.test: $(VENV)/.core
+	$(PIP_INSTALL) '.[test]'
 	touch $@

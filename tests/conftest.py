@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -6,6 +7,8 @@ from hypothesis import settings
 from tests.ray_nodes import LocalCluster, keep_ray_local
 
 keep_ray_local()
+# So that a suite that is told to end still takes its clusters down.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
