@@ -9,7 +9,7 @@ import types
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 _MUTATORS = {"append", "extend", "add", "update", "setdefault", "insert", "pop", "clear"}
 _BY_TEXT = {"getattr", "hasattr", "attrgetter", "vars", "__dict__"}
@@ -49,7 +49,7 @@ def uses(function: types.FunctionType) -> Iterator[Use]:
         scope = outer if step.opname == "LOAD_DEREF" else scopes.get(step.opname, {})
         if scope and (name := step.argval) in scope and name not in seen:
             seen.add(name)
-            yield Use(function, name, scope[name], _line(step))
+            yield Use(function, name, scope[name], step.line)
 
 
 def names(function: types.FunctionType) -> set[str]:
@@ -67,7 +67,7 @@ def names(function: types.FunctionType) -> set[str]:
 
 def assignments(function: types.FunctionType) -> dict[str, int | None]:
     """The line at which each attribute is set."""
-    return {s.argval: _line(s) for s in _instructions(function) if s.opname == "STORE_ATTR"}
+    return {s.argval: s.line for s in _instructions(function) if s.opname == "STORE_ATTR"}
 
 
 def changed(function: types.FunctionType) -> Iterator[str]:
@@ -97,17 +97,24 @@ def imports(function: types.FunctionType) -> Iterator[str]:
                 yield from (f"{module}.{member}" for member in members or ())
 
 
-def _instructions(function: types.FunctionType) -> list[dis.Instruction]:
+class _Step(NamedTuple):
+    opname: str
+    argval: Any
+    line: int | None
+
+
+def _instructions(function: types.FunctionType) -> list[_Step]:
     return _steps(function.__code__)
 
 
-@functools.lru_cache(4096)
-def _steps(outermost: types.CodeType) -> list[dis.Instruction]:
+@functools.lru_cache(1 << 14)
+def _steps(outermost: types.CodeType) -> list[_Step]:
     codes = [outermost]
     for code in codes:
         codes += [const for const in code.co_consts if isinstance(const, types.CodeType)]
-    return [s for code in codes for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG"]
-
-
-def _line(step: dis.Instruction) -> int | None:
-    return step.positions.lineno if step.positions else None
+    return [
+        _Step(step.opname, step.argval, step.positions.lineno if step.positions else None)
+        for code in codes
+        for step in dis.get_instructions(code)
+        if step.opname != "EXTENDED_ARG"
+    ]
