@@ -14,7 +14,8 @@ import time
 from contextlib import ExitStack
 
 import orchestra
-from tests.ray_nodes import LocalCluster, keep_ray_local
+from tests.checks.nodes import Nodes
+from tests.ray_nodes import keep_ray_local
 from tests.support import ROOT, journal, run_cli
 from tests.workloads import Toy
 
@@ -88,9 +89,9 @@ def main():
     with ExitStack() as stack:
         address = "local"
         if options.nodes > 1:
-            cluster = stack.enter_context(LocalCluster(cpus=1))
-            for number in range(1, options.nodes):
-                cluster.add_node(f"node-{number}")
+            cluster = stack.enter_context(Nodes())
+            for _ in range(options.nodes):
+                cluster.add()
             overlap(address := cluster.address)
         else:
             refusal()

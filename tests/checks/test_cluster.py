@@ -15,6 +15,7 @@ from orchestra.driver.settings import configure
 from orchestra.driver.stopping import StopRequest
 from orchestra.runs.journal import Journal
 from orchestra.storage import Location
+from tests.checks.nodes import Nodes
 from tests.checks.workloads import Fussy, NeedsLicence, NeedsPackage
 from tests.ray_nodes import LocalCluster
 from tests.support import ROOT, journal, require, run_cli, wait_until
@@ -24,24 +25,16 @@ from tests.workloads import Toy
 OWN_DIRECTORY = "/proc/self/cwd/runs"
 
 
-class Nodes(LocalCluster):
-    def __init__(self, root):
+class ThreeNodes(Nodes):
+    def start(self, root):
         self.good, self.odd = root / "good", root / "odd"
         # Not in `good` itself: Ray puts the driver's directory on every node's path.
         (self.good / "lib").mkdir(parents=True)
         (self.odd / "lib").mkdir(parents=True)
         (self.good / "lib/wavelets.py").write_text("__version__ = '1.0'")
         (self.odd / "lib/wavelets.py").write_text("raise ImportError('libwave.so.3 is missing')")
-        super().__init__(1, cwd=self.good, env=self.environment(self.good))
-        self.sound = {self.node_id("head"), self.add("second", self.good)}
-        self.broken = self.add("odd", self.odd, ODD="1")
-
-    def environment(self, directory):
-        return {"PYTHONPATH": f"{directory}/lib:{ROOT}", "RAY_CHDIR_TO_TRIAL_DIR": "0"}
-
-    def add(self, name, directory, gpus=0, **variables):
-        self._cwd = directory
-        return self.add_node(name, env=self.environment(directory) | variables, gpus=gpus)
+        self.sound = {self.add(self.good), self.add(self.good)}
+        self.broken = self.add(self.odd, ODD="1")
 
     @contextmanager
     def odd_file(self, name, text):
@@ -55,7 +48,8 @@ class Nodes(LocalCluster):
 @pytest.fixture(scope="module")
 def nodes(tmp_path_factory):
     require(sys.platform == "linux", "needs /proc")
-    with Nodes(tmp_path_factory.mktemp("nodes")) as cluster:
+    with ThreeNodes() as cluster:
+        cluster.start(tmp_path_factory.mktemp("nodes"))
         yield cluster
 
 
@@ -101,7 +95,11 @@ def test_doctor_names_the_node_and_a_run_finishes_without_it(
 
 
 def test_a_node_that_spoils_the_all_reduce_is_found(nodes, settings):
-    wrong_interface = "import os; os.environ['GLOO_SOCKET_IFNAME'] = 'ib7'"
+    # Only in the checks' own processes: Ray's may outlive this test.
+    wrong_interface = (
+        "import os, sys\n"
+        "if 'orchestra.checks.child' in sys.orig_argv: os.environ['GLOO_SOCKET_IFNAME'] = 'ib7'"
+    )
     with nodes.odd_file("sitecustomize.py", wrong_interface):
         ((node, (failure,)),) = failures(orchestra.doctor(Toy, settings)["nodes"]).items()
     assert (node, failure["name"], "ib7" in failure["detail"]) == (nodes.broken, "all-reduce", True)
@@ -135,7 +133,7 @@ def test_the_model_step_and_a_node_that_joins(nodes, settings, tmp_path):
         assert placement.nodes == cluster.task_nodes == nodes.sound
         assert "undefined symbol" in journal(tmp_path, event="node_excluded")[0]["reason"]
 
-        late = nodes.add("late", nodes.good)
+        late = nodes.add(nodes.good)
         assert not roster.can_grow(placement)
         wait_until(lambda: roster.can_grow(placement))
         assert roster.place(stop).nodes == {*nodes.sound, late}
