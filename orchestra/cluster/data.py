@@ -10,6 +10,7 @@ import ray.data
 from ray import cloudpickle
 
 from orchestra.cluster.ray_cluster import among
+from orchestra.cluster.shipping import dumps_whole
 from orchestra.errors import OrchestraError, users_code
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ def ordered_map(
         return
     # Importing Ray Data gave its logger a handler that prints.
     logging.getLogger("ray.data").handlers = list(logging.getLogger("ray").handlers)
-    shared = ray.put(function)
+    shared = ray.put(dumps_whole(function))
     size = -(-len(items) // _MAX_TASKS)
     tables = [
         pa.table({"item": pa.array(map(cloudpickle.dumps, items[i : i + size]), pa.large_binary())})
@@ -31,7 +32,7 @@ def ordered_map(
     ]
 
     def run(table: pa.Table) -> pa.Table:
-        call = ray.get(shared)
+        call = cloudpickle.loads(ray.get(shared))
         results = [_outcome(call, cloudpickle.loads(item)) for item in table["item"].to_pylist()]
         return pa.table({"result": pa.array(map(cloudpickle.dumps, results), pa.large_binary())})
 

@@ -1,6 +1,8 @@
 """Sending a user's objects to other processes, and naming what cannot be sent."""
 
 import copyreg
+import functools
+import importlib
 import io
 import sys
 import types
@@ -26,20 +28,45 @@ def dumps(thing: object) -> bytes:
     return file.getvalue()
 
 
+def dumps_whole(thing: object) -> bytes:
+    """For tasks and reports. It uses Ray's copy of cloudpickle, since a class that came back by
+    the copy that `dumps` uses would overwrite the original with one that lacks methods."""
+    file = io.BytesIO()
+    _rays_pickler()(file).dump(thing)
+    return file.getvalue()
+
+
+@functools.cache
+def _rays_pickler() -> type[Any]:
+    from ray.cloudpickle import CloudPickler
+
+    return type("Pickler", (_ModulesByName, CloudPickler), {})
+
+
 def require_picklable(thing: object) -> None:
-    if (error := _failure(thing)) is None:
+    pack = dumps if isinstance(thing, Workload) else dumps_whole
+    if (error := _failure(pack, thing)) is None:
         return
-    culprit = next((name for name, part in _parts(thing) if _failure(part)), type(thing).__name__)
+    culprits = (name for name, part in _parts(thing) if _failure(pack, part))
+    culprit = next(culprits, type(thing).__name__)
     raise ConfigError(
         f"{culprit} cannot be sent to the workers: {error}. Open files, locks and "
         "connections must be made inside the method that uses them."
     )
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Not Ray's copy of cloudpickle, which brings metric states back: a class that went and came
-    by the same copy would overwrite the original, and so lose the driver's methods."""
+class _ModulesByName:
+    """cloudpickle fails on a module of a class of its own, as `torch.backends.cudnn` is."""
 
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, types.ModuleType) and type(thing) is not types.ModuleType:
+            for name, module in list(sys.modules.items()):
+                if module is thing:
+                    return importlib.import_module, (name,)
+        return super().reducer_override(thing)  # type: ignore[misc]
+
+
+class _Pickler(_ModulesByName, cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         if rays := sys.modules.get("ray.cloudpickle"):  # It knows object references and actors.
             tables = cloudpickle.Pickler.dispatch_table, rays.CloudPickler.dispatch_table
@@ -119,9 +146,9 @@ def _place(function: types.FunctionType, line: int | None) -> str:
     return f" ({function.__code__.co_filename}, line {line})"
 
 
-def _failure(thing: object) -> Exception | None:
+def _failure(pack: Callable[[object], bytes], thing: object) -> Exception | None:
     try:
-        dumps(thing)
+        pack(thing)
     except Exception as error:  # A __reduce__ may raise anything.
         return error
     return None

@@ -27,7 +27,7 @@ from orchestra.cluster.base import NO_RANK, Group, Placement
 from orchestra.cluster.in_process import in_thread
 from orchestra.cluster.mailbox import Mailbox
 from orchestra.cluster.ray_cluster import among
-from orchestra.cluster.shipping import dumps
+from orchestra.cluster.shipping import dumps, dumps_whole
 from orchestra.training.messages import Command, Lost, Quit, Report
 
 # Ray picks its Train API when it is imported, and type checkers see the older one.
@@ -157,7 +157,7 @@ def _work(mailbox: Any, meeting_place: str | None) -> None:
 
     def exchange(reports: list[Report]) -> list[Command]:
         nonlocal seen
-        packed: Any = cloudpickle.dumps(reports)
+        packed: Any = dumps_whole(reports)
         if len(reports) > 1:
             # Through the object store. An object dies with its worker, so the mailbox must have
             # its value before this call returns.

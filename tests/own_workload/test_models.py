@@ -289,7 +289,7 @@ import threading
 CORPUS, LOCK = np.zeros((100_000, 6)), threading.Lock()
 
 def scale(x):
-    return x * 2
+    return x * 2 if torch.backends.cudnn else torch.distributed.config
 
 class Work(orchestra.Workload):
     def __init__(self):
