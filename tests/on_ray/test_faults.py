@@ -12,6 +12,7 @@ import pytest
 
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
+from tests.checks.nodes import Nodes
 from tests.on_ray.drivers import (
     STEPS,
     Driver,
@@ -21,7 +22,7 @@ from tests.on_ray.drivers import (
     logged_steps,
     undisturbed_weights,
 )
-from tests.ray_nodes import RAY, LocalCluster
+from tests.ray_nodes import RAY, kill_marked
 from tests.support import final_weights, require, run_cli
 from tests.workloads import traced_rows
 
@@ -134,15 +135,16 @@ def test_a_hang_is_named_and_a_bug_stops_the_run_after_one_retry(ray_address, tm
 
 def test_the_group_shrinks_and_grows_with_the_cluster(tmp_path):
     (trace := tmp_path / "trace").mkdir()
-    with LocalCluster(cpus=1) as cluster:
-        nodes = [cluster.add_node(name) for name in ("doomed", "spot")]
+    with Nodes() as cluster:
+        cluster.add()
+        nodes = [cluster.add(DOOMED=str(tmp_path)), cluster.add()]
         settings = {"cluster.address": cluster.address, "objective.trace": trace}
         settings |= {"cluster.workers": 3, "cluster.min_workers": 2, "train.steps": 3000}
         with Driver(tmp_path, settings) as driver:
             driver.training(1)
-            cluster.kill_node("doomed")
+            kill_marked("DOOMED", str(tmp_path))
             driver.training(2)
-            newcomer = cluster.add_node("new")
+            newcomer = cluster.add()
             assert newcomer in {worker["node"] for worker in driver.training(3)}
             drain = [RAY, "drain-node", f"--address={cluster.address}", f"--node-id={nodes[1]}"]
             drain += ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot"]
