@@ -105,7 +105,7 @@ def gpu() -> tuple[Gpu, str]:
 
 def nvml(name: str, known: Gpu | None) -> tuple[Driver, Gpu | None]:
     """What NVML adds to the GPU of that UUID or index. It answers even when CUDA cannot start."""
-    import pynvml  # type: ignore[import-untyped]
+    import pynvml
 
     pynvml.nvmlInit()
     cuda = pynvml.nvmlSystemGetCudaDriverVersion()
