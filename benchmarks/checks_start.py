@@ -39,14 +39,19 @@ def cut_checks():
 def start_s(script, address):
     with tempfile.TemporaryDirectory() as storage:
         settings = f"cluster.address={address} run.storage={storage} run.name=start"
-        command = [sys.executable, "-c", script, "pretrain", "demo", *settings.split()]
+        command = [
+            sys.executable,
+            "-Xfaulthandler",
+            "-c",
+            script,
+            "pretrain",
+            "demo",
+            *settings.split(),
+        ]
         started = time.time()
-        subprocess.run(
-            [*command, "train.steps=1", "eval.max_rows=4"],
-            check=True,
-            capture_output=True,
-            cwd=ROOT,
-        )
+        command += ["train.steps=1", "eval.max_rows=4"]
+        result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+        assert result.returncode == 0, f"status {result.returncode}\n{result.stderr}"
         assert bool(journal(f"{storage}/start", event="node_checked")) == (script == CHECKED)
         return journal(f"{storage}/start", "metrics", split="train")[0]["time"] - started
 

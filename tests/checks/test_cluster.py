@@ -147,15 +147,15 @@ def test_the_model_step_and_a_node_that_joins(nodes, settings, tmp_path):
 def gpu_node():
     """Ray takes the GPUs on trust."""
     with LocalCluster(3, gpus=3, env={"CUDA_VISIBLE_DEVICES": "4,6,7"}) as cluster:
-        yield cluster.node_id("head"), {"cluster.address": cluster.address}
+        yield {"cluster.address": cluster.address}
 
 
 def test_ray_gives_out_every_gpu_but_a_fenced_one(gpu_node, tmp_path):
     import ray
 
-    node, settings = gpu_node
-    with open_cluster(configure(Toy, settings).config.cluster, Location.of(tmp_path / "ray.log")):
-        fence = Fence()
+    settings = configure(Toy, gpu_node).config.cluster
+    with open_cluster(settings, Location.of(tmp_path / "ray.log")) as cluster:
+        node, fence = cluster.nodes()[0].id, Fence()
         fence.hold(frozenset({(node, "6")}), {node: 3})
         given = ray.remote(num_cpus=0, num_gpus=2)(lambda: os.environ["CUDA_VISIBLE_DEVICES"])
         assert sorted(ray.get(given.remote(), timeout=120).split(",")) == ["4", "7"]
@@ -168,12 +168,11 @@ def test_under_a_cpu_build_auto_warns_and_cuda_refuses_each_gpu(gpu_node):
 
     if torch.version.cuda:
         pytest.skip("needs a CPU build of torch")
-    node, settings = gpu_node
-    (checked,) = orchestra.doctor(Toy, settings)["nodes"]
+    (checked,) = orchestra.doctor(Toy, gpu_node)["nodes"]
     (warning,) = [check for check in checked["checks"] if check["name"] == "kernels"]
     assert (checked["ok"], "GPUs stay idle" in warning["detail"]) == (True, True)
-    found = failures(orchestra.doctor(Toy, settings | {"cluster.device": "cuda"})["nodes"])
-    assert [check["detail"].partition(":")[0] for check in found[node]] == [
+    found = failures(orchestra.doctor(Toy, gpu_node | {"cluster.device": "cuda"})["nodes"])
+    assert [check["detail"].partition(":")[0] for check in found[checked["node"]]] == [
         "GPU 4",
         "GPU 6",
         "GPU 7",
