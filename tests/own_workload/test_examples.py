@@ -16,10 +16,13 @@ from tests.support import ROOT
 
 @pytest.fixture
 def example(in_process, monkeypatch):
+    names = {}  # Keeps the script's classes alive, for `load`.
+
     def run(name, settings):
         words = [f"{key}={value}" for key, value in {**in_process, **settings}.items()]
         monkeypatch.setattr(sys, "argv", [name, *words])
-        return runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")["run"]
+        names.update(runpy.run_path(str(ROOT / "examples" / name), run_name="__main__"))
+        return names["run"]
 
     return run
 
