@@ -19,6 +19,7 @@ optim:
   weight_decay: 0.001
   warmup: 10000
   schedule: linear
+  min_lr: 0
   clip: 1.0
 eval:
   every: 10000

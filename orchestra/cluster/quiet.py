@@ -1,6 +1,7 @@
 """Sending Ray's chatter, and what workers print, to a log file."""
 
 import logging
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import Any, TextIO, cast
 
 _LOGGERS = ("ray", "ray.data", "ray.train")
 _THREAD_PREFIX = "ray_"
+_RELAYED = re.compile(r"(\x1b\[\d+m)*\(\w+ pid=\d+")
 # Said every second on a cluster without a dashboard.
 _HARMLESS = "Failed to query Ray Train Controller actor state"
 
@@ -33,9 +35,12 @@ class _ByThread:
 
     def __init__(self, stream: TextIO, file: TextIO) -> None:
         self._stream, self._file = stream, file
+        self._relayed = False
 
     def write(self, text: str) -> int:
-        if not threading.current_thread().name.startswith(_THREAD_PREFIX):
+        # At its shutdown Ray prints what it still holds from the caller's thread.
+        self._relayed = bool(_RELAYED.match(text)) or (self._relayed and text == "\n")
+        if not self._relayed and not threading.current_thread().name.startswith(_THREAD_PREFIX):
             return self._stream.write(text)
         if text.strip() and _HARMLESS not in text:
             with suppress(OSError, ValueError):

@@ -114,7 +114,7 @@ class RayCluster(Cluster):
     def launch(self, placement: Placement) -> Group:
         if placement != self._placement and self._fence.lacks(placement.bad_gpus):
             if self._launcher:  # Its last group still has the GPUs.
-                self._launcher.close(wait_for_workers=True)
+                self._launcher.close()
                 self._launcher = None
             self._fence.hold(placement.bad_gpus, {node.id: node.gpus for node in self.nodes()})
         self._placement = placement
@@ -127,7 +127,7 @@ class RayCluster(Cluster):
     def close(self) -> None:
         self._fence.close()
         if self._launcher:
-            self._launcher.close(wait_for_workers=not self.fixed)
+            self._launcher.close()
 
 
 @ray.remote

@@ -33,8 +33,7 @@ from orchestra.training.messages import Command, Lost, Quit, Report
 # Ray picks its Train API when it is imported, and type checkers see the older one.
 train: Any = ray.train
 T = TypeVar("T")
-_TEARDOWN_S = 60.0
-_CLOSE_S = 10.0
+_TEARDOWN_S = 90.0  # Longer than Ray Train tries to place a group.
 # Our watchdog finds a stuck rank; torch's time-out could only blame those who wait for it.
 _COLLECTIVE_TIMEOUT_S = 24 * 3600
 
@@ -75,10 +74,11 @@ class Launcher(Group):
     def send(self, command: Command) -> None:
         ray.get(self._mailbox.send.remote(dumps(command)))
 
-    def close(self, wait_for_workers: bool) -> None:
+    def close(self) -> None:
+        """Ray must not be shut down under a thread that waits in it: the process would crash."""
         self._mailbox.close.remote()
-        if self._fit and wait_for_workers:
-            wait([self._fit], _CLOSE_S)
+        if self._fit:
+            wait([self._fit], _TEARDOWN_S)
         shutil.rmtree(self._notes, ignore_errors=True)
 
     def _release(self, retry: bool) -> bool:

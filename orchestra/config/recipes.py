@@ -1,6 +1,7 @@
 """Finding and reading recipes: the shipped ones by name, a user's by path."""
 
 import difflib
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,8 +41,8 @@ def recipe_file(recipe: str, beside: Path = Path()) -> Path:
     names = recipe_names()
     if recipe in names:
         return RECIPES / f"{recipe}.yaml"
-    path = beside / Path(recipe).expanduser()
-    if path.is_file():
+    path = beside / os.path.expanduser(recipe)
+    if os.path.isfile(path):
         return path
     near = difflib.get_close_matches(recipe, names, n=1)
     raise ConfigError(

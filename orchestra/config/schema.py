@@ -115,7 +115,9 @@ class TrainSettings:
 class OptimSettings:
     name: str = setting("adamw", "The optimiser.", choices=("adamw", "adam", "sgd"))
     lr: float = setting(1e-3, "The peak learning rate.", above=0)
-    min_lr: float = setting(0.0, "The rate at the end of the decay.", minimum=0)
+    min_lr: float | None = setting(
+        None, "The rate at the end of the decay, and after it. Default: a tenth of `lr`.", minimum=0
+    )
     betas: list[float] = setting(
         [0.9, 0.999], "Adam's two betas. SGD takes the first as momentum.", minimum=0, below=1
     )

@@ -23,6 +23,7 @@ from orchestra.contract.workspace import Workspace
 from orchestra.driver.origin import Inherited
 from orchestra.driver.progress import Progress
 from orchestra.driver.settings import storage_of
+from orchestra.driver.stopping import StopRequest
 from orchestra.errors import ConfigError, DamagedBlockError, InputError, StorageError, users_code
 from orchestra.storage import Location
 
@@ -62,12 +63,14 @@ class Input:
         self._source.review(manifest.dataset)
         return manifest
 
-    def blocks(self, cluster: Cluster, progress: Progress) -> Manifest:
+    def blocks(
+        self, cluster: Cluster, progress: Progress, stop: StopRequest | None = None
+    ) -> Manifest:
         if manifest := self.existing():
             return manifest
         directory = directory_for(self._root, self.fingerprint)
         try:
-            with self._tasks(cluster, directory, progress) as tasks:
+            with self._tasks(cluster, directory, progress, stop) as tasks:
                 return build(self._source, directory, self.fingerprint, tasks, self._metadata)
         finally:
             if self.fingerprint is None:  # Nothing could ever find its finished pieces.
@@ -78,7 +81,13 @@ class Input:
             rebuild_piece(self._source, manifest, piece, tasks)
 
     @contextmanager
-    def _tasks(self, cluster: Cluster, directory: Location, progress: Progress) -> Iterator[Any]:
+    def _tasks(
+        self,
+        cluster: Cluster,
+        directory: Location,
+        progress: Progress,
+        stop: StopRequest | None = None,
+    ) -> Iterator[Any]:
         mapping: Callable[..., Iterator[Any]] = map
         if cluster.isolated and not isinstance(self._source, DatasetSource):
             require_picklable(self._source)
@@ -88,6 +97,8 @@ class Input:
             for done, result in enumerate(mapping(function, items), 1):
                 progress.advance(label, done, len(items))
                 yield result
+                if stop and stop.reason and done < len(items):
+                    raise KeyboardInterrupt
 
         workspace = Workspace(
             self._config.data.valid_fraction,

@@ -125,10 +125,12 @@ class Ledger:
             record.update(_computed([part.metrics for part in parts]))
             if baselines := _computed([part.baselines for part in parts]):
                 record["baselines"] = baselines
-            self._journal.metric(record)
             self._progress.evaluated(record)
-            self._prune()
-            return bool(self._workload.after_evaluation(step, record))
+            # Before the journal has it, so that a callback that fails is called again.
+            end_run = self._workload.after_evaluation(step, dict(record))
+            self._journal.metric(record)
+        self._prune()
+        return bool(end_run)
 
     def _prune(self) -> None:
         prune(self._run, self._config.checkpoint.keep, self._journal.valid_losses)

@@ -31,6 +31,7 @@ from orchestra.runs.record import RECORD, RunRecord
 from orchestra.runs.summary import SUMMARY, summarize
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
+from orchestra.training.odometer import read_odometer
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,7 @@ def run_pretrain(workload: Workload, progress: Progress) -> Run:
     since, config = time.time(), workload.config
     run = storage_of(workload) / str(config.run.name)
     if not (run / RECORD).exists():
+        resume.require_vacant(run)
         workload.check_input()
         initial_weights(config)
     if config.cluster.address != NO_CLUSTER:
@@ -101,7 +103,7 @@ def _train(
     if record:
         manifest = resume.blocks_to_resume(record, workload, cluster, progress)
     else:
-        manifest = Input(workload, inherited_by(workload.config)).blocks(cluster, progress)
+        manifest = Input(workload, inherited_by(workload.config)).blocks(cluster, progress, stop)
     workload.dataset = manifest.dataset
     record = _write_record(run, workload, manifest, record)
     roster.rehearse(manifest.directory)
@@ -119,7 +121,7 @@ def _finished_summary(
     if longer or not (run / SUMMARY).exists():
         return None
     summary: dict[str, Any] = (run / SUMMARY).read_json()
-    if summary["status"] != FINISHED:
+    if summary["status"] != FINISHED or resume.is_damaged(Checkpoint.at(run, summary["step"])):
         return None
     resume.require_fresh_result(run, record, workload)
     log.info("%s is already finished.", run)
@@ -133,6 +135,13 @@ def _write_record(
     steps = resume.length_in_steps(config, manifest.dataset)
     decay_steps = earlier.decay_steps if earlier else config.optim.decay_steps or steps
     config.optim.decay_steps = decay_steps
+    decays_to_zero = config.optim.min_lr == 0 and config.optim.schedule != "constant"
+    if steps > decay_steps and decays_to_zero and workload.schedule(steps) is None:
+        log.warning(
+            "With optim.min_lr=0 the steps after %d change nothing. "
+            "To train further, start a new run with run.init_from.",
+            decay_steps,
+        )
     if earlier and earlier.code != code:
         log.warning("The source of %s has changed since the run began.", type(workload).__name__)
     record = RunRecord(
@@ -168,5 +177,7 @@ def _conclude(run: Location, journal: Journal, status: str, error: str = "") -> 
     journal.event("ended", status=status, step=step, **why)
     journal.flush()
     summary = {**summarize(status, step, journal.events, journal.latest), **why}
+    # The journal gets these when the run is resumed.
+    summary["steps_lost"] += max(read_odometer(run), journal.last_step("train"), step) - step
     (run / SUMMARY).write_json(summary)
     return summary

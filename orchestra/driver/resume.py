@@ -15,8 +15,11 @@ from orchestra.driver.input import Input, blocks_root, cluster_for_source
 from orchestra.driver.origin import inherited_by
 from orchestra.driver.progress import Progress
 from orchestra.errors import ConfigError, InputError
-from orchestra.runs.record import RunRecord
+from orchestra.runs.journal import EVENTS, METRICS
+from orchestra.runs.record import RECORD, RunRecord
+from orchestra.runs.summary import SUMMARY
 from orchestra.storage import Location
+from orchestra.training.checkpoint import Checkpoint, DamagedCheckpointError
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +34,27 @@ def length_in_steps(config: Config, dataset: Dataset) -> int:
             "Lower train.batch_size or data.length, or add input."
         )
     return config.train.steps or math.ceil((config.train.epochs or 0) * (rows // batch))
+
+
+def require_vacant(run: Location) -> None:
+    """With no record, what looks like a run's files is someone else's."""
+    theirs = ["checkpoints", METRICS] + (
+        [] if (run / EVENTS).exists() else ["config.yaml", SUMMARY]
+    )
+    if found := [name for name in theirs if (run / name).exists()]:
+        raise ConfigError(
+            f"{run} holds {found[0]} but no {RECORD}, so it is not a run that can be resumed. "
+            "Choose another run.name, or move that directory."
+        )
+
+
+def is_damaged(checkpoint: Checkpoint) -> bool:
+    """One that was deleted to save space is not."""
+    try:
+        checkpoint.verify()
+    except DamagedCheckpointError:
+        return checkpoint.directory.exists()
+    return False
 
 
 def require_same_run(run: Location, record: RunRecord, config: Config) -> None:

@@ -24,6 +24,7 @@ from orchestra.training.messages import Plan, Stage
 log = logging.getLogger(__name__)
 FINISHED, STOPPED, FAILED = "finished", "stopped", "failed"
 _FINAL_ERRORS = (ConfigError, InputError, TrainingError)
+_NODE_FAULTS = (Kind.WORKER_DIED, Kind.HANG, Kind.DEVICE)
 _BUSY_CLUSTER = "startup timed out"
 _ROWS_SHOWN = 64
 
@@ -45,6 +46,7 @@ class Supervisor:
         self._cluster, self._roster, self._ledger, self._repair = cluster, roster, ledger, repair
         self._errors: set[tuple[str, int, Stage]] = set()
         self._fruitless = self._furthest = 0
+        self._repaired: set[str] = set()
         self._busy_s = 0.0
 
     def supervise(self, stop: StopRequest) -> str:
@@ -129,13 +131,15 @@ class Supervisor:
         if fault.kind is Kind.ERROR:
             self._allow_one_retry(fault)
         log.warning("%s, at step %d", fault.detail.rstrip("."), fault.step)
+        block = fault.failure.block if fault.kind is Kind.DAMAGED_BLOCK and fault.failure else None
         if fault.kind is Kind.OUT_OF_MEMORY:
             self._halve(fault, plan)
-        elif fault.kind is Kind.DAMAGED_BLOCK and fault.failure and fault.failure.block:
-            self._repair(fault.failure.block)
+        elif block and block not in self._repaired:
+            self._repair(block)
+            self._repaired.add(block)
         elif fault.kind is not Kind.PREEMPTED:
             self._spend_restart(fault)
-        if fault.node and fault.kind in (Kind.WORKER_DIED, Kind.HANG, Kind.DEVICE):
+        if fault.node and fault.kind in _NODE_FAULTS:
             self._roster.blame(fault.node, fault.detail, certain=fault.kind is Kind.DEVICE)
         self._journal.event("restart", step=self._ledger.saved_step, workers=placement.workers)
 

@@ -9,8 +9,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from orchestra.errors import StorageError
 from orchestra.storage import Location
 
@@ -32,7 +30,7 @@ def read_records(location: Location) -> Iterator[Record]:
 
 def json_safe(value: Any) -> Any:
     """JSON has no NaN or infinity; those become null."""
-    if isinstance(value, np.ndarray | np.generic):
+    if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
         return {str(key): json_safe(item) for key, item in value.items()}
@@ -67,8 +65,8 @@ class Journal:
     def metric(self, record: Record) -> None:
         """Write the record, unless its split has reached that step already."""
         if record["step"] > self.last_step(record["split"]):
-            self._note(record := json_safe(record))
-            self._metrics.add(record)
+            self._metrics.add(record := json_safe(record))
+            self._note(record)
 
     def rewind(self, step: int) -> None:
         """Forget the metrics of steps that were lost and will be made again."""

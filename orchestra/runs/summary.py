@@ -42,7 +42,7 @@ def summarize(
 
 def current_status(run: Location) -> dict[str, Any]:
     """The summary as of now. A run whose driver died without a word counts as `stopped`."""
-    events = list(read_records(run / EVENTS))
+    events = list(read_records(run / EVENTS)) if (run / EVENTS).exists() else []
     steps = RunRecord.read(run).steps if (run / RECORD).exists() or not events else None
     if events and events[-1]["event"] == "ended" and (run / SUMMARY).exists():
         return {**(run / SUMMARY).read_json(), "steps": steps, "path": str(run)}

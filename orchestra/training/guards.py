@@ -25,12 +25,14 @@ class Guards:
     loss_scale: float = 2.0**16
     steps_at_scale: int = 0
     non_finite_streak: int = 0
+    no_target_streak: int = 0
     recent: list[list[float]] = field(default_factory=list)
     """Loss and gradient norm of the latest steps, when spikes are skipped."""
 
     def reason_to_skip(
         self, count: float, loss: float, norm: float, scaled: bool, skip_spikes: bool
     ) -> str | None:
+        self.no_target_streak = self.no_target_streak + 1 if count == 0 else 0
         if count == 0:
             return NO_TARGET
         if not math.isfinite(norm) and math.isfinite(loss) and scaled and self.loss_scale > 1:

@@ -33,7 +33,7 @@ from orchestra.training.state import TrainingState
 from orchestra.training.step import Outcome, Stepper
 from orchestra.training.weights import initialize
 
-MAX_NON_FINITE_STREAK = 10
+_LONG_STREAK = 10
 
 
 class Loop:
@@ -65,6 +65,8 @@ class Loop:
 
     def run(self) -> None:
         state, link = self._state, self._link
+        if state.step == self._plan.steps:
+            self._require_learning()
         if state.step > self._plan.evaluated_step and self._save_and_evaluate():
             return
         steps = range(state.step + 1, self._plan.steps + 1)
@@ -82,14 +84,25 @@ class Loop:
                 link.completed(step)
                 if link.rank == 0:
                     odometer.set(step)
-                if state.guards.non_finite_streak >= MAX_NON_FINITE_STREAK:
-                    raise TrainingError(
-                        f"The loss or gradient was not finite in {state.guards.non_finite_streak} "
-                        f"steps in a row, up to step {step}; events.jsonl lists their rows. Look "
-                        "for NaN in the data, lower optim.lr, or set train.precision=fp32."
-                    )
+                self._require_learning()
                 if self._save_and_evaluate():
                     return
+
+    def _require_learning(self) -> None:
+        step, guards = self._state.step, self._state.guards
+        if guards.non_finite_streak >= _LONG_STREAK:
+            raise TrainingError(
+                f"The loss or gradient was not finite in {guards.non_finite_streak} steps in a "
+                f"row, up to step {step}; events.jsonl lists their rows. Resume with "
+                "train.precision=fp32, or start a new run with a lower optim.lr or mended data."
+            )
+        if guards.no_target_streak == min(_LONG_STREAK, self._plan.steps) and self._link.rank == 0:
+            self._link.send(
+                Notice(
+                    f"The {guards.no_target_streak} batches up to step {step} had no target, so "
+                    "they changed no weight. Check the data, and the count that is given to Mean."
+                )
+            )
 
     def _save_and_evaluate(self) -> bool:
         """Do what is due after this step. True if the driver then ends the run."""

@@ -56,5 +56,5 @@ def rate_multiplier(settings: OptimSettings, decay_steps: int, step: int) -> flo
     # The floor is reached just after the last step, so that no step has a rate of zero.
     done = min(1.0, max(0, step - 1 - held) / max(1, decay_steps - held))
     left = (1 + math.cos(math.pi * done)) / 2 if settings.schedule == "cosine" else 1 - done
-    floor = settings.min_lr / settings.lr
+    floor = 0.1 if settings.min_lr is None else settings.min_lr / settings.lr
     return floor + (1 - floor) * left

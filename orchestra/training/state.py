@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from orchestra.blocks.trees import join_arrays, split_arrays
+from orchestra.errors import ConfigError
 from orchestra.training.checkpoint import OPTIMIZER, STATE, WEIGHTS, Checkpoint
 from orchestra.training.guards import Guards
 from orchestra.training.link import Halting
@@ -129,6 +130,11 @@ class Buffers:
     @torch.no_grad()
     def keep(self) -> None:
         for name, buffer in self._live():
+            if buffer.shape != self.kept[name].shape:
+                raise ConfigError(
+                    f"The buffer '{name}' changed its shape in a step, so it could not be "
+                    "restored. Give it one shape, or register it with persistent=False."
+                )
             self.kept[name].copy_(buffer)
 
     @torch.no_grad()

@@ -108,11 +108,11 @@ class Stepper:
         # DDP averaged over ranks, and the loss was over the nominal count.
         correction = self._workers / (weight * count) if count else math.nan
         loss, norm = total / count if count else math.nan, raw_norm * correction
+        lr = self._set_rate(step)
         with state.advancing():
             skipped = state.guards.reason_to_skip(
                 count, loss, norm, scaled, self._config.optim.skip_spikes
             )
-            lr = self._set_rate(step)
             if skipped:
                 state.buffers.restore()
             else:

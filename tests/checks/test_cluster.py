@@ -85,8 +85,6 @@ def test_doctor_names_the_node_and_a_run_finishes_without_it(
     assert (failure["name"], words in failure["detail"]) == (name, True)
     assert failure["remedy"]
     assert json.dumps(result).count("the sum is right over 2 devices") == 2
-    if workload is NeedsLicence and not os.environ.get("CI"):
-        return  # Its run would wait out the time limit again, to take the same path as the others.
 
     run = orchestra.pretrain(workload, settings)
     assert (run.summary["status"], run.summary["restarts"]) == ("finished", 0)

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from orchestra import storage
 from orchestra.runs import claim as claims
 from orchestra.storage import Location
 from tests.support import final_weights, journal, require
-from tests.workloads import Toy, traced_rows
+from tests.workloads import Toy, ToySource, traced_rows
 
 
 @pytest.fixture
@@ -276,6 +277,7 @@ def test_half_an_update_is_never_saved(train, tmp_path):
     with pytest.raises(orchestra.TrainingError, match="half done"):
         train(TornUpdate, checkpoint__every=5)
     assert os.listdir(tmp_path / "run/checkpoints") == ["step-5"]
+    assert json.loads((tmp_path / "run/summary.json").read_text())["steps_lost"] == 2
 
 
 class Wide(Toy):
@@ -329,6 +331,69 @@ def test_another_hosts_claim_holds_only_while_it_is_renewed(train, tmp_path, mon
         finally:
             other.kill()
     assert train().summary["status"] == "finished"
+
+
+def test_a_longer_run_still_learns_or_else_says_so(train, caplog):
+    before = final_weights(train().path)
+    assert final_weights(train(train__steps=25).path) != before
+    train(run__name="zero", optim__min_lr=0)
+    train(run__name="zero", optim__min_lr=0, train__steps=25)
+    assert "the steps after 20 change nothing" in caplog.text
+
+
+def test_batches_that_never_have_a_target_get_a_warning(train, caplog):
+    class Aimless(Toy):
+        def step(self, model, batch):
+            return {"loss": orchestra.Mean(0.0, 0)}
+
+    train(Aimless)
+    assert "10 batches up to step 10 had no target" in caplog.text
+
+
+def test_a_directory_that_is_not_a_run_is_left_alone(train, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/config.yaml").write_text("mine")
+    with pytest.raises(orchestra.ConfigError, match=r"holds config\.yaml but no orchestra\.json"):
+        train()
+    assert os.listdir(tmp_path / "run") == ["config.yaml"]
+
+
+def test_a_finished_run_heals_its_last_checkpoint(train):
+    run = train(checkpoint__every=15)
+    whole = final_weights(run.path)
+    os.truncate(Path(run.path, "checkpoints/step-20/model.safetensors"), 9)
+    assert final_weights(train().path) == whole
+
+
+def test_an_error_in_a_schedule_or_callback_costs_no_step_and_is_met_again(train, tmp_path):
+    class BadSchedule(Toy):
+        def schedule(self, step):
+            return 1 / (step - 15) ** 2
+
+    class BadCallback(Toy):
+        def after_evaluation(self, step, metrics):
+            raise KeyError("mine")
+
+    with pytest.raises(orchestra.TrainingError, match="ZeroDivisionError"):
+        train(BadSchedule)
+    assert os.listdir(tmp_path / "run/checkpoints") == ["step-14"]
+    for _ in range(2):
+        with pytest.raises(orchestra.OrchestraError, match="KeyError: 'mine'"):
+            train(BadCallback, run__name="callback")
+
+
+def test_the_time_limit_also_stops_preparation(train, tmp_path):
+    class SlowSource(ToySource):
+        def read(self, piece, metadata):
+            time.sleep(2)
+            return super().read(piece, metadata)
+
+    class Slow(Toy):
+        def source(self):
+            return SlowSource(600, 3)
+
+    assert train(Slow, run__time_limit=2).summary["status"] == "stopped"
+    assert len(list(tmp_path.glob("blocks/*/pieces/*"))) == 1
 
 
 def test_a_journal_line_cut_short_is_dropped(train):
