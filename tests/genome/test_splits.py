@@ -99,6 +99,18 @@ def test_a_held_out_file_is_never_trained_on_and_copies_are_reported(small, tmp_
         read(small, valid_path=small)
 
 
+def test_copies_are_found_through_soft_masking_and_intervals(small, tmp_path):
+    held = write(tmp_path / "held.fa", {"copy": SMALL["chr2"][:99].lower() + SMALL["chr2"][99:]})
+    assert read(small, valid_path=held).totals["bases_in_copied_contigs"] == 500
+    bed = write(tmp_path / "most.bed", b"chr2\t0\t450\n")
+    result = read(small, valid_path=held, intervals=bed)
+    assert result.totals["bases_in_copied_contigs"] == 450
+    assert result.stretches(True) == [("copy", 0, 500)]
+    # Copies whose held-out stretches coincide leak nothing.
+    twins = write(tmp_path / "twins.fa", dict.fromkeys("ab", DRAFT["chr1"]))
+    assert read(twins).totals["bases_in_copied_contigs"] == 0
+
+
 BED = """\
 chr1	0	300	train
 chr1	200	600	train
@@ -160,8 +172,10 @@ def test_bed_files_as_people_save_them(with_bed, content):
         (BED.replace("test", "tset"), "line 4: 'tset' is not a known split"),
         ("chr1\t0\t9\tfold0\nchr2\t0\t9\tfold1\n", "'fold0', 'fold1'.*data.valid_labels"),
         ("x" * 200_000, "line 1 is longer"),
+        ("chr1\t0\t9\ttrain\nchr8\t0\t9\tvalid\n", "line 2: no held-out.*'chr8'.*valid_contigs"),
+        ("chr1\t0\t9\ttrain\nchr3\t400\t500\tvalid\n", "line 2: no held-out"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_bad_bed_files_are_explained(with_bed, content, message):
     with pytest.raises(InputError, match=rf"g\.bed.*{message}"):

@@ -22,6 +22,7 @@ CONTIG = np.dtype([(name, "i8") for name in ("length", "offset", "width", "strid
 """The columns of a `.fai` (`width` bases in `stride` bytes a line), and a hash of the letters."""
 
 _KEEP_LETTERS = bytes(byte if byte in LETTERS else 0 for byte in range(256))
+_UPPER_CASE = 0xDF  # Masking is far quicker than bytes.upper.
 _HEADER = re.compile(rb">[ \t]*(\S*)[^\r\n]*")
 _LINE_END = re.compile(rb"[\r\n]+")
 _COMMENT = re.compile(rb"(?<![^\r\n ]);[^\r\n]*")
@@ -64,7 +65,7 @@ def scan(file: InputFile, write: Callable[[bytes], object] | None = None) -> Ind
             contig = _Contig()
         in_place = in_place and contig.follows_layout(offset, lines, len(letters))
         contig.length += len(letters)
-        contig.digest.update(letters)
+        contig.digest.update((np.frombuffer(letters, np.uint8) & _UPPER_CASE).data)
         if write:
             write(letters)
     table.extend(contig.entry())

@@ -23,8 +23,8 @@ _WARNINGS = {
         "They are not trained on."
     ),
     "bases_in_copied_contigs": (
-        "Train and valid overlap: {:,} held-out bases lie in contigs that have an exact copy in "
-        "the training data, so the held-out loss will flatter the model. Remove the copies."
+        "Train and valid overlap: {:,} held-out bases are trained on in a copy of their "
+        "contig, so the held-out loss will flatter the model. Remove the copies."
     ),
     "repeated_names": "{:,} contigs repeat the name of another in the same file. All are used.",
     "split_fallback": (

@@ -95,6 +95,13 @@ def split(
         placed = _place(intervals, axis, bed, account)
         train = placed["train"]
         valid = np.concatenate([held_files, placed["valid"], _common(valid, train)])
+        if intervals["valid"] and not _size(valid):
+            first = intervals["valid"][0]
+            raise InputError(
+                f"{bed}, line {first.line}: no held-out interval, such as this one on "
+                f"'{first.contig}', covers a base of the FASTA. Add their contigs to data.path, "
+                "set data.valid_contigs, or remove those lines so that data.split_by decides."
+            )
         test = np.concatenate([test, placed["test"]])
         overlap = _size(_common(train, np.concatenate([placed["valid"], placed["test"]])))
     spans, kinds = _paint(axis, train, valid, test)
@@ -234,8 +241,8 @@ def _size(stretches: np.ndarray) -> int:
 
 
 def _copied(axis: _Axis, spans: np.ndarray) -> int:
-    """Held-out bases whose contig has an exact copy that is trained on whole."""
-    sizes = spans["end"] - spans["start"]
-    whole = sizes == axis.lengths[spans["contig"]]
-    digests = axis.digests[spans["contig"]]
-    return int(sizes[spans["valid"] & np.isin(digests, digests[whole & ~spans["valid"]])].sum())
+    """Held-out bases that are trained on in a copy of their contig."""
+    _, first, copy_of = np.unique(axis.digests, return_index=True, return_inverse=True)
+    origins = axis.starts[first[copy_of]][spans["contig"], None]
+    stretches = np.stack([spans["start"], spans["end"]], 1) + origins
+    return _size(_common(stretches[spans["valid"]], stretches[~spans["valid"]]))
