@@ -160,3 +160,47 @@ def test_a_faulty_list_is_refused_with_its_place(prepare, corpus, monkeypatch, n
     file = write(corpus / name, text)
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         prepare(scp if name == "segments" else file)
+
+
+def nemo(path, *entries):
+    return write(path, "\n".join(json.dumps(entry, default=str) for entry in entries))
+
+
+def test_held_out_sound_is_not_trained_on_by_any_path_or_span(prepare, corpus, tmp_path):
+    (tmp_path / "link.wav").symlink_to(corpus / NAMES[0])
+    assert prepare(corpus, valid_path=tmp_path / "link.wav").names("train") == {NAMES[1]}
+
+    def spans(name, file, *pairs):
+        entries = ({"audio_filepath": file, "offset": at, "duration": n} for at, n in pairs)
+        return nemo(tmp_path / name, *entries)
+
+    valid = spans("dev.jsonl", "link.wav", (0.3, 0.1))
+    blocks = prepare(corpus, valid_path=valid)
+    assert blocks.names("train") == {NAMES[1]}
+    assert blocks.dataset.skipped_names == {
+        "training recordings that overlap a held-out one": [NAMES[0]]
+    }
+    train = spans("train.jsonl", corpus / NAMES[0], (0.1, 0.2), (0.35, 0.1), (0.4, 0.1))
+    starts = [row["start"] for row in prepare(train, valid_path=valid).rows("train")]
+    assert starts == pytest.approx([0.1, 0.4])
+    with pytest.raises(InputError, match="none to train on"):
+        prepare(corpus / NAMES[0], valid_path=valid)
+
+
+def test_speakers_of_absolute_paths_are_never_their_chapters(prepare, tmp_path):
+    files = [save(tmp_path / f"libri/{who}/{n}/{who}.wav") for who in "ab" for n in range(3)]
+    settings = {"split_by": "speaker", "speaker_pattern": "^([^/]+)/", "valid_fraction": 0.5}
+    bare = nemo(tmp_path / "lists/bare.jsonl", *({"audio_filepath": file} for file in files))
+    named = nemo(
+        tmp_path / "lists/named.jsonl", *({"audio_filepath": f, "speaker": f.stem} for f in files)
+    )
+    with pytest.raises(InputError, match=r"Set data\.root"):
+        prepare(bare, **settings)
+    for blocks in prepare(named, **settings), prepare(bare, root=tmp_path / "libri", **settings):
+        assert sorted(name[-5] for name in blocks.names("valid")) in (["a"] * 3, ["b"] * 3)
+
+
+def test_a_kaldi_folder_read_as_audio_gets_a_warning(prepare, corpus, caplog):
+    scp = write(corpus / "wav.scp", LISTS["wav.scp"])
+    assert prepare(corpus).names() == set(NAMES)
+    assert f"are ignored. To use those, set data.path={scp}" in caplog.text

@@ -1,17 +1,22 @@
 """From `data.path` and `data.valid_path` to the recordings that they name."""
 
+import logging
 import math
 import os
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from orchestra import InputError, InputFile, find_files
 from orchestra.workloads.audio.lists import AUDIO_SUFFIXES, LIST_SUFFIXES, Entry, read_list
 from orchestra.workloads.audio.settings import AudioData
+
+log = logging.getLogger(__name__)
 
 MISSING = "missing recordings"
 UNREADABLE = "unreadable recordings"
@@ -24,6 +29,9 @@ FAULTS = (MISSING, UNREADABLE, EMPTY, TOO_SHORT, NOT_FINITE, NO_CHANNEL, OUT_OF_
 """The reasons that count towards `data.max_skipped`."""
 REPEATED = "repeated entries"
 UNUSED = "recordings with no segment"
+OVERLAPPING = "training recordings that overlap a held-out one"
+
+_ROUNDING_S = 0.001
 
 
 class Unusable(Exception):
@@ -46,6 +54,8 @@ class Recording:
     valid: bool = False
     problem: str | None = None
     """Why it is skipped, if that is known before it is decoded."""
+    shortened: bool = False
+    """Whether the file's name is only the end of its path, for want of a root."""
 
     @property
     def whole(self) -> bool:
@@ -61,13 +71,13 @@ def find_recordings(data: AudioData) -> list[Recording]:
     """In input order. What `data.valid_path` names is held out even if `data.path` has it too."""
     train = list(_named_by(data.path, "data.path", data))
     valid = list(_named_by(data.valid_path, "data.valid_path", data)) if data.valid_path else []
-    held = set(map(_sound, valid))
-    train = [recording for recording in train if not held or _sound(recording) not in held]
-    if not train:
-        raise InputError(
-            "data.valid_path holds every recording of data.path, which leaves none to train on. "
-            "Correct one of them."
-        )
+    if valid:
+        train = list(_apart_from(valid, train))
+        if all(recording.problem for recording in train):
+            raise InputError(
+                "data.valid_path holds or overlaps every recording of data.path, which leaves "
+                "none to train on. Correct one of them."
+            )
     seen, recordings = set(), []
     for recording in (*train, *(replace(recording, valid=True) for recording in valid)):
         sound = _sound(recording)
@@ -86,6 +96,28 @@ def _sound(recording: Recording) -> object:
     return recording.stream, recording.start, recording.end, recording.channel
 
 
+def _apart_from(valid: list[Recording], train: list[Recording]) -> Iterator[Recording]:
+    """`train` less what is held out, by any path. What only overlaps that is marked as skipped."""
+    real = cache(os.path.realpath)
+    held = defaultdict(list)
+    for one in valid:
+        if one.problem != UNUSED:
+            held[real(one.file.uri), one.member].append(one)
+    for one in train:
+        others = held.get((real(one.file.uri), one.member), ())
+        if any((o.start, o.end, o.channel) == (one.start, one.end, one.channel) for o in others):
+            continue
+        overlaps = not one.problem and any(_overlap(one, other) for other in others)
+        yield replace(one, problem=OVERLAPPING) if overlaps else one
+
+
+def _overlap(one: Recording, other: Recording) -> bool:
+    if one.channel != other.channel and None not in (one.channel, other.channel):
+        return False
+    end = min(math.inf if each.end is None else each.end for each in (one, other))
+    return end - max(one.start, other.start) > _ROUNDING_S
+
+
 def _named_by(paths: Any, key: str, data: AudioData) -> Iterator[Recording]:
     for path in paths if paths and isinstance(paths, list | tuple) else [paths]:
         for file in _files(path, key):
@@ -94,16 +126,30 @@ def _named_by(paths: Any, key: str, data: AudioData) -> Iterator[Recording]:
             else:
                 found = [Recording(file, printable(file.name))]
             for recording in found:
-                if data.speaker_pattern:
-                    match = re.search(data.speaker_pattern, recording.file.name)
-                    recording = replace(recording, speaker=match[1] if match else recording.speaker)
-                yield recording
+                yield _with_speaker(recording, data.speaker_pattern)
+
+
+def _with_speaker(recording: Recording, pattern: str | None) -> Recording:
+    if not pattern or recording.speaker is not None:
+        return recording
+    if recording.shortened and not recording.problem:
+        raise InputError(
+            f"data.speaker_pattern cannot tell where the name of {recording.file} starts. "
+            "Set data.root to the corpus's folder; the pattern is given the path below it."
+        )
+    match = re.search(pattern, recording.file.name)
+    return replace(recording, speaker=match[1]) if match else recording
 
 
 def _files(path: Any, key: str) -> list[InputFile]:
     """The audio that a path names; if there is none, its lists. A stray table is no list."""
     files = find_files(path, AUDIO_SUFFIXES + LIST_SUFFIXES, key)
     if audio := [file for file in files if file.name.lower().endswith(AUDIO_SUFFIXES)]:
+        if scp := next((file for file in files if Path(file.name).name == "wav.scp"), None):
+            log.warning(
+                f"{path} holds audio, so its files are read whole, and wav.scp, segments and "
+                f"utt2spk are ignored. To use those, set {key}={scp}."
+            )
         return audio
     if not os.path.isdir(path):
         return files
@@ -136,10 +182,11 @@ def _locate(entry: Entry, beside: str, root: str | None) -> Recording:
     for base in bases:
         for spelling in _spellings(written):
             if os.path.isfile(path := os.path.abspath(os.path.join(base, spelling))):
-                file = InputFile(
-                    path, _name(path, spelling, root or own_root), os.stat(path).st_size
-                )
-                return _recording(entry, file, member, UNUSED if entry.unused else None)
+                name = _name(path, spelling, root or own_root)
+                shown = name or os.path.join(*Path(path).parts[-2:])
+                file = InputFile(path, shown, os.stat(path).st_size)
+                found = _recording(entry, file, member, UNUSED if entry.unused else None)
+                return found if name else replace(found, shortened=True)
     file = InputFile(os.path.abspath(os.path.join(bases[0], written)), written, 0)
     return _recording(entry, file, member, UNUSED if entry.unused else MISSING)
 
@@ -154,13 +201,13 @@ def _spellings(path: str) -> Iterator[str]:
     )
 
 
-def _name(path: str, written: str, base: str) -> str:
-    """A name that stays the same when the corpus moves."""
+def _name(path: str, written: str, base: str) -> str | None:
+    """A name that stays the same when the corpus moves. A path outside `base` has none."""
     if not os.path.isabs(written):
         return os.path.normpath(written)
     if Path(path).is_relative_to(base := os.path.abspath(base)):
         return os.path.relpath(path, base)
-    return os.path.join(*Path(path).parts[-2:])
+    return None
 
 
 def _recording(
