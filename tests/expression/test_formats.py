@@ -282,4 +282,18 @@ def test_real_files_get_the_right_message(prepare, name, message, encoding):
 def test_a_matrix_given_twice_is_noticed(prepare, caplog):
     with caplog.at_level(logging.WARNING):
         prepare(real("10x_v3"))
-    assert "seems to be a copy of" in caplog.text
+    assert "so they are there twice" in caplog.text
+    with pytest.raises(InputError, match="repeats cells of"):
+        prepare(real("10x_v3"), split_by="file")
+
+
+@pytest.mark.parametrize("genes_in", ["rows", "columns"])
+def test_well_known_numbers_are_neither_genes_nor_cells(prepare, tmp_path, caplog, genes_in):
+    expected = prepare(save.h5ad(tmp_path / "m.h5ad", COUNTS))
+    frame = COUNTS.assign(total_counts=COUNTS.sum(axis=1), nCount_RNA=9, cluster=3).T
+    frame = frame.assign(Start=100, End=900, Length=800)
+    found = prepare(save.table(tmp_path / "m.csv", frame if genes_in == "rows" else frame.T))
+    assert (found.genes, found["name"]) == (expected.genes, expected["name"])
+    assert found["tokens"] == expected["tokens"]
+    assert "total_counts, nCount_RNA, cluster" in caplog.text
+    assert "Start, End, Length" in caplog.text

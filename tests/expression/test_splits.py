@@ -106,3 +106,35 @@ def test_new_files_are_read_with_an_earlier_vocabulary_and_medians(prepare, tmp_
     assert rows.columns["tokens"].tolist() == earlier["tokens"][:9]
     shown = source.decode({"tokens": rows.columns["tokens"][0]}, earlier.dataset)
     assert set(shown["genes"].split()) == set(COUNTS.columns[COUNTS.iloc[0] > 0])
+
+
+def test_raw_and_filtered_matrices_never_cross_the_split(prepare, tmp_path, caplog):
+    droplets = save.random_counts(cells=3000, seed=1).set_axis(COUNTS.columns, axis=1) // 9
+    save.market(tmp_path / "raw", pd.concat([droplets, COUNTS[:20]]), 3)
+    filtered = save.tenx_h5(tmp_path / "filtered.h5", COUNTS[:20], 3)
+    for settings in ({"split_by": "file"}, {"valid_path": filtered}):
+        with pytest.raises(InputError, match=r"repeats cells of.*Narrow data\.path"):
+            prepare(tmp_path, **settings)
+    prepare(tmp_path)
+    assert "so they are there twice" in caplog.text
+
+
+def test_samples_that_share_barcodes_and_a_file_name_are_told_apart(prepare, tmp_path, caplog):
+    folders = [
+        save.market(tmp_path / f"s{n}", COUNTS[n::4].set_axis(COUNTS.index[:50]), 3)
+        for n in range(4)
+    ]
+    listed, whole = (prepare(path, split_by="file") for path in (folders, tmp_path))
+    assert (listed["file"], listed["split"]) == (whole["file"], whole["split"])
+    assert "repeats cells" not in caplog.text
+
+
+def test_a_converted_file_stays_on_its_side(prepare, tmp_path):
+    writers = {"h5ad": save.h5ad, "csv": save.table, "": lambda *given: save.market(*given, 3)}
+    for suffix, write in writers.items():
+        (folder := tmp_path / f"as-{suffix}").mkdir()
+        for n in range(8):
+            write(folder / f"s{n}.{suffix}".rstrip("."), COUNTS[n::8])
+        found = prepare(folder, split_by="file", valid_fraction=0.5)
+        expected = {f"s{n}" for n in range(8) if orchestra.held_out(f"s{n}", 0.5)}
+        assert {name[:2] for name in held(found, "file")} == expected

@@ -157,3 +157,9 @@ def test_a_few_cells_among_empty_droplets_are_judged_and_kept(prepare, tmp_path)
     assert found["tokens"] == expected["tokens"]
     assert found["start"] == list(range(10, 50))
     assert found.dataset.skipped["cells with under 1 genes (data.min_genes)"] == 1960
+
+
+def test_logged_cpm_is_rescaled_when_genes_were_dropped(prepare, tmp_path):
+    expected = prepare(save.h5ad(tmp_path / "c.h5ad", COUNTS[GENES[:90]]), encoding="bins")
+    logged = save.h5ad(tmp_path / "m.h5ad", np.log1p(per(1e6)[GENES[:90]]))
+    assert prepare(logged, encoding="bins")["tokens"] == expected["tokens"]

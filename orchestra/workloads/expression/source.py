@@ -59,12 +59,13 @@ class ExpressionSource(Source):
         from orchestra.workloads.expression.genes import Vocabulary, build_vocabulary
         from orchestra.workloads.expression.pieces import cut
         from orchestra.workloads.expression.splits import usable_fraction
-        from orchestra.workloads.expression.survey import splits_itself, survey
+        from orchestra.workloads.expression.survey import check_copies, splits_itself, survey
 
         settings, (training, valid) = self.settings, self._matrices()
         listed = self._listed_genes()
-        look = partial(survey, settings, listed, self.workspace.spill)
+        look = partial(survey, settings, listed, self.workspace.spill, len(training + valid) > 1)
         self._surveys = surveys = self.workspace.map(look, training + valid)
+        check_copies(surveys, len(training), settings)
         distinct = {one.packed_names: one for one in surveys[: len(training)]}.values()
         self._genes = listed or build_vocabulary(
             [(one.label, one.names) for one in distinct], settings.gene_key

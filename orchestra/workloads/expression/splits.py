@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from orchestra import InputError, InputFile, held_out
+from orchestra.workloads.expression.readers.files import bare_name
 from orchestra.workloads.expression.readers.matrix import Matrix
 
 logger = logging.getLogger(__name__)
@@ -12,9 +13,13 @@ logger = logging.getLogger(__name__)
 
 def split_keys(matrix: Matrix, file: InputFile, by: str, start: int, stop: int) -> list[str]:
     if by == "cell":
-        # R writes AAAC-1 as AAAC.1, and the cell should stay on its side.
-        return [barcode.replace(".", "-") for barcode in matrix.barcodes(start, stop)]
-    return [file.name] * (stop - start) if by == "file" else matrix.obs(by, start, stop)
+        return list(map(plain_barcode, matrix.barcodes(start, stop)))
+    return [bare_name(file)] * (stop - start) if by == "file" else matrix.obs(by, start, stop)
+
+
+def plain_barcode(barcode: str) -> str:
+    """R writes AAAC-1 as AAAC.1, and it is still the same cell."""
+    return barcode.replace(".", "-")
 
 
 @dataclass

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import xxhash
 
 from orchestra import InputError
+from orchestra.workloads.expression.copies import Digests, Sample, find_copies
 from orchestra.workloads.expression.genes import Alignment, Names, Vocabulary, examples
 from orchestra.workloads.expression.readers.files import MatrixFile, is_hdf5
 from orchestra.workloads.expression.readers.formats import open_matrix
@@ -39,8 +39,8 @@ class Survey:
     ranges: list[tuple[int, int, int]]
     """Each one's start, stop, and number of cells that may pass the filter."""
     span: Span
-    digest: str
-    """The same for two copies of one matrix."""
+    digests: Digests
+    annotations: Sequence[str]
 
     @property
     def names(self) -> Names:
@@ -49,17 +49,21 @@ class Survey:
 
 
 def survey(
-    settings: ExpressionData, listed: Sequence[str], spill: Spill, source: MatrixFile
+    settings: ExpressionData, listed: Sequence[str], spill: Spill, compare: bool, source: MatrixFile
 ) -> Survey:
+    """`compare` says that there are other matrices, of which this may be a copy."""
     with open_matrix(source, settings, listed, spill) as matrix:
         _check_names(matrix, settings, listed)
         meaning = judge(matrix, settings.values)
-        span, ranges = Span(), []
+        span, ranges, sample = Span(), [], Sample(matrix)
         first, pending, size = 0, 0, PIECE_CELLS[settings.encoding]
         for start in range(0, matrix.cells, _SCAN_CELLS):
             stop = min(start + _SCAN_CELLS, matrix.cells)
             # Empty droplets neither fill a piece nor count as held out.
-            likely = np.flatnonzero(matrix.store.sizes(start, stop) >= settings.min_genes)
+            sizes = matrix.store.sizes(start, stop)
+            likely = np.flatnonzero(sizes >= settings.min_genes)
+            if compare:
+                sample.include(start, sizes, likely)
             if splits_itself(settings):
                 keys = split_keys(matrix, source.file, settings.split_by, start, stop)
                 span.include(keys[cell] for cell in likely.tolist())
@@ -69,11 +73,33 @@ def survey(
             pending = (pending + len(likely)) % size
         if first < matrix.cells:
             ranges.append((first, matrix.cells, pending))
-        head = min(matrix.cells, 16)
-        content = matrix.cells, matrix.barcodes(0, head), matrix.read(0, head).data.tolist()
         names = zlib.compress(json.dumps(matrix.names).encode(), 1)
-        digest = xxhash.xxh3_128_hexdigest(json.dumps(content).encode())
-        return Survey(source, matrix.label, meaning, names, ranges, span, digest)
+        digests = sample.digests()
+        return Survey(
+            source, matrix.label, meaning, names, ranges, span, digests, matrix.annotations
+        )
+
+
+def check_copies(surveys: Sequence[Survey], training: int, settings: ExpressionData) -> None:
+    """Refuse copies that could land on both sides. The first `training` are `data.path`'s."""
+    for earlier, later in find_copies([one.digests for one in surveys]):
+        found = (
+            f"{surveys[later].label} repeats cells of {surveys[earlier].label}, with the same "
+            "barcodes and values"
+        )
+        if earlier < training <= later:
+            raise InputError(
+                f"{found}, so held-out cells would be trained on. Narrow data.path to leave "
+                "the copy out."
+            )
+        key = "data.path" if later < training else "data.valid_path"
+        remedy = f"Narrow {key} to one of them; of Cell Ranger's, keep one filtered matrix."
+        if splits_itself(settings) and settings.split_by != "cell":
+            raise InputError(
+                f"{found}, so data.split_by={settings.split_by} could put a cell on both sides. "
+                f"{remedy}"
+            )
+        logger.warning(f"{found}, so they are there twice. {remedy}")
 
 
 def splits_itself(settings: ExpressionData) -> bool:
@@ -122,17 +148,18 @@ def report(surveys: Sequence[Survey], genes: Sequence[str], settings: Expression
         kinds = Counter(one.meaning.description for one in surveys)
         held = "; ".join(f"{count:,} hold {kind}" for kind, count in kinds.items())
         logger.info(f"The other files have at least as many of the genes. Of all files, {held}.")
-    originals: dict[str, Survey] = {}
+    if annotated := [one for one in surveys if one.annotations]:
+        names = dict.fromkeys(name for one in annotated for name in one.annotations)
+        others = f" and {len(annotated) - 1:,} more" * (len(annotated) > 1)
+        logger.warning(
+            f"{annotated[0].label}{others}: {', '.join(names)} were taken as labels, not as "
+            "genes or cells. Rename any that holds expression."
+        )
     for one in surveys:
         if settings.values not in ("auto", one.meaning.scale):
             logger.warning(
                 f"{one.label} plainly holds {one.meaning.description}, so "
                 f"data.values={settings.values} was not applied to it."
-            )
-        if (original := originals.setdefault(one.digest, one)) is not one:
-            logger.warning(
-                f"{one.label} seems to be a copy of {original.label}, so its cells are there "
-                "twice. Narrow data.path to one of them."
             )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.sparse import csr_array, vstack
 
 from orchestra import InputError
+from orchestra.workloads.expression.encoding import TARGET_TOTAL
 from orchestra.workloads.expression.readers.matrix import Array, Matrix, sample_ranges
 
 BASES = {"log": math.e, "log2": 2.0, "log10": 10.0}
@@ -81,7 +82,12 @@ def recognise(sample: csr_array) -> Meaning | None:
         with np.errstate(invalid="ignore", over="ignore"):
             fitting = [one for one in meanings if fits([one.linear(cell) for cell in cells])]
         if len(fitting) == 1:
-            return fitting[0]
+            (meaning,) = fitting
+            # A part cannot exceed the whole, so these were normalised to more, such as a million.
+            if not rescale and max(meaning.linear(c).sum() for c in cells) > 1.01 * TARGET_TOTAL:
+                told = f"{meaning.description}, with totals above {TARGET_TOTAL:,} (rescaled)"
+                return Meaning(told, meaning.scale)
+            return meaning
     return None
 
 

@@ -1,9 +1,11 @@
 """Finding the matrices in a path setting, each with the files that belong to it."""
 
+import os
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -12,6 +14,7 @@ from orchestra import InputError, InputFile, find_files
 _TABLES = (".tsv", ".csv", ".txt")
 _TEXT = [suffix + packed for suffix in (".mtx", *_TABLES) for packed in ("", ".gz")]
 _SUFFIXES = (".h5ad", ".h5", *_TEXT)
+_ENDING = re.compile(r"((/matrix)?\.mtx|\.h5ad|\.h5|\.[ct]sv|\.txt)(\.gz)?$", re.IGNORECASE)
 _MARKET = re.compile(r"(.*?)(matrix)?\.mtx(\.gz)?", re.IGNORECASE | re.DOTALL)
 
 
@@ -29,7 +32,28 @@ def find_matrices(path: Any, key: str, other_uses: Collection[str] = ()) -> list
     matrices = [matrix for matrix in matrices if matrix.file.uri not in taken]
     if not matrices:
         raise InputError(f"Every file in {key} already serves another setting. Correct {key}.")
-    return matrices
+    return _told_apart(matrices)
+
+
+def bare_name(file: InputFile) -> str:
+    """Its name in any format. A Matrix Market folder goes by the folder's."""
+    return _ENDING.sub("", file.name)
+
+
+def _told_apart(matrices: list[MatrixFile]) -> list[MatrixFile]:
+    """Files of one name in different folders are named from the folder that holds them all."""
+    folders = defaultdict(set)
+    for one in matrices:
+        folders[bare_name(one.file)].add(one.file.uri.removesuffix(one.file.name))
+    roots = {
+        name: os.path.commonpath(list(held)) for name, held in folders.items() if len(held) > 1
+    }
+    return [
+        replace(one, file=replace(one.file, name=os.path.relpath(one.file.uri, root)))
+        if (root := roots.get(bare_name(one.file)))
+        else one
+        for one in matrices
+    ]
 
 
 def one_file(path: str, key: str) -> InputFile:

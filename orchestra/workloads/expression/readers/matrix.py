@@ -42,6 +42,8 @@ class Matrix(ABC):
         self.names = {column: list(values) for column, values in names.items()}
         """The columns that name the genes."""
         self.other_features = 0
+        self.annotations: Sequence[str] = ()
+        """A table's rows and columns of numbers that were not taken as expression."""
         self._kept: Array | None = None
         if any(kind != _GENE_EXPRESSION for kind in feature_types):
             self._kept = np.flatnonzero(np.array(feature_types) == _GENE_EXPRESSION)

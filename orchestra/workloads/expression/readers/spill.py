@@ -48,8 +48,13 @@ def write_cells(folder: Path, columns: Sequence[str], rows: Iterable[Sequence[st
     return count
 
 
-def write_genes(folder: Path, names: Mapping[str, list[str]], types: Sequence[str] = ()) -> None:
-    (folder / "genes.json").write_text(json.dumps([names, types]))
+def write_genes(
+    folder: Path,
+    names: Mapping[str, list[str]],
+    types: Sequence[str] = (),
+    annotations: Sequence[str] = (),
+) -> None:
+    (folder / "genes.json").write_text(json.dumps([names, types, annotations]))
 
 
 class Buckets:
@@ -93,9 +98,10 @@ class SpilledMatrix(Matrix):
     """A text file whose values, cells and genes were all spilled."""
 
     def __init__(self, label: str, folder: Path) -> None:
-        names, types = json.loads((folder / "genes.json").read_text())
+        names, types, annotations = json.loads((folder / "genes.json").read_text())
         self._cells = pa.ipc.open_file(pa.memory_map(str(folder / "cells.arrow"))).read_all()
         super().__init__(label, Buckets(folder, len(names[INDEX])), len(self._cells), names, types)
+        self.annotations = annotations
 
     def barcodes(self, start: int, stop: int) -> list[str]:
         return self.obs("", start, stop)

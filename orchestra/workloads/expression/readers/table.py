@@ -20,6 +20,15 @@ _NUMBER = re.compile(r"[-+]?[\d.,' \xa0\u202f]*\d[.,]?([eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}")
 _MISSING = {"", "na", "nan", "n/a", "#n/a", "null"}
 _TOTALS = {"total", "totals", "grand total", "sum"}
+# What scanpy, Seurat and featureCounts write beside the counts. None is a gene's symbol.
+_ANNOTATION = re.compile(
+    r"(log1p_)?(total_counts|n_counts|n_genes|n_cells|mean_counts)(_\w+)?|pct_(counts|dropout)_\w+"
+    r"|n(count|feature)_\w+|n_?(umis?|genes?)|percent[._]\w+|(s|g2m|doublet)[._]score"
+    r"|(seurat_)?clusters?([._]id)?|(leiden|louvain)([._].+)?|\w+_snn_res\..+|orig\.ident"
+    r"|batch|sample|donor|size_?factors?|(x_)?(umap|tsne)[._-]?\d|pc_\d+"
+    r"|chr|chrom|chromosome|start|end|strand|width|(gene_|effective_)?length|entrez(_?gene)?_?id",
+    re.IGNORECASE,
+)
 
 
 def spill_table(
@@ -48,11 +57,12 @@ def spill_table(
             raise InputError(f"{file} has a row or column called {name!r}. Remove the totals.")
     if genes_in == "rows":
         columns = map(list, zip(*labels, strict=True))
-        spill.write_genes(folder, dict(zip([INDEX, *table.label_names], columns, strict=True)))
+        names = dict(zip([INDEX, *table.label_names], columns, strict=True))
         spill.write_cells(folder, (), ([name] for name in table.columns))
     else:
-        spill.write_genes(folder, {INDEX: table.columns})
+        names = {INDEX: table.columns}
         spill.write_cells(folder, table.label_names, labels)
+    spill.write_genes(folder, names, annotations=list(table.annotations))
 
 
 class _Table:
@@ -75,14 +85,20 @@ class _Table:
         used = [i for i, name in enumerate(header) if name or any(row[i] for row in body)]
         self._unused = sorted(set(range(len(header))) - set(used))
         text = [i for i in used[1:] if header[i] in named or _is_text(row[i] for row in body)]
+        known = [i for i in used if i not in text and _ANNOTATION.fullmatch(header[i])]
         first, leading = used[0], [row[used[0]] for row in body]
         if is_counter(leading):
             used, first = used[1:], next((i for i in text if header[i] not in named), first)
-        elif header[first] and _is_measured(leading):
+        elif header[first] and (
+            _is_measured(leading) or (first in known and text and not _is_text(leading))
+        ):
             if not text:
                 raise self._not_a_table()
             first = text[0]
-        text = [i for i in text if i != first]
+        known = [i for i in known if i in used and i != first]
+        self.annotations = dict.fromkeys(header[i] for i in known)
+        """Columns of numbers that are labels, and the rows of that kind left out so far."""
+        text = [i for i in text + known if i != first]
         self._labels = [first, *text]
         self.label_names = [header[i] or f"column {i + 1}" for i in text]
         self._numeric = sorted(set(used) - set(self._labels))
@@ -102,7 +118,10 @@ class _Table:
                     f"{self.file}, line {number}: its {_extent(fields):,} fields do not match "
                     f"the header's {width:,}. Correct or remove that line."
                 )
-            yield number, fields
+            if _ANNOTATION.fullmatch(name := fields[self._labels[0]]):
+                self.annotations[name] = None
+            else:
+                yield number, fields
 
     def labels(self, fields: list[str]) -> list[str]:
         return [fields[i] for i in self._labels]
