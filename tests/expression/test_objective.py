@@ -157,6 +157,9 @@ def test_scberts_rate_moves_in_cycles_of_epochs():
     np.testing.assert_allclose(by_epoch[[5, 20, 45, 90]], 1e-4 * 0.9 ** np.arange(4))
     assert by_epoch[10] == pytest.approx((1e-4 + 1e-6) / 2)
     assert configure("geneformer").schedule(1) is None
+    unset = configure("scbert", {"optim.min_lr": None})
+    unset.dataset = workload.dataset
+    assert unset.schedule(1) == pytest.approx(0.1)
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,8 @@ class Expression(Workload):
         while epoch >= _RISE + fall:
             epoch, fall, peak = epoch - _RISE - fall, 2 * fall, _PEAK_RATIO * peak
         falling = (1 + math.cos(math.pi * (epoch - _RISE) / fall)) / 2
-        floor = self.config.optim.min_lr / self.config.optim.lr
+        optim = self.config.optim
+        floor = 0.1 if optim.min_lr is None else optim.min_lr / optim.lr
         return floor + (peak - floor) * (epoch / _RISE if epoch < _RISE else falling)
 
     @property
