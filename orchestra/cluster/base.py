@@ -101,3 +101,6 @@ class Cluster(ABC):
     @abstractmethod
     def launch(self, placement: Placement) -> Group:
         """Start workers. The previous group must have been told to quit."""
+
+    def disband(self) -> None:  # noqa: B027
+        """Give back what the last group reserved, which is otherwise kept for the next."""

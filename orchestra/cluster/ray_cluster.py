@@ -113,9 +113,7 @@ class RayCluster(Cluster):
 
     def launch(self, placement: Placement) -> Group:
         if placement != self._placement and self._fence.lacks(placement.bad_gpus):
-            if self._launcher:  # Its last group still has the GPUs.
-                self._launcher.close()
-                self._launcher = None
+            self.disband()
             self._fence.hold(placement.bad_gpus, {node.id: node.gpus for node in self.nodes()})
         self._placement = placement
         if self._launcher is None:
@@ -124,10 +122,14 @@ class RayCluster(Cluster):
             self._launcher = Launcher(self._private.directory if self._private else None)
         return self._launcher.launch(placement)
 
-    def close(self) -> None:
-        self._fence.close()
+    def disband(self) -> None:
         if self._launcher:
             self._launcher.close()
+            self._launcher = None
+
+    def close(self) -> None:
+        self._fence.close()
+        self.disband()
 
 
 @ray.remote

@@ -135,6 +135,7 @@ class Supervisor:
         if fault.kind is Kind.OUT_OF_MEMORY:
             self._halve(fault, plan)
         elif block and block not in self._repaired:
+            self._cluster.disband()  # Or Ray Data might find no CPU free.
             self._repair(block)
             self._repaired.add(block)
         elif fault.kind is not Kind.PREEMPTED:
