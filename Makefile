@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint install
+.PHONY: demo test test-slow lint install
 
 demo: $(VENV)/.core
 	$(BIN)/orchestra pretrain demo
 
 test: install
-	$(BIN)/pytest $(TESTS)
+	$(BIN)/pytest -m 'not slow' $(TESTS)
+
+test-slow: install
+	$(BIN)/pytest -m slow $(TESTS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -27,7 +27,9 @@ from tests.support import final_weights, require, run_cli
 from tests.workloads import traced_rows
 
 
-@pytest.mark.parametrize(("workers", "victims"), [(2, [1, 0, 1]), (4, [0, 2, 3])])
+@pytest.mark.parametrize(
+    ("workers", "victims"), [(2, [1, 0, 1]), pytest.param(4, [0, 2, 3], marks=pytest.mark.slow)]
+)
 def test_killed_workers_cost_no_step(ray_address, tmp_path, workers, victims):
     settings = {"cluster.address": ray_address, "cluster.workers": workers, "checkpoint.every": 0}
     with Driver(tmp_path, settings) as driver:
@@ -42,6 +44,7 @@ def test_killed_workers_cost_no_step(ray_address, tmp_path, workers, victims):
     assert final_weights(driver.run) == undisturbed_weights(tmp_path, workers)
 
 
+@pytest.mark.slow
 def test_every_other_fault_leaves_the_same_weights(ray_address, tmp_path):
     shaping = {"model.ballast": 10_000_000}
     settings = {"cluster.address": ray_address, "cluster.workers": 2, "cluster.stall_timeout_s": 4}
@@ -133,6 +136,7 @@ def test_a_hang_is_named_and_a_bug_stops_the_run_after_one_retry(ray_address, tm
     assert (summary["status"], summary["step"], summary["steps_lost"]) == ("failed", 6, 0)
 
 
+@pytest.mark.slow
 def test_the_group_shrinks_and_grows_with_the_cluster(tmp_path):
     (trace := tmp_path / "trace").mkdir()
     with Nodes() as cluster:
@@ -161,7 +165,10 @@ def test_the_group_shrinks_and_grows_with_the_cluster(tmp_path):
     (calm_trace := tmp_path / "calm-trace").mkdir()
     steps = summary["step"]
     undisturbed_weights(tmp_path, 1, {"objective.trace": calm_trace, "train.steps": steps})
-    seen = {step: sorted(set(rows)) for step, rows in traced_rows(trace).items() if step <= steps}
+    # Step 0 is the node checks' trial.
+    seen = {
+        step: sorted(set(rows)) for step, rows in traced_rows(trace).items() if 0 < step <= steps
+    }
     assert seen == traced_rows(calm_trace)
 
 
@@ -174,6 +181,7 @@ class Greedy(Paced):
         return super().step(model, batch)
 
 
+@pytest.mark.slow
 def test_rays_memory_monitor_halves_the_micro_batch(tmp_path):
     memory = psutil.virtual_memory()
     require(memory.available > 12 << 30, "needs 12 GB of free memory")

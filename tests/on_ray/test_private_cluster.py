@@ -9,12 +9,14 @@ import subprocess
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.on_ray.drivers import Driver, logged_steps, undisturbed_weights
 from tests.ray_nodes import RAY, marked_processes
 from tests.support import final_weights, run_cli, tree_bytes, wait_until
 
 
+@pytest.mark.slow
 def test_it_is_private_and_leaves_nothing_however_the_driver_ends(ray_address, tmp_path):
     mark = secrets.token_hex(8)
     (home := tmp_path / "home").mkdir()
