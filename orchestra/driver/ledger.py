@@ -63,8 +63,8 @@ class Ledger:
         checkpoint = checkpoint_to_resume(self._run, self._journal)
         self.step = self.saved_step = checkpoint.step if checkpoint else 0
         self._journal.rewind(self.step)
-        for record in checkpoint.state()["records"] if checkpoint else ():
-            self._journal.metric(record)
+        if checkpoint:
+            self._catch_up(checkpoint)
         if reached:
             lost = reached - self.step
             self._journal.event("resumed", step=self.step, steps_lost=lost)
@@ -103,6 +103,8 @@ class Ledger:
             case Saved(step, seconds, train_seconds):
                 self.saved_step, self.save_errors = max(step, self.saved_step), []
                 self._journal.event("checkpoint", step=step, seconds=seconds, train_s=train_seconds)
+                if rank != 0:  # A rescuer may be a step ahead of rank 0, which sends the records.
+                    self._catch_up(Checkpoint.at(self._run, step))
                 self._prune()
             case SaveFailed(step, error):
                 self.save_errors.append(error)
@@ -131,6 +133,10 @@ class Ledger:
             self._journal.metric(record)
         self._prune()
         return bool(end_run)
+
+    def _catch_up(self, checkpoint: Checkpoint) -> None:
+        for record in checkpoint.state()["records"]:
+            self._journal.metric(record)
 
     def _prune(self) -> None:
         prune(self._run, self._config.checkpoint.keep, self._journal.valid_losses)
