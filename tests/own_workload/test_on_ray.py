@@ -21,6 +21,7 @@ from tests.ddp import train_on_processes
 from tests.own_workload.helpers import Notebook, stored
 from tests.support import ROOT, final_weights, journal, wait_until
 
+pytestmark = pytest.mark.slow
 CELLS = Path(__file__).with_name("notebook.py").read_text()
 
 
