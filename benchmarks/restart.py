@@ -18,8 +18,7 @@ from tests.ray_nodes import LocalCluster, keep_ray_local, marked_processes
 from tests.support import ROOT, journal, wait_until
 
 PHASES = {
-    "fault": "noticed",
-    "checkpoint": "saved by a survivor",
+    "checkpoint": "noticed, and saved by a survivor",
     "worker_started": "new workers are up",
     "model_built": "model, optimiser and DDP built",
     "recovered": "first new step",
