@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from orchestra.config.recipes import Layer
     from orchestra.contract.workload import Workload
 
 STOPPED_STATUS = 4
@@ -53,3 +54,29 @@ def configured(options: Namespace) -> Workload:
     if recipe is None and "workload" in layer.values:
         return configure(import_workload(layer.values["workload"]), layer)
     return configure(recipe or "demo", layer)
+
+
+def add_run_arguments(parser: ArgumentParser, **positionals: str) -> None:
+    """RUN_DIR, then `positionals` with their help, then settings; and --checkpoint."""
+    parser.add_argument("run_dir", metavar="RUN_DIR")
+    for name, meaning in positionals.items():
+        parser.add_argument(name, metavar=name.upper(), help=meaning)
+    parser.add_argument(
+        "settings",
+        metavar="key=value",
+        nargs="*",
+        default=[],
+        help="settings; workload=package.module:Class for a workload of your own",
+    )
+    parser.add_argument(
+        "--checkpoint", default="last", metavar="last|best|N", help="which weights (last)"
+    )
+
+
+def workload_and_settings(options: Namespace) -> tuple[str | None, Layer]:
+    """What `workload=` names, if anything, and the other settings."""
+    from orchestra.config.merge import command_line_layer
+
+    layer = command_line_layer(options.settings)
+    others = {key: value for key, value in layer.values.items() if key != "workload"}
+    return layer.values.get("workload"), replace(layer, values=others)
