@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+BENCH = $(BIN)/python -m benchmarks $(if $(JSON),--json '$(JSON)') $(if $(QUICK),--quick)
 
-.PHONY: demo test test-slow lint install
+.PHONY: demo test test-slow lint bench bench-gpu install
 
 demo: $(VENV)/.core
 	$(BIN)/orchestra pretrain demo
@@ -20,6 +21,12 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+bench: $(VENV)/.bench
+	$(BENCH) $(ONLY)
+
+bench-gpu: $(VENV)/.bench
+	$(BENCH) gpu
+
 install: $(VENV)/.test
 
 $(VENV)/.core: pyproject.toml constraints.txt
@@ -29,4 +36,8 @@ $(VENV)/.core: pyproject.toml constraints.txt
 
 $(VENV)/.test: $(VENV)/.core
 	$(PIP_INSTALL) '.[test]'
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.core
+	$(PIP_INSTALL) '.[bench]'
 	touch $@
