@@ -17,7 +17,8 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 class RunSettings:
     storage: str | None = setting(
         None,
-        "A directory that every node sees. Default: `$ORCHESTRA_STORAGE`, else `~/orchestra-runs`.",
+        "A directory, or an `s3://` or `gs://` URI, that every node sees. "
+        "Default: `$ORCHESTRA_STORAGE`, else `~/orchestra-runs`.",
         path=True,
     )
     name: str | None = setting(
@@ -68,7 +69,7 @@ class RunSettings:
 class DataSettings:
     """The `data.*` keys that every workload has. Subclass it to add more."""
 
-    path: Any = setting(None, "A file, directory or glob, or a list of them.", path=True)
+    path: Any = setting(None, "A file, directory, glob or URI, or a list of them.", path=True)
     length: int | None = setting(None, "Positions in a row: bases, frames or genes.", minimum=1)
     valid_path: Any = setting(None, "Held-out input, in the same forms as `path`.", path=True)
     valid_fraction: float = setting(
@@ -189,7 +190,12 @@ class ClusterSettings:
         minimum=0,
     )
     scratch_dir: str | None = setting(
-        None, "Each node's place for spills. Default: its temporary directory.", path=True
+        None,
+        "Each node's place for spills and fetched files. Default: its temporary directory.",
+        path=True,
+    )
+    cache_gb: float = setting(
+        20.0, "The most that a node keeps of what it fetches from object storage.", above=0
     )
 
     def __post_init__(self) -> None:
@@ -211,6 +217,12 @@ class ClusterSettings:
 @dataclass
 class LogSettings:
     every: int = setting(10, "Steps between records in `metrics.jsonl`.", minimum=1)
+    trackers: list[str] = setting(
+        [], "Where else the metrics go.", choices=("tensorboard", "wandb", "mlflow")
+    )
+    profile: list[int] = setting(
+        [], "Steps for which each rank writes a torch profiler trace.", minimum=1
+    )
 
 
 @dataclass
