@@ -15,7 +15,7 @@ _CHUNKS_AHEAD = 2
 
 @dataclass(frozen=True)
 class Share:
-    """A rank's rows of one batch, still on the host."""
+    """A rank's rows of one batch. The ids stay on the host, where a lost device leaves them."""
 
     ids: torch.Tensor
     columns: dict[str, torch.Tensor]
@@ -34,8 +34,14 @@ class Share:
         return Share(self.ids, {name: values.clone() for name, values in self.columns.items()})
 
 
-def prefetch(chunks: Iterator[list[HostBatch]], device: torch.device) -> Generator[Share]:
-    """Gather on another thread, into pinned memory when the device is a GPU."""
+def prefetch(
+    chunks: Iterator[list[HostBatch]], device: torch.device, to_device: bool = False
+) -> Generator[Share]:
+    """Gather on another thread, into pinned memory when the device is a GPU.
+
+    With `to_device` that thread also copies the columns there, while earlier steps compute.
+    """
+    consumer = torch.cuda.current_stream(device) if to_device and device.type == "cuda" else None
     ready: queue.Queue[list[Share] | Exception | None] = queue.Queue(_CHUNKS_AHEAD)
     closed = threading.Event()
 
@@ -47,13 +53,14 @@ def prefetch(chunks: Iterator[list[HostBatch]], device: torch.device) -> Generat
         try:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
+            if consumer is not None:  # For this thread only.
+                torch.cuda.set_stream(torch.cuda.Stream(device))
             for chunk in chunks:
-                ready.put(
-                    [
-                        Share(tensor(b.ids), {k: tensor(v) for k, v in b.columns.items()})
-                        for b in chunk
-                    ]
-                )
+                shares = [
+                    Share(tensor(b.ids), {k: tensor(v) for k, v in b.columns.items()})
+                    for b in chunk
+                ]
+                ready.put(shares if consumer is None else _uploaded(shares, consumer))
                 if closed.is_set():
                     return
             ready.put(None)
@@ -70,3 +77,16 @@ def prefetch(chunks: Iterator[list[HostBatch]], device: torch.device) -> Generat
         closed.set()
         while not ready.empty():
             ready.get()
+
+
+def _uploaded(shares: list[Share], consumer: torch.cuda.Stream) -> list[Share]:
+    """Copy on the calling thread's stream, and wait for it, so that the consumer need not."""
+
+    def upload(values: torch.Tensor) -> torch.Tensor:
+        copy = values.to(consumer.device, non_blocking=True)
+        copy.record_stream(consumer)  # Or a later copy could reuse memory that is still being read.
+        return copy
+
+    copies = [Share(s.ids, {k: upload(v) for k, v in s.columns.items()}) for s in shares]
+    torch.cuda.current_stream().synchronize()
+    return copies

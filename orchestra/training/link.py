@@ -64,6 +64,10 @@ class Link:
         self.stage = stage
         self._ticks += 1
 
+    def tick(self) -> None:
+        """As `mark`, from a thread for which training may be waiting."""
+        self._ticks += 1
+
     def completed(self, step: int) -> None:
         self.step = step
         if not self.warm:

@@ -3,7 +3,8 @@
 import math
 import os
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
 
 import torch
 
@@ -14,6 +15,7 @@ from orchestra.errors import TrainingError
 from orchestra.training.checkpoint import Checkpoint
 from orchestra.training.evaluation import measure
 from orchestra.training.feed import Share, prefetch
+from orchestra.training.flops import peak_rows_per_s
 from orchestra.training.forward import build_model, make_forward
 from orchestra.training.guards import NON_FINITE, SPIKE
 from orchestra.training.link import Link
@@ -26,11 +28,13 @@ from orchestra.training.messages import (
     Trained,
     UpdateSkipped,
 )
+from orchestra.training.meter import DATA_WAIT, SAVE_WAIT, Meter
 from orchestra.training.odometer import Odometer
 from orchestra.training.optimizer import build_optimizer
 from orchestra.training.saver import Saver
 from orchestra.training.state import TrainingState
 from orchestra.training.step import Outcome, Stepper
+from orchestra.training.tracing import traced
 from orchestra.training.weights import initialize
 
 _LONG_STREAK = 10
@@ -46,8 +50,10 @@ class Loop:
         self._order = training_order(
             self._manifest, self._config.run.seed, self._config.train.batch_size
         )
-        self._valid = Reader(self._manifest, "valid")
+        self._valid = Reader(self._manifest, "valid", link.tick)
+        self._train = Reader(self._manifest, "train", link.tick)
         _configure_torch(plan)
+        peak = peak_rows_per_s(plan, self._train, workers, device)
         model = build_model(plan.workload, device).train()
         if plan.initial_weights:
             notice = initialize(model, plan.workload, Checkpoint(plan.initial_weights))
@@ -60,7 +66,7 @@ class Loop:
         self._stepper = Stepper(self._state, forward, plan, link, workers, device)
         self._saver = link.rescuable = Saver(self._state, plan, link)
         link.step = self._state.step
-        self._logged = self._state.step, time.monotonic()
+        self._meter = Meter(link.step, self._order.batch_size, self._config.data.length, peak)
         link.send(Built(sum(p.numel() for p in model.parameters() if p.requires_grad)))
 
     def run(self) -> None:
@@ -71,22 +77,39 @@ class Loop:
             return
         steps = range(state.step + 1, self._plan.steps + 1)
         slots = share_of(self._order.batch_size, link.rank, self._workers)
-        chunks = training_batches(Reader(self._manifest, "train"), self._order, steps, slots)
+        chunks = training_batches(self._train, self._order, steps, slots)
+        profiled = self._profiled(steps)
         with (
-            closing(prefetch(chunks, self._device)) as shares,
+            closing(prefetch(chunks, self._device, to_device=True)) as shares,
             closing(Odometer(self._plan.run)) as odometer,
         ):
             for step in steps:
-                link.proceed(Stage.DATA)
-                self.current = next(shares)
-                self._stepper.run(self.current, self._order.epoch(step), self._record)
-                self.current = None
-                link.completed(step)
-                if link.rank == 0:
-                    odometer.set(step)
+                with self._trace(step) if step in profiled else nullcontext():
+                    self._step(step, shares, odometer)
                 self._require_learning()
                 if self._save_and_evaluate():
                     return
+
+    def _step(self, step: int, shares: Iterator[Share], odometer: Odometer) -> None:
+        self._link.proceed(Stage.DATA)
+        with self._meter.waiting(DATA_WAIT):
+            self.current = next(shares)
+        self._stepper.run(self.current, self._order.epoch(step), self._record)
+        self.current = None
+        self._link.completed(step)
+        if self._link.rank == 0:
+            odometer.set(step)
+
+    def _profiled(self, steps: range) -> set[int]:
+        chosen = set(self._config.log.profile)
+        if self._link.rank == 0 and (late := sorted(step for step in chosen if step >= steps.stop)):
+            self._link.send(
+                Notice(f"log.profile has {late}, but the run ends at step {self._plan.steps}.")
+            )
+        return chosen
+
+    def _trace(self, step: int) -> AbstractContextManager[None]:
+        return traced(self._plan.run, step, self._link, self._device)
 
     def _require_learning(self) -> None:
         step, guards = self._state.step, self._state.guards
@@ -110,14 +133,15 @@ class Loop:
         has_valid = self._manifest.dataset.rows["valid"] > 0
         milestone = step == self._plan.steps or bool(has_valid and every and step % every == 0)
         if self._link.rank == 0 and (milestone or self._saver.is_due()):
-            self._saver.save()
-            if milestone:  # Whatever the evaluation does, this step is safe.
-                self._saver.wait()
+            with self._meter.waiting(SAVE_WAIT):
+                self._saver.save()
+                if milestone:  # Whatever the evaluation does, this step is safe.
+                    self._saver.wait()
         if not milestone:
             return False
         self._evaluate()
         verdict = self._link.expect(Evaluated)
-        self._logged = step, time.monotonic()
+        self._meter.restart(step)
         return verdict.end_run
 
     def _evaluate(self) -> None:
@@ -154,9 +178,6 @@ class Loop:
             self._link.send(UpdateSkipped(step, outcome.skipped))
         if step % self._config.log.every and step != self._plan.steps:
             return
-        (since_step, since), now = self._logged, time.monotonic()
-        self._logged = step, now
-        rate = (step - since_step) * self._order.batch_size / (now - since)
         record = {
             "step": step,
             "split": "train",
@@ -165,10 +186,8 @@ class Loop:
             "lr": outcome.lr,
             "grad_norm": outcome.grad_norm if math.isfinite(outcome.grad_norm) else None,
             "epoch": step / self._order.steps_per_epoch,
-            "rows_per_s": rate,
+            **self._meter.read(step),
         }
-        if length := self._config.data.length:
-            record["tokens_per_s"] = rate * length
         if outcome.skipped:
             record["skipped"] = outcome.skipped
         self._state.records.append(record)

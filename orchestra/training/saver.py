@@ -28,6 +28,8 @@ class Saver:
         every, every_s = self._settings.every, self._settings.every_s
         if every and self._state.step % every == 0:
             return True
+        if self._writer and self._writer.is_alive():  # The clock can wait; training should not.
+            return False
         if every is None and every_s is None:
             every_s = min(_LONGEST_S, max(_SHORTEST_S, self._cost_s / _COST_SHARE))
         return bool(every_s and time.monotonic() - self._saved_at >= every_s)
