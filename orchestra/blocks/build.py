@@ -10,7 +10,7 @@ from typing import Any
 
 from orchestra.blocks.fingerprint import digest
 from orchestra.blocks.format import SPLITS, Block, Column
-from orchestra.blocks.manifest import Manifest
+from orchestra.blocks.manifest import MANIFEST, Manifest
 from orchestra.blocks.piece import Receipt, read_piece
 from orchestra.blocks.trees import add_into, pack, unpack
 from orchestra.contract.dataset import Dataset
@@ -54,13 +54,10 @@ def build(
         skipped = "; ".join(f"{count:,} {why}" for why, count in total.skipped.items()) or "nothing"
         raise InputError(f"The input gave no rows (skipped: {skipped}). Check the data.* settings.")
     manifest.write()
-    for note in (directory / "pieces").children():
-        note.remove()
-    with suppress(OSError):  # Another job may be preparing the same data.
-        (directory / "pieces").local().rmdir()
+    (directory / "pieces").remove()
     if fingerprint is None:
         manifest = replace(manifest, directory=directory.parent / manifest.fingerprint)
-        directory.move_to(manifest.directory)
+        directory.move_to(manifest.directory, MANIFEST)
     return manifest
 
 

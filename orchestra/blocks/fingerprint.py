@@ -20,6 +20,7 @@ from orchestra.errors import StorageError
 from orchestra.storage import Location
 
 _CHUNK = 8 << 20
+_MOST_TAGS = 1000
 
 
 def fingerprint(
@@ -105,10 +106,13 @@ def _content_digest(files: Sequence[InputFile], known: Location) -> str:
     """Hash the files once; afterwards their paths, sizes and times recognise them."""
     if not files:
         return ""
-    note = known / digest([_outside_of(file) for file in files])
-    with suppress(FileNotFoundError, StorageError):
-        return str(note.read_json())
     with ThreadPoolExecutor(8) as pool:
+        # A bucket's times are in whole seconds, and its tags cost a request each.
+        remote = [place for file in files if (place := Location(file.uri)).is_remote]
+        tags = list(pool.map(Location.tag, remote)) if len(remote) <= _MOST_TAGS else []
+        note = known / digest([_outside_of(file) for file in files], tags)
+        with suppress(FileNotFoundError, StorageError):
+            return str(note.read_json())
         content = digest(list(pool.map(_hash_file, files)))
     note.write_json(content)
     return content
@@ -116,15 +120,14 @@ def _content_digest(files: Sequence[InputFile], known: Location) -> str:
 
 def _outside_of(file: InputFile) -> object:
     with suppress(OSError):
-        stat = os.stat(file.local())
-        return file.uri, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+        return file.uri, file.stamp()
     return file.uri
 
 
 def _hash_file(file: InputFile) -> str | None:
     """None for a file that cannot be read; the source refuses it or counts it."""
     hasher = xxhash.xxh3_128()
-    with suppress(OSError), open(file.local(), "rb", buffering=0) as stream:
+    with suppress(OSError), file.open() as stream:
         while chunk := stream.read(1 << 20):
             hasher.update(chunk)
         return hasher.hexdigest()

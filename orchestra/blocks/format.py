@@ -1,9 +1,11 @@
 """One block: an uncompressed Arrow IPC file of scalar and fixed-size list columns."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +14,7 @@ from numpy.typing import NDArray
 
 from orchestra.errors import DamagedBlockError
 from orchestra.storage import Bytes, Location
+from orchestra.storage.cache import node_cache
 
 SPLITS = ("train", "valid")
 BLOCK_BYTES = 16 << 20
@@ -65,16 +68,47 @@ def _write(batch: pa.RecordBatch, sink: pa.NativeFile) -> pa.NativeFile:
 
 
 def open_block(directory: Location, block: Block, verify: bool = True) -> pa.RecordBatch:
-    """Map a block without copying it."""
+    """Map a block without copying it. One from a bucket takes room until it is let go."""
+    with local_copy(directory, block) as path, pa.memory_map(str(path)) as file:
+        content = file.read_buffer()
+    if verify:
+        try:
+            _require_intact(directory, block, memoryview(content))
+        except DamagedBlockError:
+            if directory.is_remote:
+                node_cache().discard(cache_key(block))
+            raise
+    return pa.ipc.open_file(content).get_batch(0)
+
+
+@contextmanager
+def local_copy(directory: Location, block: Block) -> Iterator[Path]:
+    """The block's own file, or its entry in the node's cache."""
     location = directory / block.file
+
+    def fetch(file: BinaryIO) -> None:
+        _require_intact(directory, block, content := location.read_bytes())
+        file.write(content)
+
     try:
-        with pa.memory_map(str(location.local())) as file:
-            content = file.read_buffer()
+        if location.is_remote:
+            with node_cache().holding(cache_key(block), block.size, fetch) as path:
+                yield path
+        else:
+            yield location.local()
     except FileNotFoundError:
         raise DamagedBlockError(f"The block {location} is missing.", block.file) from None
-    if verify and checksum(memoryview(content)) != block.checksum:
-        raise DamagedBlockError(f"The block {location} does not match its checksum.", block.file)
-    return pa.ipc.open_file(content).get_batch(0)
+
+
+def cache_key(block: Block) -> str:
+    """By content. It is hashed again, since a manifest may hold any text."""
+    return f"{checksum(block.checksum.encode())}.arrow"
+
+
+def _require_intact(directory: Location, block: Block, content: Bytes) -> None:
+    if checksum(content) != block.checksum:
+        message = f"The block {directory / block.file} does not match its checksum."
+        raise DamagedBlockError(message, block.file)
 
 
 def batch_columns(batch: pa.RecordBatch, columns: Sequence[Column]) -> dict[str, NDArray[Any]]:

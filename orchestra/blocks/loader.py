@@ -1,6 +1,6 @@
 """Gathering rows from mapped blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestra.blocks.fetcher import Fetcher
 from orchestra.blocks.format import batch_columns, open_block
 from orchestra.blocks.manifest import Manifest
 from orchestra.blocks.order import Indices, Order, share
@@ -15,6 +16,8 @@ from orchestra.blocks.order import Indices, Order, share
 _MAPPED_BLOCKS = 2048
 _CHUNK_BYTES = 4 << 20
 _CHUNK_ROWS = 16384
+_CHUNKS_AHEAD = 8
+_LOOKS_PER_WINDOW = 8
 _VALID_IDS = 1 << 62
 
 Columns = dict[str, NDArray[Any]]
@@ -29,18 +32,31 @@ class HostBatch:
 class Reader:
     """One split's rows by number. A block's checksum is checked at its first use."""
 
-    def __init__(self, manifest: Manifest, split: str) -> None:
+    def __init__(
+        self, manifest: Manifest, split: str, on_fetch: Callable[[], None] = lambda: None
+    ) -> None:
         self._directory = manifest.directory
         self._blocks = manifest.blocks[split]
         self._columns = [column for column in manifest.columns if not column.origin]
         self._starts = np.cumsum([0] + [block.rows for block in self._blocks])
         self._verified: set[int] = set()
-        self._mapped = lru_cache(_MAPPED_BLOCKS)(self._map)
+        self.is_remote = manifest.directory.is_remote
+        self._fetcher = Fetcher(manifest.directory, on_fetch)
+        # A mapped file keeps its room after the cache has evicted it.
+        self._mapped = lru_cache(0 if self.is_remote else _MAPPED_BLOCKS)(self._map)
         row_bytes = sum(column.row_bytes for column in self._columns)
         self.chunk_rows = min(_CHUNK_ROWS, _CHUNK_BYTES // row_bytes)
 
+    def blocks_of(self, rows: Indices) -> Indices:
+        return np.searchsorted(self._starts, rows, side="right") - 1
+
+    def fetch_ahead(self, groups: Sequence[Indices]) -> None:
+        """Have these groups of blocks brought from the bucket, the first one first."""
+        wanted = dict.fromkeys(index for group in groups for index in np.unique(group).tolist())
+        self._fetcher.want(self._blocks[index] for index in wanted)
+
     def gather(self, rows: Indices) -> Columns:
-        blocks = np.searchsorted(self._starts, rows, side="right") - 1
+        blocks = self.blocks_of(rows)
         if blocks.min() == blocks.max():
             within = rows - self._starts[blocks[0]]
             return {name: v.take(within, 0) for name, v in self._mapped(int(blocks[0])).items()}
@@ -67,11 +83,17 @@ def training_batches(
     reader: Reader, order: Order, steps: range, slots: range
 ) -> Iterator[list[HostBatch]]:
     """A rank's rows for each step, several steps at a time, which costs less than one by one."""
-    step = steps.start
+    step, stride = steps.start, max(1, reader.chunk_rows // len(slots))
+    look = max(1, order.window_steps // _LOOKS_PER_WINDOW)
+    if reader.is_remote:  # Or one gather could need more blocks than the cache holds.
+        stride = min(stride, look)
     while step < steps.stop:
         next_epoch = (order.epoch(step) + 1) * order.steps_per_epoch + 1
-        end = min(steps.stop, next_epoch, step + max(1, reader.chunk_rows // len(slots)))
+        end = min(steps.stop, next_epoch, step + stride)
         rows = order.rows(range(step, end), slots).ravel()
+        if reader.is_remote:
+            soon = order.blocks_open_at(min(end + look, steps[-1]), slots)
+            reader.fetch_ahead([reader.blocks_of(rows), soon])
         yield _cut(rows, reader.gather(rows), len(slots))
         step = end
 
@@ -85,6 +107,9 @@ def held_out_batches(
     stride = size * max(1, reader.chunk_rows // size)
     for start in range(mine.start, mine.stop, stride):
         rows = np.arange(start, min(start + stride, mine.stop)) * total // count
+        if reader.is_remote:
+            soon = np.arange(start, min(start + _CHUNKS_AHEAD * stride, mine.stop)) * total // count
+            reader.fetch_ahead([reader.blocks_of(soon)])
         yield _cut(rows + _VALID_IDS, reader.gather(rows), size)
 
 

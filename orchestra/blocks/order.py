@@ -1,6 +1,7 @@
 """Which rows make up each step: a pure function of the blocks, seed, batch size and step."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,9 +10,9 @@ ORDER_VERSION = 1
 """Recorded by each run. Any change to the rows that a step gets needs a new one."""
 
 _LARGE_BLOCKS = 512
-_MAX_LANES = 256
-_BLOCKS_PER_LANE = 8
-_WINDOW_BLOCKS = 2
+_BLOCKS_PER_OPEN_ONE = 16
+_MOST_OPEN_BLOCKS = 512
+_MOST_LANES = 256
 _ROUNDS = 6
 
 Indices = NDArray[np.int64]
@@ -40,7 +41,16 @@ class Order:
         self.batch_size = batch_size
         self.total = int(self._block_rows.sum())
         self.steps_per_epoch = self.total // batch_size
-        self._dealt: tuple[int, Indices, Indices] | None = None
+        # In full blocks' worth: many tiny ones do not make a corpus large.
+        worth = self.total**2 // max(1, int(np.square(self._block_rows).sum()))
+        self.in_lanes = worth >= _LARGE_BLOCKS
+        self.open_blocks = len(block_rows)
+        """How many blocks feed the batches at any one time."""
+        if self.in_lanes:
+            self.open_blocks = min(_MOST_OPEN_BLOCKS, worth // _BLOCKS_PER_OPEN_ONE)
+        self.window_steps = self.steps_per_epoch * self.open_blocks // max(1, worth)
+        """For about how long a block stays open."""
+        self._lanes = lru_cache(2)(self._deal)
 
     def epoch(self, step: int) -> int:
         return (step - 1) // self.steps_per_epoch
@@ -51,44 +61,82 @@ class Order:
         Steps count from 1, and must all lie in one epoch.
         """
         key = derive_key(self._seed, self.epoch(steps[0]))
-        within, slot = np.meshgrid(
-            (np.asarray(steps) - 1) % self.steps_per_epoch, np.asarray(slots), indexing="ij"
+        within = (np.arange(steps.start, steps.stop)[:, None] - 1) % self.steps_per_epoch
+        slot = np.arange(slots.start, slots.stop)
+        if self.in_lanes:
+            return self._lanes(key).rows(within, slot)
+        return permute(within * self.batch_size + slot, self.total, key)
+
+    def blocks_open_at(self, step: int, slots: range) -> Indices:
+        """The blocks that those slots draw on around that step."""
+        if not self.in_lanes:
+            return np.arange(len(self._block_rows))
+        lanes = self._lanes(derive_key(self._seed, self.epoch(step)))
+        return lanes.blocks((step - 1) % self.steps_per_epoch, np.arange(slots.start, slots.stop))
+
+    def _deal(self, key: int) -> "_Lanes":
+        return _Lanes(self._block_rows, self.batch_size, self.open_blocks, key)
+
+
+class _Lanes:
+    """One epoch of a large corpus.
+
+    The corpus, as a ring, is cut into a stretch for each lane, so every batch has rows from all
+    along it, however it is sorted. A lane feeds a fixed run of the batch's slots, so a rank needs
+    only its lanes' blocks. It takes them in a random order, a window of them at a time, and
+    shuffles the window's rows. The "line" is all lanes' windows, end to end.
+    """
+
+    def __init__(self, block_rows: Indices, batch_size: int, open_blocks: int, key: int) -> None:
+        total = int(block_rows.sum())
+        count, steps = min(batch_size, _MOST_LANES, open_blocks), total // batch_size
+        self._first_slots = np.arange(count + 1) * batch_size // count
+        self._widths = np.diff(self._first_slots)
+        self._lengths = self._widths * steps
+        # A rank's lanes get stretches that lie far apart.
+        along = permute(np.arange(count), count, key)
+        edges = np.append(0, np.cumsum(self._lengths[along]))
+        self._bases = edges[:-1][np.argsort(along)]
+
+        # The ring starts somewhere else each epoch, and so do the rows left over.
+        turn, starts = key % total, np.cumsum(block_rows) - block_rows
+        cuts = np.union1d((starts - turn) % total, edges)
+        cuts = cuts[cuts <= edges[-1]]
+        stretch = np.searchsorted(edges, cuts[:-1], side="right") - 1
+        dealt = np.lexsort((_keyed(cuts[:-1], key), stretch))
+        self._parts = np.append(0, np.cumsum(np.diff(cuts)[dealt]))
+        first_rows = (cuts[dealt] + turn) % total
+        self._shifts = first_rows - self._parts[:-1]
+        self._blocks = np.searchsorted(starts, first_rows, side="right") - 1
+
+        place = np.arange(len(stretch)) - np.searchsorted(stretch, stretch)
+        self._first_parts = np.append(
+            np.flatnonzero(place % (open_blocks // count) == 0), len(dealt)
         )
-        if len(self._block_rows) < _LARGE_BLOCKS:
-            return permute(within * self.batch_size + slot, self.total, key)
-        return self._row_at(self._lane_position(within, slot, key), key)
+        self._windows = self._parts[self._first_parts]
+        self._keys = _keyed(self._windows, key)
+        # Each lane enters its stretch at another place, so that they do not all fetch at once.
+        self._phases = (_keyed(self._bases, ~key) % self._lengths.astype(np.uint64)).astype(
+            np.int64
+        )
 
-    def _lane_position(self, within: Indices, slot: Indices, key: int) -> Indices:
-        """A place in the epoch's line of dealt blocks.
-
-        Each lane feeds a fixed run of the batch's slots from its own stretch of the line, so a
-        rank needs only its lanes' blocks, and only a window of those at a time.
-        """
-        blocks = len(self._block_rows)
-        lanes = min(self.batch_size, _MAX_LANES, blocks // _BLOCKS_PER_LANE)
-        edges = np.arange(lanes + 1) * self.batch_size // lanes
-        lane = np.searchsorted(edges, slot, side="right") - 1
-        first, width = edges[lane], edges[lane + 1] - edges[lane]
-        position = within * width + slot - first
-        window = max(1, _WINDOW_BLOCKS * self.total // blocks)
-        start = position - position % window
-        size = np.minimum(window, width * self.steps_per_epoch - start)
-        base = first * self.steps_per_epoch + start
-        keys = _mix(base.astype(np.uint64) + np.uint64(key))
-        shuffled: Indices = base + permute(position - start, size, keys)
-        return shuffled
-
-    def _row_at(self, position: Indices, key: int) -> Indices:
-        if self._dealt is None or self._dealt[0] != key:
-            sizes = self._block_rows
-            deal = permute(np.arange(len(sizes)), len(sizes), key)
-            ends = np.cumsum(sizes[deal])
-            self._dealt = key, ends, np.cumsum(sizes)[deal] - ends
-        _, ends, shifts = self._dealt
-        # The line starts somewhere else each epoch, so the rows left over are not a block's last.
-        position = (position + key % self.total) % self.total
-        rows: Indices = position + shifts[np.searchsorted(ends, position, side="right")]
+    def rows(self, within: Indices, slot: Indices) -> Indices:
+        position, window = self._locate(within, slot)
+        start, end = self._windows[window], self._windows[window + 1]
+        position = start + permute(position - start, end - start, self._keys[window])
+        rows: Indices = position + self._shifts[np.searchsorted(self._parts, position, "right") - 1]
         return rows
+
+    def blocks(self, within: int, slot: Indices) -> Indices:
+        firsts, windows = self._first_parts, np.unique(self._locate(within, slot)[1])
+        return np.unique(np.concatenate([self._blocks[firsts[w] : firsts[w + 1]] for w in windows]))
+
+    def _locate(self, within: int | Indices, slot: Indices) -> tuple[Indices, Indices]:
+        """A place in the line, before the shuffle, and its window."""
+        lane = np.searchsorted(self._first_slots, slot, side="right") - 1
+        offset = within * self._widths[lane] + slot - self._first_slots[lane] + self._phases[lane]
+        position = self._bases[lane] + offset % self._lengths[lane]
+        return position, np.searchsorted(self._windows, position, side="right") - 1
 
 
 def permute(index: Indices, size: int | Indices, key: int | Bits) -> Indices:
@@ -97,20 +145,25 @@ def permute(index: Indices, size: int | Indices, key: int | Bits) -> Indices:
     A Feistel network shuffles the next power of four; results beyond `size` go through again.
     """
     value = index.astype(np.uint64).ravel()
-    sizes = np.broadcast_to(size, index.shape).astype(np.uint64).ravel()
-    keys = np.broadcast_to(np.asarray(key, np.uint64), index.shape).ravel()
+    # What all indices share stays a single value, which costs far less.
+    sizes, keys = (np.asarray(one).astype(np.uint64).ravel() for one in (size, key))
     halves = (np.maximum(np.frexp(sizes - np.uint64(1))[1] + 1, 4) // 2).astype(np.uint64)
-    pending = np.arange(value.size)
+    shuffled, pending = np.empty(value.size, np.int64), np.arange(value.size)
     while pending.size:
-        half, secret = halves[pending], keys[pending]
-        mask = (np.uint64(1) << half) - np.uint64(1)
-        left, right = value[pending] >> half, value[pending] & mask
+        mask = (np.uint64(1) << halves) - np.uint64(1)
+        left, right = value >> halves, value & mask
         for round_number in range(_ROUNDS):
-            noise = _mix((right + np.uint64(round_number << 32)) ^ secret)
+            noise = _mix((right + np.uint64(round_number << 32)) ^ keys)
             left, right = right, (left + noise) & mask
-        value[pending] = left << half | right
-        pending = pending[value[pending] >= sizes[pending]]
-    return value.astype(np.int64).reshape(index.shape)
+        shuffled[pending] = value = left << halves | right
+        again = np.flatnonzero(value >= sizes)
+        pending, value = pending[again], value[again]
+        sizes, halves, keys = (a[again] if len(a) > 1 else a for a in (sizes, halves, keys))
+    return shuffled.reshape(index.shape)
+
+
+def _keyed(numbers: Indices, key: int) -> Bits:
+    return _mix(numbers.astype(np.uint64) + np.uint64(key % 2**64))
 
 
 def _mix(bits: Bits) -> Bits:

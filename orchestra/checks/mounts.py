@@ -32,7 +32,7 @@ class Token:
     def offer(self) -> None:
         (self.directory / "token").write_bytes(self.secret, durable=False)
 
-    def reply(self, node: str) -> int:
+    def reply(self, node: str) -> int | None:
         """On the node: read it, and answer as a checkpoint is written. Gives the free bytes."""
         self._require(self.directory / "token", "what the driver wrote is not there on the node")
         (self.directory / node).publish([("reply", self.secret)])
@@ -57,8 +57,14 @@ class Token:
 def compare_input(sizes: Mapping[str, int]) -> None:
     """On the node. Files are opened, but nothing is read."""
     for path, expected in sizes.items():
-        with open(path, "rb") as file:
-            if (found := os.fstat(file.fileno()).st_size) != expected:
-                raise OtherStorageError(
-                    f"{path} has {found:,} bytes on the node and {expected:,} on the driver"
-                )
+        if (found := _readable_size(Location(path))) != expected:
+            raise OtherStorageError(
+                f"{path} has {found:,} bytes on the node and {expected:,} on the driver"
+            )
+
+
+def _readable_size(location: Location) -> int:
+    if location.is_remote:
+        return location.size()
+    with location.local().open("rb") as file:
+        return os.fstat(file.fileno()).st_size

@@ -9,6 +9,7 @@ from dataclasses import replace
 from orchestra.checks.devices import judge_device, judge_idle_gpus
 from orchestra.checks.facts import CPU, Host, Needs, NodeFacts, Outcome
 from orchestra.checks.findings import Finding, Status, size
+from orchestra.storage import Location
 
 _MIB = 2**20
 _FULL_DISK, _LOW_DISK = 16 * _MIB, 1024 * _MIB
@@ -17,6 +18,7 @@ _TOO_FEW_FILES, _FEW_FILES = 256, 1024
 _SLOW_SHARE = 0.5
 _PICKLED_BETWEEN = ("Python", "Ray", "Orchestra")
 """The driver sends these their own objects, so its versions rule."""
+_KEYS = "Start Ray on every node with the same endpoint, and credentials for the bucket."
 _MOVE = "Set run.storage to a directory that every node mounts and may write to."
 _ENVIRONMENT = "on that node, or add it to the job's runtime environment"
 
@@ -133,6 +135,12 @@ def _host(host: Host, gpus: int, trains: bool) -> Iterator[Finding]:
 
 def _storage(outcome: Outcome, needs: Needs, seen_elsewhere: bool) -> Finding:
     where = needs.storage
+    if where.is_remote:
+        if outcome.error:
+            return Finding(
+                "storage", Status.FAIL, f"{where} cannot be used: {outcome.error}", _KEYS
+            )
+        return Finding("storage", Status.PASS, f"{where} is shared and writable")
     if not outcome.error:
         status = _level(outcome.value, 0, _LOW_DISK)
         detail = f"{size(outcome.value)} free in {where}, which is shared and writable"
@@ -151,6 +159,8 @@ def _input(outcome: Outcome, needs: Needs) -> Finding:
         return Finding("input", Status.PASS, detail)
     status = Status.FAIL if needs.input_required else Status.WARN
     remedy = "Mount the input at the same path on every node, readable by the user that runs Ray."
+    if any(Location(path).is_remote for path in needs.inputs):
+        remedy = _KEYS
     return Finding("input", status, outcome.error, remedy)
 
 

@@ -2,15 +2,17 @@
 
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 from orchestra.cluster.base import Cluster
 from orchestra.cluster.in_process import InProcessCluster
 from orchestra.cluster.private import PrivateRay, usable_cores
 from orchestra.cluster.quiet import ray_output_to
 from orchestra.config.schema import NO_CLUSTER, ClusterSettings
-from orchestra.errors import ConfigError
+from orchestra.errors import ConfigError, StorageError
 from orchestra.storage import Location
 
 PRIVATE = "local"
@@ -32,8 +34,6 @@ def open_cluster(settings: ClusterSettings, log: Location) -> Iterator[Cluster]:
         return
     for name, value in _RAY_DEFAULTS.items():
         os.environ.setdefault(name, value)
-    log.append(b"")
-    log_file = log.local()
     callers_own = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     address = settings.address or os.environ.get("RAY_ADDRESS") or PRIVATE
     if "://" in address and not callers_own:
@@ -42,7 +42,7 @@ def open_cluster(settings: ClusterSettings, log: Location) -> Iterator[Cluster]:
             "or set cluster.address to the head's HOST:PORT, or to `local`."
         )
     with ExitStack() as stack:
-        private = None
+        log_file, private = stack.enter_context(_local_log(log)), None
         if address == PRIVATE and not callers_own:
             # Before this process imports Ray, so that the two overlap.
             cpus = max(usable_cores(), settings.workers or 0, settings.fewest_workers)
@@ -55,3 +55,18 @@ def open_cluster(settings: ClusterSettings, log: Location) -> Iterator[Cluster]:
         cluster = RayCluster(private)
         stack.callback(cluster.close)
         yield cluster
+
+
+@contextmanager
+def _local_log(log: Location) -> Iterator[Path]:
+    """In a bucket, the log is added to when the command ends."""
+    if not log.is_remote:
+        log.append(b"")
+        yield log.local()
+        return
+    with tempfile.NamedTemporaryFile(prefix="orchestra-ray-", suffix=".log") as file:
+        try:
+            yield Path(file.name)
+        finally:
+            with suppress(StorageError):
+                log.write_bytes((log.read_bytes() if log.exists() else b"") + file.read())

@@ -18,7 +18,13 @@ from orchestra.contract.registry import is_built_in
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError
 
-_DRIVER_HOOKS = {"source", "check_input", "after_evaluation"}
+_DRIVER_HOOKS = {
+    "source",
+    "check_input",
+    "after_evaluation",
+    "embedding_source",
+    "embedding_writers",
+}
 
 
 def dumps(thing: object) -> bytes:

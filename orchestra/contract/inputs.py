@@ -1,15 +1,18 @@
 """Turning a path setting into a sorted list of files."""
 
 import glob
+import io
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from orchestra.config.merge import SAMPLE_PREFIX
 from orchestra.config.recipes import PACKAGE
-from orchestra.errors import InputError
+from orchestra.contract.remote_inputs import fetched_path, matching_objects
+from orchestra.errors import InputError, StorageError
 from orchestra.storage import Location
+from orchestra.storage.stream import ObjectStream
 
 
 @dataclass(frozen=True)
@@ -21,10 +24,26 @@ class InputFile:
     name: str
     """Its path below the directory or glob that found it; the same wherever the input lies."""
     size: int
+    _listed_ns: int = field(default=0, repr=False)
+
+    def open(self) -> io.BufferedReader:
+        """Its bytes. From a bucket, only what is read is fetched."""
+        if (location := Location(self.uri)).is_remote:
+            return io.BufferedReader(ObjectStream(location, self.size))
+        return open(self.uri, "rb")
 
     def local(self) -> str:
-        """A path that this node can open."""
-        return str(Location(self.uri).local())
+        """A path to open now. From a bucket, the whole file is fetched into the node's cache."""
+        if (location := Location(self.uri)).is_remote:
+            return fetched_path(location, self.size, location.tag())
+        return self.uri
+
+    def stamp(self) -> str:
+        """A text that changes when the file does."""
+        if Location(self.uri).is_remote:
+            return f"{self.size} {self._listed_ns}"
+        stat = os.stat(self.uri)
+        return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
 
     def __str__(self) -> str:
         return self.uri
@@ -48,7 +67,29 @@ def find_files(path: Any, suffixes: Sequence[str] = (), key: str = "data.path") 
 def _expand(entry: str, suffixes: tuple[str, ...], key: str) -> list[InputFile]:
     if entry.startswith(SAMPLE_PREFIX):
         entry = str(PACKAGE / "samples" / entry.removeprefix(SAMPLE_PREFIX))
-    root = Location.of(entry).uri
+    location = Location.of(entry)
+    files = (_in_bucket if location.is_remote else _on_disk)(location, entry, key)
+    if [file.uri for file in files] == [location.uri]:
+        return files
+    wanted = [file for file in files if not suffixes or file.uri.lower().endswith(suffixes)]
+    if not wanted:
+        kinds = f" ending in {', '.join(suffixes)}" if suffixes else ""
+        raise InputError(f"{entry} holds no file{kinds}. Correct {key}, or name a file outright.")
+    return sorted(wanted, key=lambda file: file.uri)
+
+
+def _in_bucket(location: Location, entry: str, key: str) -> list[InputFile]:
+    try:
+        root, found = matching_objects(location)
+    except StorageError as error:
+        raise InputError(str(error)) from None
+    if not found:
+        raise _nothing_at(entry, location.uri, key)
+    return [InputFile(o.uri, o.uri.removeprefix(f"{root}/"), o.size, o.modified_ns) for o in found]
+
+
+def _on_disk(location: Location, entry: str, key: str) -> list[InputFile]:
+    root = location.uri
     if os.path.isfile(root):
         return [_describe(root, os.path.dirname(root))]
     if os.path.isdir(root):
@@ -62,18 +103,14 @@ def _expand(entry: str, suffixes: tuple[str, ...], key: str) -> list[InputFile]:
         matches = glob.glob(os.path.relpath(pattern, root), root_dir=root, recursive=True)
         matches = [os.path.join(root, match) for match in matches]
         if not matches:
-            problem = (
-                "matches nothing"
-                if glob.has_magic(pattern.removeprefix(root))
-                else "does not exist"
-            )
-            raise InputError(f"{entry} {problem}. Correct {key}.")
-    paths = sorted({file for match in matches for file in _walk(match, (), key)})
-    wanted = [path for path in paths if not suffixes or path.lower().endswith(suffixes)]
-    if not wanted:
-        kinds = f" ending in {', '.join(suffixes)}" if suffixes else ""
-        raise InputError(f"{entry} holds no file{kinds}. Correct {key}, or name a file outright.")
-    return [_describe(path, root) for path in wanted]
+            raise _nothing_at(entry, pattern.removeprefix(root), key)
+    paths = {file for match in matches for file in _walk(match, (), key)}
+    return [_describe(path, root) for path in paths]
+
+
+def _nothing_at(entry: str, pattern: str, key: str) -> InputError:
+    problem = "matches nothing" if glob.has_magic(pattern) else "does not exist"
+    return InputError(f"{entry} {problem}. Correct {key}.")
 
 
 def _walk(path: str, parents: tuple[str, ...], key: str) -> Iterator[str]:

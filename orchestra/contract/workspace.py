@@ -64,14 +64,14 @@ class Workspace:
 
     def require_space(self, size: int) -> None:
         """Refuse now if storage cannot hold blocks of about `size` bytes."""
-        if self._blocks is None:
+        if self._blocks is None or (free := self._blocks.free_bytes()) is None:
             return
         written = sum(
             block.size()
             for split in ("train", "valid")
             for block in (self._blocks / split).children()
         )
-        if size - written > (free := self._blocks.free_bytes()):
+        if size - written > free:
             raise InputError(
                 f"The blocks need about {size / 1e9:,.2f} GB, but {self._blocks.parent} has "
                 f"{free / 1e9:,.2f} GB free. Free some space, or set run.storage to a larger disk."

@@ -56,7 +56,8 @@ def run_doctor(workload: Workload) -> list[NodeReport]:
     with ExitStack() as stack:
         log_file = blocks_root(workload) / "ray.log"
         try:
-            log_file.append(b"")
+            if not log_file.is_remote:
+                log_file.append(b"")
         except StorageError:  # That will be a finding.
             log_file = Location(stack.enter_context(tempfile.TemporaryDirectory())) / "ray.log"
         return _examine(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from orchestra.blocks.build import build, directory_for, rebuild_piece
@@ -17,6 +18,7 @@ from orchestra.cluster.connect import open_cluster
 from orchestra.cluster.dataset_source import DatasetSource, is_ray_dataset
 from orchestra.cluster.shipping import require_picklable
 from orchestra.contract.registry import is_built_in
+from orchestra.contract.remote_inputs import release_fetched, with_cache
 from orchestra.contract.source import Source
 from orchestra.contract.workload import Workload
 from orchestra.contract.workspace import Workspace
@@ -25,7 +27,7 @@ from orchestra.driver.progress import Progress
 from orchestra.driver.settings import storage_of
 from orchestra.driver.stopping import StopRequest
 from orchestra.errors import ConfigError, DamagedBlockError, InputError, StorageError, users_code
-from orchestra.storage import Location
+from orchestra.storage import Location, cache
 
 log = logging.getLogger(__name__)
 _CLEAR_S = 10.0
@@ -45,6 +47,8 @@ def cluster_for_source(workload: Workload, log_file: Location) -> AbstractContex
 class Input:
     def __init__(self, workload: Workload, inherited: Inherited | None) -> None:
         self._config, self._root = workload.config, blocks_root(workload)
+        self._cache = self._config.cluster.scratch_dir, self._config.cluster.cache_gb
+        cache.configure(*self._cache)
         with users_code(f"{type(workload).__name__}.source failed"):
             self._source = _as_source(workload)
             self._metadata = None
@@ -94,7 +98,9 @@ class Input:
             mapping = cluster.map
 
         def tasks(label: str, function: Callable[[Any], Any], items: list[Any]) -> Iterator[Any]:
-            for done, result in enumerate(mapping(function, items), 1):
+            for done, result in enumerate(
+                mapping(partial(with_cache, self._cache, function), items), 1
+            ):
                 progress.advance(label, done, len(items))
                 yield result
                 if stop and stop.reason and done < len(items):
@@ -113,6 +119,7 @@ class Input:
             with users_code("Preparing the data failed"):
                 yield tasks
         finally:
+            release_fetched()
             nodes = cluster.task_nodes or [node.id for node in cluster.nodes()]
             wait([cluster.run_on(node, workspace._clear) for node in nodes], _CLEAR_S)
 

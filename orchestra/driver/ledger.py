@@ -57,7 +57,7 @@ class Ledger:
 
     def rewind(self) -> Checkpoint | None:
         """Find where the next group starts, and own up to any step that is lost."""
-        (self._run / "checkpoints").remove_partial()
+        Checkpoint.remove_unfinished(self._run)
         known = (self.step, self._journal.last_step("train"), read_odometer(self._run))
         reached = max(*known, *(found.step for found in Checkpoint.all_of(self._run)))
         checkpoint = checkpoint_to_resume(self._run, self._journal)

@@ -12,9 +12,10 @@ from orchestra.cluster.base import Node
 from orchestra.config.merge import SAMPLE_PREFIX
 from orchestra.config.recipes import PACKAGE
 from orchestra.config.schema import AUTO
+from orchestra.contract.remote_inputs import fixed_part
 from orchestra.contract.workload import Check, Workload
 from orchestra.driver.settings import storage_of
-from orchestra.errors import ConfigError
+from orchestra.errors import ConfigError, StorageError
 from orchestra.storage import Location
 
 _SHORTEST_LIMIT_S, _LIMITS_PER_STALL = 10.0, 5
@@ -46,9 +47,18 @@ def sample_input(setting: Any) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for entry in (setting if isinstance(setting, list) else [setting])[:_PATHS_SAMPLED]:
         if entry and isinstance(entry, str):
-            with suppress(ConfigError, OSError):  # The source reports a bad path.
-                sizes |= {f: os.path.getsize(f) for f in islice(_files(entry), _FILES_SAMPLED)}
+            with suppress(ConfigError, StorageError, OSError):  # The source reports a bad path.
+                if (location := Location.of(entry)).is_remote:
+                    sizes |= _first_object(fixed_part(location))
+                else:
+                    sizes |= {f: os.path.getsize(f) for f in islice(_files(entry), _FILES_SAMPLED)}
     return sizes
+
+
+def _first_object(location: Location) -> dict[str, int]:
+    while visible := [child for child in location.children() if not child.name.startswith(".")]:
+        location = visible[0]
+    return {location.uri: location.size()}
 
 
 def _files(entry: str) -> Iterator[str]:

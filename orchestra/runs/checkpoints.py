@@ -1,7 +1,6 @@
 """Choosing among a run's checkpoints, and clearing old ones."""
 
 import logging
-import secrets
 from collections.abc import Iterator
 
 from orchestra.errors import ConfigError, InputError
@@ -22,8 +21,7 @@ def checkpoint_to_resume(run: Location, journal: Journal) -> Checkpoint | None:
             journal.event(
                 "fault", kind="damaged_checkpoint", step=checkpoint.step, detail=str(error)
             )
-            name = f".damaged-{checkpoint.directory.name}-{secrets.token_hex(2)}"
-            checkpoint.directory.move_to(checkpoint.directory.parent / name)
+            checkpoint.set_aside()
         else:
             return checkpoint
     return None
@@ -53,7 +51,7 @@ def prune(run: Location, keep: int, losses: dict[int, float]) -> None:
     best_step = _best_step(found, losses)
     for checkpoint in found[:-keep]:
         if checkpoint.step != best_step:
-            checkpoint.directory.remove()
+            checkpoint.remove()
 
 
 def _readable(found: list[Checkpoint]) -> Iterator[Checkpoint]:

@@ -1,8 +1,8 @@
 """One driver to a run.
 
 A file lock settles it on one host, and dies with its holder. Not every shared file system
-carries locks between hosts, so the holder also keeps rewriting a note: another host's claim is
-alive if its note changes while we watch. No two clocks are compared.
+carries locks between hosts, and a bucket has none, so the holder also keeps rewriting a note:
+another host's claim is alive if its note changes while we watch. No two clocks are compared.
 """
 
 import fcntl
@@ -12,7 +12,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import psutil
@@ -27,6 +27,31 @@ _NOTE, _LOCK = ".driver", ".lock"
 
 @contextmanager
 def claim(run: Location) -> Iterator[None]:
+    with nullcontext() if run.is_remote else _lock(run):
+        if holder := live_driver(run):
+            raise _taken(run, holder)
+        if run.is_remote:  # Of two that found it free at once, the later writer has it.
+            note = _write_note(run)
+            time.sleep(BEAT_S / 2)
+            if (found := _read_note(run)) != note:
+                raise _taken(run, found)
+        else:
+            with suppress(StorageError):  # A full disk must not hide a finished run.
+                _write_note(run)
+        released = threading.Event()
+        beater = threading.Thread(target=_beat, args=[run, released], daemon=True)
+        beater.start()
+        try:
+            yield
+        finally:
+            released.set()
+            beater.join()
+            with suppress(StorageError):  # A note that no longer changes holds nothing.
+                (run / _NOTE).remove()
+
+
+@contextmanager
+def _lock(run: Location) -> Iterator[None]:
     try:
         run.local().mkdir(parents=True, exist_ok=True)
         lock = (run / _LOCK).local().open("a")
@@ -41,18 +66,7 @@ def claim(run: Location) -> Iterator[None]:
             raise _taken(run, _read_note(run)) from None
         except OSError:
             pass  # No locks here; the note decides.
-        if holder := live_driver(run):
-            raise _taken(run, holder)
-        _write_note(run)
-        released = threading.Event()
-        beater = threading.Thread(target=_beat, args=[run, released], daemon=True)
-        beater.start()
-        try:
-            yield
-        finally:
-            released.set()
-            beater.join()
-            (run / _NOTE).remove()
+        yield
 
 
 def live_driver(run: Location) -> dict[str, Any] | None:
@@ -79,13 +93,14 @@ def _exists(pid: Any) -> bool:
 
 def _beat(run: Location, released: threading.Event) -> None:
     while not released.wait(BEAT_S):
-        _write_note(run)
+        with suppress(StorageError):
+            _write_note(run)
 
 
-def _write_note(run: Location) -> None:
+def _write_note(run: Location) -> dict[str, Any]:
     note = {"host": socket.gethostname(), "pid": os.getpid(), "beat": secrets.token_hex(4)}
-    with suppress(StorageError):
-        (run / _NOTE).write_bytes(json_bytes(note), durable=False)
+    (run / _NOTE).write_bytes(json_bytes(note), durable=False)
+    return note
 
 
 def _read_note(run: Location) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,8 +29,13 @@ class Checkpoint:
     def all_of(cls, run: Location) -> list["Checkpoint"]:
         """Oldest first."""
         entries = (run / "checkpoints").children()
-        found = [cls(entry) for entry in entries if re.fullmatch(r"step-\d+", entry.name)]
+        named = [entry for entry in entries if re.fullmatch(r"step-\d+", entry.name)]
+        found = [cls(entry) for entry in named if entry.is_published(_INDEX)]
         return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+    @staticmethod
+    def remove_unfinished(run: Location) -> None:
+        (run / "checkpoints").remove_unpublished(_INDEX)
 
     @property
     def step(self) -> int:
@@ -39,6 +45,13 @@ class Checkpoint:
         checksums = {name: checksum(content) for name, content in files.items()}
         index = {"format_version": FORMAT_VERSION, "step": self.step, "checksums": checksums}
         self.directory.publish([*files.items(), (_INDEX, json_bytes(index))])
+
+    def remove(self) -> None:
+        self.directory.remove(_INDEX)
+
+    def set_aside(self) -> None:
+        name = f".damaged-{self.directory.name}-{secrets.token_hex(2)}"
+        self.directory.move_to(self.directory.parent / name, _INDEX)
 
     def read(self, name: str) -> bytes:
         """One file, checked against its checksum."""

@@ -1,6 +1,7 @@
 """The last completed step, kept where it outlives the workers and the driver.
 
 One unsynchronised write a step makes `steps_lost` exact even when every process is killed.
+A bucket has none: a request a step would cost too much.
 """
 
 import os
@@ -14,6 +15,8 @@ _FILE = ".step"
 class Odometer:
     def __init__(self, run: Location) -> None:
         self._descriptor: int | None = None
+        if run.is_remote:
+            return
         with suppress(OSError):
             self._descriptor = os.open((run / _FILE).local(), os.O_WRONLY | os.O_CREAT, 0o666)
 

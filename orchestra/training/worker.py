@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from orchestra.errors import users_traceback
+from orchestra.storage import cache
 from orchestra.training.link import Exchange, Halting, Link
 from orchestra.training.loop import Loop
 from orchestra.training.messages import Begin, Failed, Stage, Started
@@ -27,6 +28,8 @@ def work(
     try:
         plan = link.expect(Begin).plan
         link.mark(Stage.SETUP)
+        settings = plan.workload.config.cluster
+        cache.configure(settings.scratch_dir, settings.cache_gb)
         meet()
         loop = Loop(plan, link, workers, device)
         loop.run()

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import orchestra
-from orchestra import storage
 from orchestra.runs import claim as claims
 from orchestra.storage import Location
+from orchestra.storage import disk as disk_storage
 from tests.support import final_weights, journal, require
 from tests.workloads import Toy, ToySource, traced_rows
 
@@ -292,7 +292,7 @@ def test_a_full_disk_loses_no_earlier_checkpoint(train, tmp_path, monkeypatch):
     disk.mkdir()
     mount = ["mount", "-t", "tmpfs", "-o", "size=2600k", "tmpfs", disk]
     require(subprocess.run(mount, capture_output=True).returncode == 0, "needs root, to mount")
-    monkeypatch.setattr(storage, "RETRY_DELAYS_S", (0.01,))
+    monkeypatch.setattr(disk_storage, "RETRY_DELAYS_S", (0.01,))
     try:
         with pytest.raises(orchestra.StorageError, match=r"No space left on device\. Free some"):
             train(Wide, run__storage=disk, checkpoint__every=5)

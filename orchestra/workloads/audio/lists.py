@@ -2,16 +2,18 @@
 
 import codecs
 import csv
+import io
 import itertools
 import json
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any
 
-from orchestra import InputError
+from orchestra import InputError, InputFile, find_files
 
 AUDIO_SUFFIXES = (
     *(".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3"),
@@ -48,8 +50,8 @@ class Entry:
     """In a wav.scp, but in none of its segments."""
 
 
-def read_list(path: Path) -> list[Entry]:
-    suffix = path.suffix.lower()
+def read_list(path: InputFile) -> list[Entry]:
+    suffix = _suffix(path)
     reader = {".scp": _kaldi, ".jsonl": _nemo, ".json": _nemo}.get(suffix, _table)
     entries = list(reader(path))
     if not entries:
@@ -68,13 +70,24 @@ def read_list(path: Path) -> list[Entry]:
     return entries
 
 
-def _lines(path: Path) -> Iterator[Line]:
+def _suffix(file: InputFile) -> str:
+    return PurePath(file.uri).suffix.lower()
+
+
+def _beside(file: InputFile, name: str) -> InputFile | None:
+    uri = f"{file.uri.rpartition('/')[0]}/{name}"
+    with suppress(InputError):
+        return next((found for found in find_files(uri) if found.uri == uri), None)
+    return None
+
+
+def _lines(path: InputFile) -> Iterator[Line]:
     """The lines that hold anything. Bytes that are not UTF-8 pass through, as in file names."""
     try:
-        with path.open("rb") as raw:
+        with path.open() as raw:
             wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         encoding, errors = ("utf-16", "replace") if wide else ("utf-8", "surrogateescape")
-        with path.open(encoding=encoding, errors=errors) as file:
+        with io.TextIOWrapper(path.open(), encoding, errors) as file:
             for number, text in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
                 place = f"{path}, line {number}"
                 if len(text) == MAX_LINE or "\0" in text:
@@ -97,15 +110,15 @@ def _seconds(value: Any, place: str, what: str) -> float:
     raise InputError(f"{place}: the {what} is {value!r}. Write it in seconds, such as 12.5.")
 
 
-def _kaldi(path: Path) -> Iterator[Entry]:
+def _kaldi(path: InputFile) -> Iterator[Entry]:
     speakers = {}
-    if (utt2spk := path.with_name("utt2spk")).exists():
+    if utt2spk := _beside(path, "utt2spk"):
         speakers = {key: rest for _, key, rest in _keyed(utt2spk, "a speaker")}
     recordings = {
         key: Entry(_unquoted(rest), place, key, speakers.get(key))
         for place, key, rest in _keyed(path, "a path")
     }
-    if not (segments := path.with_name("segments")).exists():
+    if not (segments := _beside(path, "segments")):
         yield from recordings.values()
         return
     unused = dict(recordings)
@@ -134,7 +147,7 @@ def _kaldi(path: Path) -> Iterator[Entry]:
     yield from (replace(entry, unused=True) for entry in unused.values())
 
 
-def _keyed(path: Path, expected: str) -> Iterator[tuple[str, str, str]]:
+def _keyed(path: InputFile, expected: str) -> Iterator[tuple[str, str, str]]:
     """Each line's place, its first word, and the rest."""
     seen = set()
     for place, text in _lines(path):
@@ -153,7 +166,7 @@ def _unquoted(text: str) -> str:
     return text[1:-1] if len(text) > 2 and text[0] == text[-1] and text[0] in "'\"" else text
 
 
-def _nemo(path: Path) -> Iterator[Entry]:
+def _nemo(path: InputFile) -> Iterator[Entry]:
     entries = []
     for place, text in _lines(path):
         try:
@@ -178,7 +191,7 @@ def _nemo(path: Path) -> Iterator[Entry]:
         yield entry
 
 
-def _table(path: Path) -> Iterator[Entry]:
+def _table(path: InputFile) -> Iterator[Entry]:
     lines = _lines(path)
     head = list(itertools.islice(lines, HEADER_WITHIN))
     for index, line in enumerate(head):
@@ -187,12 +200,12 @@ def _table(path: Path) -> Iterator[Entry]:
             if set(header) & set(PATH_COLUMNS):
                 rows = itertools.chain(head[index + 1 :], lines)
                 return _columns(rows, delimiter, header, line[1])
-    if path.suffix.lower() == ".csv" and head:
+    if _suffix(path) == ".csv" and head:
         raise InputError(
             f"{path} has no column of paths in its first {HEADER_WITHIN} lines. "
             f"Head that column with one of {', '.join(PATH_COLUMNS)}."
         )
-    return _fairseq(head, lines, path.suffix.lower() == ".tsv")
+    return _fairseq(head, lines, _suffix(path) == ".tsv")
 
 
 def _cells(line: Line, delimiter: str) -> list[str]:

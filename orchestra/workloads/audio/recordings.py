@@ -14,6 +14,7 @@ from typing import Any
 
 from orchestra import InputError, InputFile, find_files
 from orchestra.workloads.audio.lists import AUDIO_SUFFIXES, LIST_SUFFIXES, Entry, read_list
+from orchestra.workloads.audio.paths import Finder, absolute, in_bucket, is_folder
 from orchestra.workloads.audio.settings import AudioData
 
 log = logging.getLogger(__name__)
@@ -151,7 +152,7 @@ def _files(path: Any, key: str) -> list[InputFile]:
                 f"utt2spk are ignored. To use those, set {key}={scp}."
             )
         return audio
-    if not os.path.isdir(path):
+    if not is_folder(os.fspath(path), files):
         return files
     if kaldi := [file for file in files if file.name == "wav.scp"]:
         return kaldi
@@ -161,9 +162,8 @@ def _files(path: Any, key: str) -> list[InputFile]:
 
 
 def _listed(file: InputFile, root: str | None) -> list[Recording]:
-    path = Path(file.local())
-    entries = read_list(path)
-    recordings = [_locate(entry, str(path.parent), root) for entry in entries]
+    entries, finder = read_list(file), Finder()
+    recordings = [_locate(entry, os.path.dirname(file.uri), root, finder) for entry in entries]
     if all(recording.problem for recording in recordings):
         raise InputError(
             f"{entries[0].place}: {recordings[0].file} does not exist, nor does any other "
@@ -172,7 +172,7 @@ def _listed(file: InputFile, root: str | None) -> list[Recording]:
     return recordings
 
 
-def _locate(entry: Entry, beside: str, root: str | None) -> Recording:
+def _locate(entry: Entry, beside: str, root: str | None, finder: Finder) -> Recording:
     written, member = entry.path, None
     if match := re.fullmatch(r"(.+\.zip):(\d{1,18}):(\d{1,18})", written, re.IGNORECASE):
         written, member = match[1], (int(match[2]), int(match[3]))
@@ -181,13 +181,12 @@ def _locate(entry: Entry, beside: str, root: str | None) -> Recording:
     bases = [root, os.path.join(root, entry.root)] if root else [own_root, beside, entry.root]
     for base in bases:
         for spelling in _spellings(written):
-            if os.path.isfile(path := os.path.abspath(os.path.join(base, spelling))):
+            if file := finder.file_at(path := absolute(os.path.join(base, spelling))):
                 name = _name(path, spelling, root or own_root)
-                shown = name or os.path.join(*Path(path).parts[-2:])
-                file = InputFile(path, shown, os.stat(path).st_size)
+                file = replace(file, name=name or os.path.join(*Path(path).parts[-2:]))
                 found = _recording(entry, file, member, UNUSED if entry.unused else None)
                 return found if name else replace(found, shortened=True)
-    file = InputFile(os.path.abspath(os.path.join(bases[0], written)), written, 0)
+    file = InputFile(absolute(os.path.join(bases[0], written)), written, 0)
     return _recording(entry, file, member, UNUSED if entry.unused else MISSING)
 
 
@@ -203,9 +202,9 @@ def _spellings(path: str) -> Iterator[str]:
 
 def _name(path: str, written: str, base: str) -> str | None:
     """A name that stays the same when the corpus moves. A path outside `base` has none."""
-    if not os.path.isabs(written):
+    if not (os.path.isabs(written) or in_bucket(written)):
         return os.path.normpath(written)
-    if Path(path).is_relative_to(base := os.path.abspath(base)):
+    if Path(path).is_relative_to(base := absolute(base)):
         return os.path.relpath(path, base)
     return None
 

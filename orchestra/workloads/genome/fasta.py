@@ -55,7 +55,7 @@ def scan(file: InputFile, write: Callable[[bytes], object] | None = None) -> Ind
     table = array("q")
     # pyfaidx goes by the name, and browsers unpack files without renaming them.
     in_place = write is None and text.is_verbatim(file)
-    in_place &= not file.local().lower().endswith((".gz", ".bgz", ".bz2", ".zip"))
+    in_place &= not file.uri.lower().endswith((".gz", ".bgz", ".bz2", ".zip"))
     contig = _Contig()
     for name, offset, lines, letters in _sequence(file, text.blocks(file)):
         if name is not None:

@@ -1,7 +1,6 @@
 """Indexed reads with pyfaidx, from the file itself or from a plain copy of its letters."""
 
 import json
-import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -103,4 +102,4 @@ def _spill(source: Source, file: InputFile) -> Path:
         (directory / "names").write_text(json.dumps(index.names))
         np.save(directory / "contigs.npy", index.contigs)
 
-    return source.workspace.spill(f"{file} ({os.stat(file.local()).st_mtime_ns})", write)
+    return source.workspace.spill(f"{file} ({file.stamp()})", write)

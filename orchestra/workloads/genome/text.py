@@ -7,6 +7,7 @@ import lzma
 import os
 import zlib
 from collections.abc import Callable, Generator, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from orchestra import InputError, InputFile
@@ -69,11 +70,11 @@ def decode(text: bytes) -> str:
 
 def _chunks(file: InputFile) -> Iterator[bytes]:
     head = _head(file)
-    opener = next((_OPENERS[magic] for magic in _OPENERS if head.startswith(magic)), open)
+    opener = next((_OPENERS[magic] for magic in _OPENERS if head.startswith(magic)), nullcontext)
     try:
         if head[:4] == _BGZF_END[:4] and head[12:14] == b"BC":
             _require_bgzf_end(file)
-        with opener(file.local(), "rb") as stream:
+        with file.open() as raw, opener(raw) as stream:
             chunk = stream.read(max(CHUNK, 4))
             for magic, problem in _UNREADABLE.items():
                 if chunk.startswith(magic):
@@ -91,7 +92,7 @@ def _chunks(file: InputFile) -> Iterator[bytes]:
 
 def _require_bgzf_end(file: InputFile) -> None:
     """BGZF that was cut between two blocks is still valid gzip; only its end marker tells."""
-    with open(file.local(), "rb") as stream:
+    with file.open() as stream:
         stream.seek(max(0, stream.seek(0, os.SEEK_END) - len(_BGZF_END)))
         if stream.read() != _BGZF_END:
             raise EOFError
@@ -99,7 +100,7 @@ def _require_bgzf_end(file: InputFile) -> None:
 
 def _head(file: InputFile) -> bytes:
     try:
-        with open(file.local(), "rb") as stream:
+        with file.open() as stream:
             return stream.read(16)
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}. Repair or remove it.") from None

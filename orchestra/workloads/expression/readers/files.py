@@ -65,7 +65,7 @@ def one_file(path: str, key: str) -> InputFile:
 
 def leading_bytes(file: InputFile) -> bytes:
     try:
-        with open(file.local(), "rb") as stream:
+        with file.open() as stream:
             return stream.read(8)
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}. Check its permissions.") from None

@@ -29,7 +29,7 @@ def open_hdf5(
     file: InputFile, settings: ExpressionData, spiller: spill.Spill | None
 ) -> Iterator[Matrix]:
     """With no `spiller`, a matrix stored by gene gives its names but not its values."""
-    with _damage(file), h5py.File(file.local(), "r", locking=False) as root:
+    with _damage(file), file.open() as stream, h5py.File(stream, "r") as root:
         if "obs" in root and "var" in root:
             yield AnnDataMatrix(file, root, settings, spiller)
         else:

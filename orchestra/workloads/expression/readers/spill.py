@@ -1,7 +1,6 @@
 """Formats that cannot be entered by cell, rewritten in one pass as buckets of cells."""
 
 import json
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -22,7 +21,7 @@ Spill = Callable[[str, Callable[[Path], object]], Path]
 
 
 def spill_key(file: InputFile, *choices: object) -> str:
-    return f"{file} ({os.stat(file.local()).st_mtime_ns}, {file.size}, {choices})"
+    return f"{file} ({file.stamp()}, {choices})"
 
 
 def write_values(folder: Path, batches: Iterable[Triples]) -> None:

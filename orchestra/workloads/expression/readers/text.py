@@ -8,7 +8,7 @@ import io
 import lzma
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import chain, islice
 from typing import Any
 
@@ -36,9 +36,11 @@ def lines(file: InputFile) -> Iterator[str]:
     start = leading_bytes(file)
     if start.startswith(_WORKBOOKS):
         raise InputError(f"{file} is a workbook or a zip archive. Unpack it, or save it as CSV.")
-    opener = next((known for magic, known in _OPENERS.items() if start.startswith(magic)), open)
+    opener = next(
+        (known for magic, known in _OPENERS.items() if start.startswith(magic)), nullcontext
+    )
     try:
-        with opener(file.local(), "rb") as stream:
+        with file.open() as raw, opener(raw) as stream:
             encoding = _encoding(stream.peek(4)[:4])
             with io.TextIOWrapper(stream, encoding, errors=_WINDOWS_FALLBACK) as text:
                 while line := text.readline(MAX_LINE):

@@ -1,0 +1,6 @@
+"""Every read and write of shared storage, on a disk or in a bucket: whole, durable and retried."""
+
+from orchestra.storage.location import Location, json_bytes, require_format
+from orchestra.storage.store import Bytes
+
+__all__ = ["Bytes", "Location", "json_bytes", "require_format"]

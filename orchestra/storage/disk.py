@@ -1,0 +1,127 @@
+"""Storage on a file system, where a rename makes a change visible at once."""
+
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from orchestra.storage.store import Bytes, Store
+
+RETRY_DELAYS_S = (0.1, 0.3, 1.0, 3.0)
+_PARTIAL = ".partial-"
+_PERMANENT = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST}
+
+
+class Disk(Store):
+    def retry_delays_s(self, error: OSError) -> Sequence[float]:
+        return () if error.errno in _PERMANENT else RETRY_DELAYS_S
+
+    def explain(self, error: OSError) -> str:
+        remedy = (
+            "Free some space there, then run the same command again."
+            if error.errno in (errno.ENOSPC, errno.EDQUOT)
+            else "Check the path, its permissions and its mount."
+        )
+        return f"{error.strerror or error}. {remedy}"
+
+    def exists(self, uri: str) -> bool:
+        return os.path.exists(uri)
+
+    def size(self, uri: str) -> int:
+        return os.stat(uri).st_size
+
+    def free_bytes(self, uri: str) -> int:
+        return shutil.disk_usage(
+            next(p for p in (uri, *Path(uri).parents) if os.path.exists(p))
+        ).free
+
+    def names(self, uri: str) -> list[str]:
+        return [name for name in os.listdir(uri) if not name.startswith(_PARTIAL)]
+
+    def read(self, uri: str) -> bytes:
+        return Path(uri).read_bytes()
+
+    def write(self, uri: str, data: Bytes, durable: bool) -> None:
+        with self.staging(uri) as partial:
+            partial.write_bytes(data)
+            if durable:
+                self.take(uri, partial)
+            else:
+                partial.replace(uri)
+
+    def append(self, uri: str, data: bytes) -> None:
+        Path(uri).parent.mkdir(parents=True, exist_ok=True)
+        with open(uri, "ab", buffering=0) as file:
+            end = file.tell()
+            if file.write(data) != len(data):
+                file.truncate(end)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    @contextmanager
+    def staging(self, uri: str) -> Iterator[Path]:
+        partial = _partial(uri)
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+        finally:
+            _delete(partial)
+
+    def take(self, uri: str, staged: Path) -> None:
+        _sync(staged)
+        staged.replace(uri)
+        _sync(staged.parent)
+
+    def publish(self, uri: str, files: Sequence[tuple[str, Bytes]]) -> None:
+        with self.staging(uri) as partial:
+            partial.mkdir()
+            for name, data in files:
+                (partial / name).write_bytes(data)
+                _sync(partial / name)
+            self.remove(uri, None)
+            self.take(uri, partial)
+
+    def is_published(self, uri: str, seal: str) -> bool:
+        return True
+
+    def move(self, uri: str, target: str, seal: str) -> None:
+        try:
+            os.rename(uri, target)
+        except OSError:
+            if not os.path.exists(target):
+                raise
+            self.remove(uri, seal)
+
+    def remove(self, uri: str, seal: str | None) -> None:
+        with suppress(FileNotFoundError):
+            _delete(Path(uri).rename(_partial(uri)))
+
+    def remove_unpublished(self, uri: str, seal: str) -> None:
+        for path in Path(uri).glob(f"{_PARTIAL}*"):
+            _delete(path)
+
+
+def _partial(uri: str) -> Path:
+    return Path(uri).with_name(f"{_PARTIAL}{secrets.token_hex(6)}")
+
+
+def _sync(path: Path) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        if not path.is_dir():  # Some network file systems cannot do it for a directory.
+            raise
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            path.unlink()

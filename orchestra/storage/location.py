@@ -1,0 +1,204 @@
+"""A place in storage, and the retries that every use of it gets."""
+
+import json
+import logging
+import os
+import posixpath
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from orchestra.errors import ConfigError, StorageError
+from orchestra.storage.buckets import Buckets, Listed
+from orchestra.storage.disk import Disk
+from orchestra.storage.store import Bytes, Store
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_DISK = Disk()
+_BUCKETS = {"s3": Buckets("s3"), "gs": Buckets("gs")}
+_URI = re.compile(r"(\w+)://(.*)", re.DOTALL)
+_OPTION = re.compile(r"\?(\w+=[^&]*&)*(endpoint_override|scheme|region|access_key|secret_key)=")
+_QUIET_S = 3.0
+
+
+@dataclass(frozen=True)
+class Location:
+    """A file or directory in storage that every node sees."""
+
+    uri: str
+
+    @classmethod
+    def of(cls, where: str | os.PathLike[str]) -> "Location":
+        text = os.fspath(where).removeprefix("file://")
+        if not (match := _URI.fullmatch(text)):
+            return cls(os.path.abspath(os.path.expanduser(text)))
+        refuse_credentials(text)
+        scheme, path = match[1].lower(), posixpath.normpath(f"/{match[2]}").lstrip("/")
+        if scheme not in _BUCKETS or not path:
+            raise ConfigError(
+                f"{text} is not a place that Orchestra can use. "
+                "Give a path, s3://BUCKET/PATH or gs://BUCKET/PATH."
+            )
+        return cls(f"{scheme}://{path}")
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(f"{self.uri.rstrip('/')}/{name}")
+
+    def __str__(self) -> str:
+        return self.uri
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.uri)
+
+    @property
+    def parent(self) -> "Location":
+        return Location(posixpath.dirname(self.uri))
+
+    @property
+    def is_remote(self) -> bool:
+        return self._store is not _DISK
+
+    def local(self) -> Path:
+        """The path on this node, for mapping and locking."""
+        assert not self.is_remote, self
+        return Path(self.uri)
+
+    def exists(self) -> bool:
+        return self._retry("read", self._store.exists)
+
+    def size(self) -> int:
+        return self._retry("read", self._store.size)
+
+    def free_bytes(self) -> int | None:
+        """None in a bucket."""
+        return self._store.free_bytes(self.uri)
+
+    def children(self) -> list["Location"]:
+        """The entries of this directory; none if it is missing."""
+        try:
+            return [self / name for name in sorted(self._retry("list", self._store.names))]
+        except FileNotFoundError:
+            return []
+
+    def read_bytes(self) -> bytes:
+        """The content. A missing file raises FileNotFoundError."""
+        return self._retry("read", self._store.read)
+
+    def read_json(self) -> Any:
+        try:
+            return json.loads(self.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise StorageError(f"{self} is damaged ({error}). Restore it from a copy.") from None
+
+    def write_bytes(self, data: Bytes, durable: bool = True) -> None:
+        """Replace the file. A reader sees the old content or the new, never a part.
+
+        What can be checked and made again need not be `durable`, which waits for the disk.
+        """
+        self._retry("write", self._store.write, data, durable)
+
+    def write_json(self, value: object) -> None:
+        self.write_bytes(json_bytes(value))
+
+    @contextmanager
+    def staged(self) -> Iterator[Path]:
+        """A free path for a large file, which comes here if the block ends without an error."""
+        with ExitStack() as stack:
+            path = self._retry("write", lambda uri: stack.enter_context(self._store.staging(uri)))
+            yield path
+            self._retry("write", self._store.take, path)
+
+    def publish(self, files: Iterable[tuple[str, Bytes]]) -> None:
+        """Create this directory with all of `files`, or not at all. The last is its seal."""
+        self._retry("write", self._store.publish, list(files))
+
+    def is_published(self, seal: str) -> bool:
+        """Whether this entry of `children` is no longer being published, and not being removed."""
+        return self._retry("read", self._store.is_published, seal)
+
+    def move_to(self, target: "Location", seal: str) -> None:
+        """Rename this directory. If the target is already there, it is kept and this one goes."""
+        self._retry("move", self._store.move, target.uri, seal)
+
+    def remove(self, seal: str | None = None) -> None:
+        """Delete the file or directory, so that none takes a half of it for the whole."""
+        self._retry("remove", self._store.remove, seal)
+
+    def remove_unpublished(self, seal: str) -> None:
+        """Delete what interrupted writes left in this directory. Nothing else may be writing."""
+        self._retry("remove", self._store.remove_unpublished, seal)
+
+    def append(self, data: bytes) -> None:
+        """Only on a disk."""
+        self._retry("write", lambda _: _DISK.append(str(self.local()), data))
+
+    def objects(self) -> list[Listed]:
+        """Only in a bucket: the object of this name, or else all below it."""
+        return self._retry("list", self._buckets.files)
+
+    def tag(self) -> str:
+        """Only in a bucket: a text that changes with the content."""
+        return self._retry("read", self._buckets.tag)
+
+    def read_range(self, start: int, size: int) -> bytes:
+        """Only in a bucket."""
+        return self._retry("read", self._buckets.read_range, start, size)
+
+    @property
+    def _store(self) -> Store:
+        return _BUCKETS.get(self.uri.partition("://")[0], _DISK)
+
+    @property
+    def _buckets(self) -> Buckets:
+        return _BUCKETS[self.uri.partition("://")[0]]
+
+    def _retry(self, verb: str, action: Callable[..., T], *arguments: Any) -> T:
+        started, failures, told = time.monotonic(), 0, not self.is_remote
+        while True:
+            try:
+                return action(self.uri, *arguments)
+            except OSError as error:
+                if isinstance(error, FileNotFoundError) and verb in ("read", "list"):
+                    raise
+                delays, waited_s = self._store.retry_delays_s(error), time.monotonic() - started
+                message = f"Cannot {verb} {self}: {self._store.explain(error)}"
+            # A server that is silent, rather than down, makes each try long.
+            if failures >= len(delays) or (failures and waited_s > sum(delays)):
+                raise StorageError(message)
+            if waited_s > _QUIET_S and not told:
+                log.warning("%s Trying again for %.0f s.", message, sum(delays) - waited_s)
+                told = True
+            time.sleep(delays[failures])
+            failures += 1
+
+
+def refuse_credentials(uri: str) -> None:
+    """A URI is written to the config and the journal. So the message does not quote it."""
+    if re.match(r"\w+://[^/@]*:[^@]*@", uri) or (_URI.match(uri) and _OPTION.search(uri)):
+        raise ConfigError(
+            f"A {uri.partition(':')[0]}:// address has credentials or options in it. Take them "
+            "out, and set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and "
+            "AWS_ENDPOINT_URL in every node's environment instead."
+        )
+
+
+def require_format(stored: Any, newest: int, where: Location) -> None:
+    """Refuse a stored description whose format this release does not know."""
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    if not isinstance(version, int):
+        raise StorageError(f"{where} is damaged: it has no format version. Restore it from a copy.")
+    if version > newest:
+        raise ConfigError(
+            f"{where} has format {version}, and this Orchestra reads up to {newest}. Upgrade it."
+        )
+
+
+def json_bytes(value: object) -> bytes:
+    return (json.dumps(value, indent=1) + "\n").encode()
