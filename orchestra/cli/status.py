@@ -25,6 +25,8 @@ def _run(options: Namespace) -> Result:
 def show_summary(summary: Mapping[str, Any]) -> None:
     from orchestra.cli.display import print_table
     from orchestra.driver.progress import number
+    from orchestra.runs.summary import REPORT
+    from orchestra.storage import Location
 
     goal = f" of {summary['steps']:,}" if summary.get("steps") else ""
     elapsed = timedelta(seconds=round(summary["wall_s"]))
@@ -45,6 +47,8 @@ def show_summary(summary: Mapping[str, Any]) -> None:
     lines += [(f"Baseline {name}", number(v)) for name, v in valid.get("baselines", {}).items()]
     if "error" in summary:
         lines.append(("Error", summary["error"]))
+    if (page := Location.of(summary["path"]) / REPORT).exists():
+        lines.append(("Report", page))
     print_table(lines)
     if summary["faults"]:
         print()

@@ -26,9 +26,11 @@ from orchestra.driver.stopping import StopRequest
 from orchestra.driver.supervisor import FAILED, FINISHED, STOPPED, Supervisor
 from orchestra.errors import StorageError
 from orchestra.runs.claim import claim
+from orchestra.runs.followers import followed
 from orchestra.runs.journal import Journal
 from orchestra.runs.record import RECORD, RunRecord
 from orchestra.runs.summary import SUMMARY, summarize
+from orchestra.runs.trackers.tracking import require_trackers
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
 from orchestra.training.odometer import read_odometer
@@ -58,6 +60,7 @@ def pretrain(recipe: Subject, settings: Overrides = None) -> Run:
 def run_pretrain(workload: Workload, progress: Progress) -> Run:
     since, config = time.time(), workload.config
     run = storage_of(workload) / str(config.run.name)
+    require_trackers(config.log.trackers, run)
     if not (run / RECORD).exists():
         resume.require_vacant(run)
         workload.check_input()
@@ -73,6 +76,7 @@ def run_pretrain(workload: Workload, progress: Progress) -> Run:
         log.info("Run: %s", run)
         journal = Journal(run)
         _note_start(run, journal, since)
+        tell_followers = running.enter_context(followed(run, journal, config))
         try:
             cluster = running.enter_context(open_cluster(config.cluster, run / "ray.log"))
             roster = running.enter_context(Roster(cluster, workload, journal))
@@ -81,12 +85,13 @@ def run_pretrain(workload: Workload, progress: Progress) -> Run:
             status = STOPPED
         except Exception as error:
             with suppress(StorageError):
-                _conclude(run, journal, FAILED, str(error))
+                tell_followers(_conclude(run, journal, FAILED, str(error)))
             raise
         if status == STOPPED:
             log.warning("Stopped by %s. The same command resumes.", stop.reason or "an interrupt")
         # Before the cluster is let go: `ray job stop` allows three seconds in all.
-        return Run(str(run), _conclude(run, journal, status))
+        tell_followers(summary := _conclude(run, journal, status))
+        return Run(str(run), summary)
 
 
 def _train(

@@ -25,7 +25,7 @@ class Progress:
         left = timedelta(
             seconds=round((steps - record["step"]) * batch_size / record["rows_per_s"])
         )
-        detail = f"loss {number(record['loss'])}  {record[f'{unit}_per_s']:,.0f} {unit}/s"
+        detail = f"loss {number(record['loss'])}  {rate(record[f'{unit}_per_s'])} {unit}/s"
         self.advance("Step", record["step"], steps, f"{detail}  {left} left")
 
     def evaluated(self, record: Mapping[str, Any]) -> None:
@@ -37,6 +37,11 @@ class Progress:
             f"{record['rows']:,}",
             f" (baselines: {beside})" if beside else "",
         )
+
+
+def rate(per_s: float) -> str:
+    """Three digits at least, so that a slow model's is not 0."""
+    return f"{per_s:,.0f}" if per_s >= 100 else f"{per_s:.3g}"
 
 
 def number(value: Any) -> str:

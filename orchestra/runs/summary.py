@@ -6,11 +6,12 @@ from typing import Any
 from orchestra.runs.claim import live_driver
 from orchestra.runs.journal import EVENTS, METRICS, Record, read_records
 from orchestra.runs.record import RECORD, RunRecord
+from orchestra.runs.scalars import is_metric, is_number
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
 from orchestra.training.odometer import read_odometer
 
-SUMMARY = "summary.json"
+SUMMARY, REPORT = "summary.json", "report.html"
 _FAULT_FIELDS = ("kind", "step", "rank", "node", "detail")
 
 
@@ -24,7 +25,7 @@ def summarize(
         record = latest.get(split)
         return record and {k: v for k, v in record.items() if k not in ("split", "time")}
 
-    wall_s = _wall_seconds(events, latest)
+    wall_s = sum(end - start for start, end in command_spans(events, latest))
     return {
         "status": status,
         "step": step,
@@ -42,17 +43,22 @@ def summarize(
 
 def current_status(run: Location) -> dict[str, Any]:
     """The summary as of now. A run whose driver died without a word counts as `stopped`."""
-    events = list(read_records(run / EVENTS)) if (run / EVENTS).exists() else []
+    events = read_events(run)
     steps = RunRecord.read(run).steps if (run / RECORD).exists() or not events else None
     if events and events[-1]["event"] == "ended" and (run / SUMMARY).exists():
         return {**(run / SUMMARY).read_json(), "steps": steps, "path": str(run)}
     running = live_driver(run) is not None
-    latest = {record["split"]: record for record in read_records(run / METRICS)}
+    latest = {record["split"]: record for record in filter(is_metric, read_records(run / METRICS))}
     step = max((checkpoint.step for checkpoint in Checkpoint.all_of(run)), default=0)
     if running:
         step = max(step, read_odometer(run), *(record["step"] for record in latest.values()))
     summary = summarize("running" if running else "stopped", step, events, latest)
     return {**summary, "steps": steps, "path": str(run)}
+
+
+def read_events(run: Location) -> list[Record]:
+    records = read_records(run / EVENTS) if (run / EVENTS).exists() else ()
+    return [record for record in records if "event" in record and is_number(record.get("time"))]
 
 
 def _faults(events: Sequence[Record]) -> list[Record]:
@@ -77,8 +83,8 @@ def _faults(events: Sequence[Record]) -> list[Record]:
     return faults
 
 
-def _wall_seconds(events: Sequence[Record], latest: Mapping[str, Record]) -> float:
-    """The time for which a driver was at work, over all of the run's commands."""
+def command_spans(events: Sequence[Record], latest: Mapping[str, Record]) -> list[list[float]]:
+    """When each of the run's commands had a driver at work: its start and its end."""
     spans: list[list[float]] = []
     for event in events:
         if event["event"] == "started" or not spans:
@@ -86,4 +92,4 @@ def _wall_seconds(events: Sequence[Record], latest: Mapping[str, Record]) -> flo
         spans[-1][1] = event["time"]
     if spans:
         spans[-1][1] = max(spans[-1][1], *(record["time"] for record in latest.values()), 0)
-    return sum(end - start for start, end in spans)
+    return spans

@@ -1,0 +1,53 @@
+"""The verb `report`: one page about one run, or about several."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from orchestra.errors import ConfigError, StorageError
+from orchestra.runs.journal import METRICS, read_records
+from orchestra.runs.report.history import History
+from orchestra.runs.report.page import render
+from orchestra.runs.report.view import RunView, view_of
+from orchestra.runs.summary import REPORT, current_status, read_events
+from orchestra.storage import Location
+
+COMPARISON = "comparison.html"
+_Path = str | os.PathLike[str]
+
+
+def report(run: _Path, *others: _Path, out: _Path | None = None) -> str:
+    """Write a self-contained page about a run, with `others` overlaid, and return its path.
+
+    By default it is the run's `report.html`, or for several runs `comparison.html` in the
+    current directory.
+    """
+    runs = list(dict.fromkeys(map(Location.of, (run, *others))))
+    default = runs[0] / REPORT if len(runs) == 1 else Location.of(COMPARISON)
+    page = default if out is None else Location.of(out)
+    if not page.name.lower().endswith((".html", ".htm")):
+        raise ConfigError(f"{page} is not a page's name. Give --out a file that ends in .html.")
+    content = render([_view(one, len(runs)) for one in runs])
+    try:
+        page.write_bytes(content)
+    except StorageError as error:
+        raise StorageError(f"{error} Or write the page elsewhere, with --out FILE.html.") from None
+    return str(page)
+
+
+def _view(run: Location, among: int) -> RunView:
+    with _readable(run):
+        summary = current_status(run)
+        history = History(read_events(run), read_records(run / METRICS))
+        return view_of(run, summary, history, among)
+
+
+@contextmanager
+def _readable(run: Location) -> Iterator[None]:
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise StorageError(
+            f"A record in {run}'s summary.json, events.jsonl or metrics.jsonl is damaged "
+            f"({error!r}). Restore those files from a copy."
+        ) from None

@@ -1,0 +1,81 @@
+"""Did it learn? The answer in a sentence or two."""
+
+from typing import Literal, NamedTuple
+
+from orchestra.runs.report.history import BASELINE, History
+from orchestra.runs.report.wording import figure
+from orchestra.runs.scalars import is_number, scalars
+
+_NOTABLE_RISE = 0.02
+
+
+class Verdict(NamedTuple):
+    tone: Literal["good", "bad", "open"]
+    headline: str
+    reason: str
+
+
+def best_baseline(history: History) -> tuple[str, float] | None:
+    baselines = [
+        (name.removeprefix(BASELINE), loss)
+        for name, loss in scalars(history.latest.get("valid", {}))
+        if name.startswith(BASELINE)
+    ]
+    return min(baselines, key=lambda baseline: baseline[1], default=None)
+
+
+def verdict(history: History) -> Verdict:
+    if "valid" not in history.latest:
+        return _without_evaluation(history)
+    loss, step = history.latest["valid"].get("loss"), history.last_step("valid")
+    if not is_number(loss):
+        reason = f"The held-out loss at step {step:,} is not a finite number."
+        return Verdict("bad", "The last evaluation gave no loss", reason)
+    curve, opening = history.curves["valid"]["loss"], f"The held-out loss is {figure(loss)}"
+    lowest, rise = curve.lowest, ""
+    if loss - lowest.value > _NOTABLE_RISE * abs(lowest.value):
+        rise = (
+            f" It was lower at step {lowest.step:,} ({figure(lowest.value)}), "
+            "so the model may be overfitting or unstable."
+        )
+    if baseline := best_baseline(history):
+        name, mark = baseline
+        reason = f"{opening}, {_beside(loss, mark)} the best baseline ({name}, {figure(mark)})."
+        if loss < mark:
+            return Verdict("good", "The model beats every baseline", reason + rise)
+        return Verdict("bad", "The model has not beaten its best baseline", reason + rise)
+    unjudged = " The workload gives no baseline to judge it by."
+    if curve.first.step == step:
+        return Verdict("open", "One evaluation, and no baseline", f"{opening}.{_trend(history)}")
+    start = curve.first
+    reason = (
+        f"{opening}, {_beside(loss, start.value)} that of step {start.step:,} "
+        f"({figure(start.value)}).{rise}{unjudged}"
+    )
+    if loss < start.value:
+        return Verdict("open", "The held-out loss has fallen", reason)
+    return Verdict("bad", "The held-out loss has not fallen", reason)
+
+
+def _without_evaluation(history: History) -> Verdict:
+    if "train" not in history.latest:
+        return Verdict("open", "No step has been recorded", "")
+    reason = f"Only held-out rows can tell whether the model learned.{_trend(history)}"
+    return Verdict("open", "Not evaluated", reason)
+
+
+def _trend(history: History) -> str:
+    curve = history.curves["train"].get("loss")
+    if not curve or curve.first == curve.last:
+        return ""
+    return (
+        f" The training loss went from {figure(curve.first.value)} to {figure(curve.last.value)}."
+    )
+
+
+def _beside(loss: float, mark: float) -> str:
+    if loss == mark:
+        return "equal to"
+    side = "below" if loss < mark else "above"
+    share = abs(loss - mark) / abs(mark) if mark else 0.0
+    return f"{share:.1%} {side}" if share >= 0.0005 else side

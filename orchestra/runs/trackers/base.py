@@ -1,0 +1,61 @@
+"""What a tracker's client must do, and the note by which it finds its place after a resume."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from orchestra.errors import StorageError
+from orchestra.runs.journal import Record
+from orchestra.runs.scalars import SPLITS, scalars
+from orchestra.storage import Location, require_format
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Bookmark:
+    """`trackers/<name>.json`. It lies with the run, so any machine can go on from it."""
+
+    location: Location
+    id: str | None = None
+    """The tracker's name for the run."""
+    sent: dict[str, int] = field(default_factory=lambda: dict.fromkeys(SPLITS, 0))
+    """The last step of each split that the tracker has."""
+
+    @classmethod
+    def of(cls, run: Location, tracker: str) -> Self:
+        location = run / "trackers" / f"{tracker}.json"
+        if not location.exists():
+            return cls(location)
+        stored = location.read_json()
+        require_format(stored, FORMAT_VERSION, location)
+        try:
+            return cls(location, stored["id"], {s: int(stored["sent"][s]) for s in SPLITS})
+        except (KeyError, TypeError, ValueError) as error:
+            raise StorageError(f"{location} is damaged ({error!r}). Delete it.") from None
+
+    def save(self) -> None:
+        fields = {"format_version": FORMAT_VERSION, "id": self.id, "sent": self.sent}
+        self.location.write_json(fields)
+
+
+class Client(ABC):
+    """A subclass opens the bookmark's run, and corrects `sent` if the tracker knows better."""
+
+    def __init__(self, run: Location, settings: Mapping[str, Any], bookmark: Bookmark) -> None:
+        self.run, self.settings, self.bookmark = run, settings, bookmark
+
+    @abstractmethod
+    def open(self) -> str:
+        """Where the user finds the curves."""
+
+    @abstractmethod
+    def send(self, records: Sequence[Record]) -> None: ...
+
+    @abstractmethod
+    def close(self, status: str) -> None: ...
+
+
+def named_scalars(record: Record) -> dict[str, float]:
+    return {f"{record['split']}/{name}": value for name, value in scalars(record)}

@@ -1,0 +1,99 @@
+"""The process that holds a tracker's client.
+
+Its standard input is a socket to the driver. It reads the run's description and then lists of
+records, and answers each with lines that end in a `done` or an `error`. It outlives a driver
+that is killed, for long enough to close the tracker's run.
+"""
+
+import json
+import os
+import re
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from importlib import import_module
+from itertools import islice
+
+from orchestra.runs.feed import BEHIND
+from orchestra.runs.journal import METRICS, Record, read_records
+from orchestra.runs.scalars import is_metric
+from orchestra.runs.trackers.base import Bookmark, Client
+from orchestra.storage import Location
+
+_BATCH = 1000
+_ORPHAN_S = 60.0
+
+
+def main() -> None:
+    driver = socket.socket(fileno=os.dup(0))
+    driver.setblocking(True)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    threading.Thread(target=_end_when_orphaned, args=[os.getppid()], daemon=True).start()
+
+    def answer(fields: Record) -> None:
+        with suppress(OSError):
+            driver.sendall(json.dumps(fields).encode() + b"\n")
+
+    try:
+        _serve(_messages(driver), answer)
+    except Exception as error:
+        answer({"error": _without_credentials(f"{type(error).__name__}: {error}")})
+
+
+def _serve(messages: Iterable[list[Record]], answer: Callable[[Record], None]) -> None:
+    client, status = None, "failed"
+    for message in messages:
+        if client is None:
+            client = _client(**message[0])
+            answer({"where": _without_credentials(client.open())})
+        elif message[0].get("event") == "ended":
+            status = message[0]["status"]
+            break
+        else:
+            if BEHIND in message:
+                _forward(client, read_records(client.run / METRICS), answer)
+            _forward(client, message, answer)
+        answer({"done": True})
+    if client:
+        client.close(status)
+    answer({"done": True})
+
+
+def _messages(driver: socket.socket) -> Iterable[list[Record]]:
+    with suppress(OSError, ValueError):  # The driver died, perhaps in the middle of a line.
+        for line in driver.makefile("rb"):
+            yield json.loads(line)
+
+
+def _client(tracker: str, run: str, settings: Record) -> Client:
+    made: type[Client] = import_module(f"orchestra.runs.trackers.to_{tracker}").Tracker
+    return made(Location(run), settings, Bookmark.of(Location(run), tracker))
+
+
+def _forward(client: Client, records: Iterable[Record], answer: Callable[[Record], None]) -> None:
+    """A step that was lost and made again is not sent again: no tracker can take one back."""
+    sent = client.bookmark.sent
+    fresh = (one for one in records if is_metric(one) and one["step"] > sent[one["split"]])
+    while batch := list(islice(fresh, _BATCH)):
+        client.send(batch)
+        sent.update({record["split"]: record["step"] for record in batch})
+        client.bookmark.save()
+        answer({"alive": True})
+
+
+def _without_credentials(text: str) -> str:
+    return re.sub(r"://[^/\s]*@", "://", " ".join(text.split()))[:500]
+
+
+def _end_when_orphaned(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    time.sleep(_ORPHAN_S)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()
