@@ -75,7 +75,7 @@ def read_piece(
             columns = {name: numeric_column(name, item.columns[name]) for name in item.columns}
             if not (count := _count_rows(columns)):
                 continue
-            origin = {name: _origin_column(name, item.origin[name], count) for name in item.origin}
+            origin = {name: origin_column(name, item.origin[name], count) for name in item.origin}
             receipt.expect(_describe(columns, origin))
             valid = _held_out(item.split, position, count, source.workspace.valid_fraction)
             cutters["train"].add(columns, origin, ~valid)
@@ -97,7 +97,7 @@ def _count_rows(columns: Mapping[str, NDArray[Any]]) -> int:
     return next(iter(counts.values()))
 
 
-def _origin_column(name: str, values: Any, count: int) -> pa.Array:
+def origin_column(name: str, values: Any, count: int) -> pa.Array:
     single = np.isscalar(values)
     values = [values] if single else values
     try:

@@ -21,7 +21,8 @@ class Rows:
     `data.valid_fraction` is held out by position."""
     origin: Mapping[str, Any] = field(default_factory=dict)
     """Where the rows came from, as text or numbers; a single value stands for all of them.
-    These columns never enter a batch."""
+    These columns never enter a batch. `embed` averages the rows of one item if `window_number`
+    counts them from 0, weighted by any `window_weight`."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Skipped:
     reason: str
     count: float = 1
     names: Sequence[str] = ()
+    origin: Mapping[str, Any] = field(default_factory=dict)
+    """Where the rows would have come from, as in `Rows`. `embed` then keeps their places."""
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from orchestra.config.schema import Config, DataSettings, NoSettings
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    import pyarrow
     import torch
 
     from orchestra.contract.batch import Batch
@@ -38,6 +41,10 @@ class Workload(ABC):
     objective_settings: ClassVar[type] = NoSettings
     packages: ClassVar[Sequence[str]] = ()
     """Modules that every node must be able to import, at the same version."""
+    input_keys: ClassVar[Sequence[str]] = ()
+    """The `data.*` keys that describe one input. For another, they return to their defaults."""
+    fixed_keys: ClassVar[Sequence[str]] = ()
+    """The `data.*` keys that cannot change once the model is trained."""
 
     config: Config
     """The run's settings. Set before any method is called."""
@@ -93,6 +100,37 @@ class Workload(ABC):
     def import_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
         """The weights of `run.init_from`, under the names that this model has for them."""
         return weights
+
+    def export_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        """The model's weights, under the names that an export gives them."""
+        return weights
+
+    def export_config(self) -> Mapping[str, Any]:
+        """What an export's `config.json` holds for other libraries, as JSON values."""
+        return {}
+
+    def import_config(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Settings such as "model.width", from the `config.json` of a model released elsewhere."""
+        return {}
+
+    def embed(self, model: Any, batch: Batch) -> torch.Tensor | None:
+        """A vector for each row, `(rows, width)`, for `embed` and `probe`."""
+        return None
+
+    def simple_features(self, batch: Batch) -> torch.Tensor | None:
+        """A vector for each row that needs no model, for `probe` to compare with."""
+        return None
+
+    def embedding_source(self, columns: Sequence[str]) -> Any:
+        """The source for `embed` and `probe`, or None if the one for training serves.
+
+        `columns` names what `probe` wants to know of each item, as origin columns.
+        """
+        return None
+
+    def embedding_writers(self) -> Mapping[str, Callable[[Path, Iterable[pyarrow.Table]], None]]:
+        """Formats other than Parquet, by suffix. Each writes the tables to a new file."""
+        return {}
 
     def after_evaluation(self, step: int, metrics: Mapping[str, Any]) -> bool | None:
         """Called on the driver with each evaluation's record. Return True to end the run."""

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from orchestra.workloads.audio.recordings import (
     TOO_SHORT,
     Recording,
     Unusable,
+    printable,
 )
 from orchestra.workloads.audio.review import SUGGESTED_LENGTHS
 from orchestra.workloads.audio.spool import Scratch, Spool
@@ -76,8 +78,34 @@ class Extractor:
                 "rows_at_suggested_lengths": [(-(-counts // n)).sum() for n in SUGGESTED_LENGTHS],
             }
         )
+        yield self.downsampled(piece)
+
+    def downsampled(self, piece: Sequence[Planned]) -> Totals:
         higher = (planned.rate for planned in piece if planned.rate > self._bank.rate)
-        yield Totals(Counter(f"downsampled_from_{rate}" for rate in higher))
+        return Totals(Counter(f"downsampled_from_{rate}" for rate in higher))
+
+    def read_in_order(
+        self, piece: Sequence[Planned], length: int, speakers: bool
+    ) -> Iterator[Rows | Skipped]:
+        """Every recording in its place, with its statistics from before normalisation."""
+        buffer = _RowBuffer(self._bank, length)
+        for heard in self._hear(piece):
+            recording, windows = heard.recording, 0
+            origin: dict[str, Any] = {"file": recording.file.uri, "name": recording.name}
+            origin |= {"speaker": printable(recording.speaker or "")} if speakers else {}
+            if heard.problem:
+                place = {"start": float(recording.start), "end": [recording.end]}
+                yield Skipped(heard.problem, origin=origin | place | {"window_number": 0})
+                continue
+            moments = np.concatenate(heard.moments.mean_and_deviation())
+            for rows in chain(buffer.add(heard, *self._mean_and_deviation(heard)), buffer.flush()):
+                frames = rows.columns["length"]
+                numbers = {"window_number": windows + np.arange(len(frames))}
+                windows += len(frames)
+                yield Rows(
+                    {**rows.columns, "moments": np.tile(moments, (len(frames), 1))},
+                    origin={**rows.origin, **origin, **numbers, "window_weight": frames},
+                )
 
     def _hear(self, piece: Sequence[Planned]) -> Iterator[_Heard]:
         """Each is good until the next is asked for."""

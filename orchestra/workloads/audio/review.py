@@ -44,7 +44,7 @@ def review_audio(dataset: Dataset, data: AudioData) -> None:
     )
     if fill < 0.5:
         _suggest_length(dataset, data.length, fill)
-    _report_bandwidth(dataset)
+    report_bandwidth(dataset)
     if not dataset.rows["valid"] and data.valid_path:
         raise InputError("No recording of data.valid_path can be used. Repair them, or unset it.")
 
@@ -69,7 +69,7 @@ def _suggest_length(dataset: Dataset, current: int, fill: float) -> None:
         )
 
 
-def _report_bandwidth(dataset: Dataset) -> None:
+def report_bandwidth(dataset: Dataset) -> None:
     counts = {
         int(key.removeprefix("downsampled_from_")): int(count)
         for key, count in dataset.totals.items()

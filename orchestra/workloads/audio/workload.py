@@ -11,6 +11,8 @@ from orchestra.workloads.audio.settings import AudioData, AudioModel, AudioObjec
 from orchestra.workloads.audio.source import AudioSource
 
 if TYPE_CHECKING:
+    import torch
+
     from orchestra.workloads.audio.model import APC
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,17 @@ class Audio(Workload):
     model_settings = AudioModel
     objective_settings = AudioObjective
     packages = ("scipy", "soundfile", "soxr")
+    input_keys = ("root", "split_by", "speaker_pattern")
+    fixed_keys = (
+        "sample_rate",
+        "channel",
+        "window_ms",
+        "hop_ms",
+        "bins",
+        "min_hz",
+        "max_hz",
+        "normalize",
+    )
 
     def check_input(self) -> None:
         length, ahead = self.config.data.length, self.config.objective.frames_ahead
@@ -54,6 +67,22 @@ class Audio(Workload):
         from orchestra.workloads.audio.objective import baselines
 
         return baselines(batch, self.config.objective.frames_ahead)
+
+    def embed(self, model: APC, batch: Batch) -> torch.Tensor:
+        from orchestra.workloads.audio.model import valid_frames
+
+        length = batch["length"]
+        states: torch.Tensor = model(batch["features"][:, : int(length.max())], length).embedding
+        real = valid_frames(length, states.shape[1])[..., None]
+        return states.float().masked_fill(~real, 0).sum(1) / length[:, None]
+
+    def simple_features(self, batch: Batch) -> torch.Tensor:
+        return batch["moments"]
+
+    def embedding_source(self, columns: Sequence[str]) -> AudioSource:
+        from orchestra.workloads.audio.items import AudioItems
+
+        return AudioItems(self.config.data, "speaker" in columns)
 
     def after_evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
         use = metrics.get("codebook")

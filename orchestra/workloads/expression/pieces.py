@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -82,21 +83,41 @@ class PieceReader:
         for chunk in self._chunks(piece, metadata["genes"]):
             yield from self._skipped(chunk)
             self._count_dropped(dropped, chunk)
+            columns = self._encode(chunk, metadata)
+            training = columns["tokens"][~chunk.valid]
             if bins:
-                tokens = encoding.to_bins(chunk.cells, exact=chunk.stretch.meaning == COUNTS)
-                columns, training = {"tokens": tokens}, tokens[~chunk.valid]
                 cell, gene = training.nonzero()
                 np.add.at(frequencies, (gene, training[cell, gene]), 1)
             else:
-                length = self._settings.length or RANK_LENGTH
-                tokens, lengths = encoding.to_ranks(chunk.cells, metadata["medians"], length)
-                columns = {"tokens": tokens, "length": lengths}
-                frequencies += np.bincount(tokens[~chunk.valid].ravel(), minlength=len(frequencies))
-                beyond = chunk.cells.nnz - int(lengths.sum())
+                frequencies += np.bincount(training.ravel(), minlength=len(frequencies))
+                beyond = chunk.cells.nnz - int(columns["length"].sum())
                 yield Skipped("detected genes ranked beyond data.length", beyond)
-            if len(tokens):
-                yield Rows(columns, chunk.valid, self._origin(chunk))
+            if len(chunk.kept):
+                yield Rows(columns, chunk.valid, self._origin(chunk, chunk.kept))
         yield Totals({"frequencies": frequencies, "dropped_by_genes": dropped})
+
+    def read_in_order(self, piece: Piece, metadata: Mapping[str, Any]) -> Iterator[Rows | Skipped]:
+        """Every cell in its place, whether or not it passes the filter."""
+        why = f"under {self._settings.min_genes} of the run's genes are detected (data.min_genes)"
+        for chunk in self._chunks(piece, metadata["genes"]):
+            columns = self._encode(chunk, metadata)
+            origin = self._origin(chunk, np.arange(len(chunk.detected)))
+            origin["file"] = [chunk.stretch.matrix.file.uri] * len(chunk.detected)
+            passes = chunk.detected >= self._settings.min_genes
+            for start, stop in pairwise([0, *np.flatnonzero(np.diff(passes)) + 1, len(passes)]):
+                own = {name: values[start:stop] for name, values in origin.items()}
+                if passes[start]:
+                    rows = slice(*np.searchsorted(chunk.kept, [start, stop]))
+                    yield Rows({name: values[rows] for name, values in columns.items()}, origin=own)
+                else:
+                    yield Skipped(why, stop - start, origin=own)
+
+    def _encode(self, chunk: _Chunk, metadata: Mapping[str, Any]) -> dict[str, Array]:
+        if metadata["encoding"] == "bins":
+            return {"tokens": encoding.to_bins(chunk.cells, exact=chunk.stretch.meaning == COUNTS)}
+        length = self._settings.length or RANK_LENGTH
+        tokens, lengths = encoding.to_ranks(chunk.cells, metadata["medians"], length)
+        return {"tokens": tokens, "length": lengths}
 
     def _chunks(self, piece: Piece, genes: Sequence[str]) -> Iterator[_Chunk]:
         settings, vocabulary = self._settings, Vocabulary(genes)
@@ -125,14 +146,14 @@ class PieceReader:
         keys = split_keys(matrix, stretch.matrix.file, self._settings.split_by, start, stop)
         return np.array([held_out(key, stretch.valid_fraction) for key in keys])
 
-    def _origin(self, chunk: _Chunk) -> dict[str, Any]:
+    def _origin(self, chunk: _Chunk, cells: Array) -> dict[str, Any]:
         texts = {"name": chunk.matrix.barcodes(chunk.start, chunk.stop)} | {
             f"obs.{column}": chunk.matrix.obs(column, chunk.start, chunk.stop)
             for column in self._settings.obs
         }
-        places = chunk.start + chunk.kept
+        places = chunk.start + cells
         return {"file": chunk.stretch.matrix.file.name, "start": places, "end": places + 1} | {
-            name: [values[cell] for cell in chunk.kept] for name, values in texts.items()
+            name: [values[cell] for cell in cells] for name, values in texts.items()
         }
 
     def _skipped(self, chunk: _Chunk) -> Iterator[Skipped]:

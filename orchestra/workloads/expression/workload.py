@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from orchestra import Batch, ConfigError, Dataset, MetricState, Workload
+from orchestra.workloads.expression import release
 from orchestra.workloads.expression.settings import (
     FIRST_GENE,
     ExpressionData,
@@ -30,6 +31,8 @@ class Expression(Workload):
     model_settings = ExpressionModel
     objective_settings = ExpressionObjective
     packages = ("h5py", "scipy")
+    input_keys = ("genes", "gene_vectors", "genes_in", "values", "split_by", "obs")
+    fixed_keys = ("encoding", "length", "genes", "gene_vectors")
 
     def source(self) -> ExpressionSource:
         return ExpressionSource(self.config.data)
@@ -68,6 +71,38 @@ class Expression(Workload):
 
     def baseline(self, batch: Batch) -> Mapping[str, MetricState]:
         return {"gene_frequency": self._objective.baseline(batch)}
+
+    def embed(self, model: Any, batch: Batch) -> torch.Tensor:
+        from orchestra.workloads.expression.embedding import mean_state
+
+        return mean_state(model, batch)
+
+    def simple_features(self, batch: Batch) -> torch.Tensor:
+        from orchestra.workloads.expression.embedding import gene_levels
+
+        return gene_levels(batch, self.dataset.totals["frequencies"])
+
+    def embedding_source(self, columns: Sequence[str]) -> ExpressionSource:
+        from orchestra.workloads.expression.items import CellItems
+
+        return CellItems(self.config.data, self.dataset.metadata["genes"], columns)
+
+    def embedding_writers(self) -> Mapping[str, Callable[..., None]]:
+        from orchestra.workloads.expression.annotated import write_h5ad
+
+        return {".h5ad": partial(write_h5ad, self.source().files())}
+
+    def export_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        return release.released_weights(self.config, weights)
+
+    def import_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        return release.own_weights(self.config, weights)
+
+    def export_config(self) -> Mapping[str, Any]:
+        return release.released_config(self.config, self.dataset)
+
+    def import_config(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        return release.own_settings(config)
 
     def schedule(self, step: int) -> float | None:
         if not self.config.objective.warm_restarts:

@@ -28,7 +28,7 @@ class Interval(NamedTuple):
 
 def read_intervals(file: InputFile, settings: GenomeData) -> dict[str, list[Interval]]:
     """The intervals under "train", "valid" and "test"."""
-    intervals = list(_intervals(file))
+    intervals = list(listed_intervals(file))
     if not intervals:
         raise InputError(f"{file} holds no interval. {_FORM}")
     valid = {label.lower() for label in settings.valid_labels}
@@ -60,7 +60,7 @@ def _some(labels: set[str]) -> str:
     return ", ".join(map(repr, sorted(labels)[:12])) + (" and more" if len(labels) > 12 else "")
 
 
-def _intervals(file: InputFile) -> Iterator[Interval]:
+def listed_intervals(file: InputFile) -> Iterator[Interval]:
     titles = 0
     started = False
     lines = (line for block in text.blocks(file) for line in block.splitlines())

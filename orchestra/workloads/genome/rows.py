@@ -42,7 +42,7 @@ def make_pieces(
     trained = int(row_counts(spans[~spans["valid"]], length).sum()) * length
     sample_every = max(1, trained // markov.SAMPLE_BASES)
     pieces: list[Piece] = []
-    for group in _deal(spans, length, min(PIECE_ROWS, PIECE_BASES // length)):
+    for group in deal(spans, length, min(PIECE_ROWS, PIECE_BASES // length)):
         files = np.searchsorted(firsts, group["contig"], side="right") - 1
         numbers, cuts = np.unique(files, return_index=True)
         parts = []
@@ -63,8 +63,8 @@ def read_piece(
     bases = seen = 0
     for index, spans in piece.parts:
         with open_contigs(source, index) as read:
-            for group in _deal(spans, settings.length, READ_BASES // settings.length):
-                rows, dropped = _read_rows(read, index, group, settings)
+            for group in deal(spans, settings.length, READ_BASES // settings.length):
+                rows, dropped = read_rows(read, index, group, settings)
                 if dropped:
                     yield Skipped("bases in rows that are mostly N", dropped)
                 if len(rows.split):
@@ -78,7 +78,7 @@ def read_piece(
     yield Totals({**piece.account.totals, "bases_kept": bases, "markov_counts": counts})
 
 
-def _deal(spans: np.ndarray, length: int, rows: int) -> Iterator[np.ndarray]:
+def deal(spans: np.ndarray, length: int, rows: int) -> Iterator[np.ndarray]:
     """Groups of spans that give `rows` rows each. A span is cut only between two rows."""
     counts = row_counts(spans, length)
     ends = counts.cumsum()
@@ -93,7 +93,7 @@ def _deal(spans: np.ndarray, length: int, rows: int) -> Iterator[np.ndarray]:
         yield group
 
 
-def _read_rows(
+def read_rows(
     read: Callable[[int, int, int], str], index: Index, spans: np.ndarray, settings: GenomeData
 ) -> tuple[Rows, int]:
     """The spans' rows, and the number of bases in those that were dropped."""

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from orchestra import Batch, Check, ConfigError, Dataset, InputError, MetricState, Workload
+from orchestra.workloads.genome import release
 from orchestra.workloads.genome.settings import GenomeData, GenomeModel, GenomeObjective
 from orchestra.workloads.genome.source import GenomeSource
 
@@ -23,6 +24,7 @@ class Genome(Workload):
     model_settings = GenomeModel
     objective_settings = GenomeObjective
     packages = ("pyfaidx",)
+    input_keys = ("split_by", "valid_contigs", "test_contigs", "intervals")
 
     @property
     def _masked(self) -> bool:
@@ -58,7 +60,8 @@ class Genome(Workload):
 
         if self._masked:
             return Caduceus(self.config.model)
-        return HyenaDNA(self.config.model, self._max_length(dataset.shapes["tokens"][0]))
+        (length,) = dataset.shapes.get("tokens", (self.config.data.length,))
+        return HyenaDNA(self.config.model, self._max_length(length))
 
     def _max_length(self, length: int) -> int:
         limit: int = self.config.model.max_length or length + 2
@@ -80,6 +83,21 @@ class Genome(Workload):
         counts = self.dataset.totals["markov_counts"]
         return markov_baselines(batch, self.config.objective, counts, self._masked)
 
+    def embed(self, model: Any, batch: Batch) -> torch.Tensor:
+        from orchestra.workloads.genome.embedding import mean_state
+
+        return mean_state(model, batch["tokens"], self.config.model.architecture)
+
+    def simple_features(self, batch: Batch) -> torch.Tensor:
+        from orchestra.workloads.genome.embedding import word_frequencies
+
+        return word_frequencies(batch["tokens"])
+
+    def embedding_source(self, columns: Sequence[str]) -> GenomeSource:
+        from orchestra.workloads.genome.items import GenomeItems
+
+        return GenomeItems(self.config.data)
+
     def parameter_groups(self, model: Any) -> list[dict[str, Any]]:
         exempt = set(model.undecayed())
         trained = {name: one for name, one in model.named_parameters() if one.requires_grad}
@@ -87,6 +105,18 @@ class Genome(Workload):
             {"params": [one for name, one in trained.items() if name not in exempt]},
             {"params": [one for name, one in trained.items() if name in exempt], "weight_decay": 0},
         ]
+
+    def export_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        return release.released_weights(self.config, weights)
+
+    def import_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        return release.own_weights(self.config, weights)
+
+    def export_config(self) -> Mapping[str, Any]:
+        return release.released_config(self.config, self.dataset)
+
+    def import_config(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        return release.own_settings(config)
 
     def operators(self) -> Sequence[str]:
         return ("conv", "scan") if self._masked else ("conv", "fft")

@@ -13,7 +13,7 @@ from orchestra import InputError, InputFile, Skipped
 from orchestra.workloads.pileup.settings import GENOTYPES
 
 STRETCH = 1_000_000
-_DATASETS = ("images", "type_label", "contigs", "positions", "candidates")
+_DATASETS = ("images", "contigs", "positions", "candidates")
 _REMAKE = "Make the file again with PEPPER's make_train_images, or leave it out."
 
 Stretch = tuple[str, int]
@@ -25,7 +25,7 @@ class Survey:
 
     file: InputFile
     groups: dict[str, int] = field(default_factory=dict)
-    """Rows in each group that has labelled ones."""
+    """Rows in each group that is to be read."""
     shapes: set[tuple[int, ...]] = field(default_factory=set)
     stretches: set[Stretch] = field(default_factory=set)
     skipped: list[Skipped] = field(default_factory=list)
@@ -35,6 +35,7 @@ class Survey:
 class Images:
     images: NDArray[np.int8]
     labels: NDArray[np.uint8]
+    """Empty in a file that was made for inference."""
     contigs: list[str]
     positions: NDArray[np.int64]
     candidates: list[str]
@@ -51,7 +52,7 @@ def summaries(file: InputFile) -> Iterator[Any]:
         raise InputError(f"{file} cannot be read as HDF5 ({error}). {_REMAKE}") from None
 
 
-def survey(file: InputFile) -> Survey:
+def survey(file: InputFile, labelled_only: bool = True) -> Survey:
     found = Survey(file)
     empty = unlabelled = 0
     with summaries(file) as groups:
@@ -59,7 +60,7 @@ def survey(file: InputFile) -> Survey:
             group = groups[name]
             if not (rows := _rows(file, group, "images")):
                 empty += 1
-            elif "type_label" not in group:
+            elif labelled_only and "type_label" not in group:
                 unlabelled += rows
             else:
                 found.groups[name] = rows
@@ -76,7 +77,8 @@ def survey(file: InputFile) -> Survey:
 
 
 def read(file: InputFile, group: Any, rows: slice) -> Images:
-    images, labels = group["images"][rows], group["type_label"][rows].ravel()
+    images = group["images"][rows]
+    labels = group["type_label"][rows].ravel() if "type_label" in group else np.empty(0)
     narrow = images.astype(np.int8)
     for name, wrong, meaning in (
         ("images", (narrow != images).any((1, 2)), "a value beyond int8"),
@@ -102,7 +104,7 @@ def _rows(file: InputFile, group: Any, name: str) -> int:
 
 
 def _checked_shape(file: InputFile, group: Any, rows: int) -> tuple[int, ...]:
-    for name in _DATASETS:
+    for name in (*_DATASETS, *({"type_label"} & set(group))):
         has_rows, dataset = _rows(file, group, name) == rows, group[name]
         fits = dataset.ndim == 3 and dataset.size if name == "images" else dataset.size == rows
         kinds = "SOiu" if name in ("contigs", "candidates") else "iu"

@@ -12,7 +12,7 @@ from orchestra import Dataset, InputError, InputFile, Rows, Skipped, Source, Tot
 from orchestra.workloads.pileup.settings import GENOTYPES, PileupData
 
 if TYPE_CHECKING:
-    from orchestra.workloads.pileup.images import Survey
+    from orchestra.workloads.pileup.images import Images, Survey
     from orchestra.workloads.pileup.splits import Split
 
 logger = logging.getLogger(__name__)
@@ -44,10 +44,9 @@ class PileupSource(Source):
         return {**asdict(self.settings), "path": None, "valid_path": len(self._valid_files())}
 
     def pieces(self) -> list[_Piece]:
-        from orchestra.workloads.pileup.images import survey
         from orchestra.workloads.pileup.splits import choose_split
 
-        surveys = self.workspace.map(survey, self.files())
+        surveys = self._surveys()
         self._shape = self._common_shape(surveys)
         split = choose_split(surveys, self._valid_files(), self.settings)
         row_bytes = math.prod(self._shape) + _ORIGIN_BYTES
@@ -61,9 +60,23 @@ class PileupSource(Source):
     def read(self, piece: _Piece, metadata: Mapping[str, Any]) -> Iterator[Rows | Skipped | Totals]:
         import numpy as np
 
+        yield from piece.skipped
+        for part, origin in self._parts(piece, metadata):
+            valid = np.array(piece.split.holds_out(piece.file, part))
+            yield Rows({"images": part.images, "type_label": part.labels}, valid, origin)
+            counts = np.bincount(part.labels[~valid], minlength=len(GENOTYPES))
+            yield Totals({"training_genotypes": counts})
+
+    def _surveys(self) -> list[Survey]:
+        from orchestra.workloads.pileup.images import survey
+
+        return self.workspace.map(survey, self.files())
+
+    def _parts(
+        self, piece: _Piece, metadata: Mapping[str, Any]
+    ) -> Iterator[tuple[Images, dict[str, Any]]]:
         from orchestra.workloads.pileup.images import read, summaries
 
-        yield from piece.skipped
         with summaries(piece.file) as groups:
             parts = [read(piece.file, groups[name], rows) for name, rows in piece.parts]
         for part in parts:
@@ -72,7 +85,6 @@ class PileupSource(Source):
                     f"{piece.file} has images of shape {shape}, but the run's model takes "
                     f"{metadata['image_shape']}. Make them with the same PEPPER version and mode."
                 )
-            valid = np.array(piece.split.holds_out(piece.file, part))
             origin = {
                 "file": piece.file.name,
                 "name": part.contigs,
@@ -80,9 +92,7 @@ class PileupSource(Source):
                 "end": part.positions + 1,
                 "candidate": part.candidates,
             }
-            yield Rows({"images": part.images, "type_label": part.labels}, valid, origin)
-            counts = np.bincount(part.labels[~valid], minlength=len(GENOTYPES))
-            yield Totals({"training_genotypes": counts})
+            yield part, origin
 
     def review(self, dataset: Dataset) -> None:
         if not dataset.rows["train"]:

@@ -10,6 +10,8 @@ from orchestra.workloads.pileup.settings import PileupData, PileupModel, PileupO
 from orchestra.workloads.pileup.source import PileupSource
 
 if TYPE_CHECKING:
+    import torch
+
     from orchestra.workloads.pileup.model import Pepper
 
 GLANCE_FILES = 20
@@ -20,6 +22,8 @@ class Pileup(Workload):
     model_settings = PileupModel
     objective_settings = PileupObjective
     packages = ("h5py",)
+    input_keys = ("split_by", "valid_contigs")
+    fixed_keys = ("length",)
 
     def source(self) -> PileupSource:
         return PileupSource(self.config.data)
@@ -50,6 +54,17 @@ class Pileup(Workload):
         from orchestra.workloads.pileup.objective import frequency_loss
 
         return {"class_frequency": frequency_loss(batch, self.dataset.totals["training_genotypes"])}
+
+    def embed(self, model: Pepper, batch: Batch) -> torch.Tensor:
+        return model.encode(batch["images"])
+
+    def simple_features(self, batch: Batch) -> torch.Tensor:
+        return batch["images"].flatten(1).float()
+
+    def embedding_source(self, columns: Sequence[str]) -> PileupSource:
+        from orchestra.workloads.pileup.items import PileupItems
+
+        return PileupItems(self.config.data)
 
     def parameter_groups(self, model: Any) -> list[dict[str, Any]]:
         # PEPPER decays the biases too.

@@ -1,0 +1,146 @@
+"""The verb `evaluate`: a saved model's loss and metrics, on its held-out rows or on new data."""
+
+import logging
+import math
+import operator
+import os
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+from orchestra.blocks.manifest import MANIFEST, Manifest
+from orchestra.config.recipes import Layer
+from orchestra.contract.metrics import MetricState
+from orchestra.driver.crew import Crew, open_crew
+from orchestra.driver.input import Input, blocks_root, repair_block
+from orchestra.driver.load import GivenWorkload, Saved, open_saved
+from orchestra.driver.origin import Inherited
+from orchestra.driver.progress import Progress, notices_shown
+from orchestra.driver.reuse import as_layer, reconfigure, require_input_is_read, with_batch_size
+from orchestra.driver.settings import Overrides
+from orchestra.errors import DamagedBlockError, InputError, users_code
+from orchestra.runs.journal import json_safe
+from orchestra.storage import Location
+from orchestra.training.messages import Measured
+from orchestra.training.tasks import Evaluation
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    path: str | os.PathLike[str],
+    settings: Overrides = None,
+    *,
+    checkpoint: str | int = "last",
+    workload: GivenWorkload = None,
+) -> dict[str, Any]:
+    """The loss, metrics and baselines of a run or an export, as `metrics.jsonl` has them.
+
+    With "data.path" among the settings they are of all of that input, read with the run's own
+    metadata; otherwise, of the rows that the run held out.
+    """
+    with notices_shown():
+        return run_evaluate(path, as_layer(settings), checkpoint, workload, Progress())
+
+
+def run_evaluate(
+    path: str | os.PathLike[str],
+    layer: Layer,
+    checkpoint: str | int,
+    given: GivenWorkload,
+    progress: Progress,
+) -> dict[str, Any]:
+    directory, saved = Location.of(path), open_saved(path, checkpoint, given)
+    workload, values = saved.workload, dict(layer.values)
+    if values.get("data.valid_path") not in (None, "null"):  # No other input would be evaluated.
+        values["data.path"] = values.pop("data.valid_path")
+    new_input = "data.path" in values
+    size = reconfigure(saved, directory, [replace(layer, values=values)], new_input)
+    asks_split = values.keys() & {"data.valid_fraction", "data.valid_contigs"}
+    splits = ("train", "valid") if new_input and not asks_split else ("valid",)
+    same_rows = not any(key.startswith("data.") for key in values)
+    manifest = _own_blocks(saved, directory) if same_rows else None
+    if manifest:
+        _require_rows(manifest, splits)
+    else:
+        with_batch_size(workload, 1).check_input()
+    with open_crew(saved, size, progress, input_required=manifest is None) as crew:
+        if manifest is None:
+            require_input_is_read(saved, lambda one: one.source())
+            inherited = Inherited.from_run(saved.record)
+            manifest = Input(workload, inherited).blocks(crew.cluster, progress)
+            _require_rows(manifest, splits)
+        # A release has no counts of its training data, from which baselines are made.
+        has_baselines = bool(saved.record.dataset.shapes)
+        if not has_baselines:
+            workload.dataset = replace(workload.dataset, totals=manifest.dataset.totals)
+        total = _measure_and_repair(crew, saved, manifest, splits)
+    with users_code("Computing the metrics failed"):
+        metrics, baselines = _computed(total.metrics), _computed(total.baselines)
+    result = {
+        "path": str(directory),
+        "step": saved.step,
+        "rows": total.rows,
+        "skipped": dict(manifest.dataset.skipped),
+        **metrics,
+        "baselines": baselines if has_baselines else {},
+    }
+    return dict(json_safe(result))
+
+
+def _own_blocks(saved: Saved, directory: Location) -> Manifest | None:
+    if name := saved.record.blocks:
+        for root in (directory.parent / "blocks", blocks_root(saved.workload)):
+            if (root / name / MANIFEST).exists():
+                return Manifest.read(root / name)
+        log.warning("The run's blocks are gone, so its input is read again as it is now.")
+    return None
+
+
+def _require_rows(manifest: Manifest, splits: tuple[str, ...]) -> None:
+    if not any(manifest.dataset.rows[split] for split in splits):
+        raise InputError("No row is held out. Set data.path to the input to evaluate.")
+
+
+def _measure_and_repair(
+    crew: Crew, saved: Saved, manifest: Manifest, splits: tuple[str, ...]
+) -> Measured:
+    counts = {split: rows for split in splits if (rows := manifest.dataset.rows[split])}
+    rows = sum(counts.values())
+    wanted = min(rows, saved.workload.config.eval.max_rows or rows)
+    limits = {split: count * wanted // rows for split, count in counts.items()}
+    limits[next(iter(limits))] += wanted - sum(limits.values())
+    repaired = set()
+    while True:
+        try:
+            cut = partial(_tasks, counts, limits)
+            return reduce(_merged, crew.map("Evaluating", manifest, wanted, cut))
+        except DamagedBlockError as error:
+            if error.block in repaired:
+                raise
+            repaired.add(error.block)
+            log.warning("%s Making it again.", error)
+            repair_block(saved.workload, manifest, error.block, crew.cluster, crew.progress)
+
+
+def _tasks(counts: dict[str, int], limits: dict[str, int], size: int) -> list[Evaluation]:
+    parts = {split: math.ceil(limit / size) for split, limit in limits.items()}
+    return [
+        Evaluation(split, rows, limits[split], part, parts[split])
+        for split, rows in counts.items()
+        for part in range(parts[split])
+    ]
+
+
+def _merged(one: Measured, other: Measured) -> Measured:
+    def add(*parts: dict[str, MetricState]) -> dict[str, MetricState]:
+        names = dict.fromkeys(name for part in parts for name in part)
+        return {n: reduce(operator.add, (p[n] for p in parts if n in p)) for n in names}
+
+    with users_code("Merging the metrics failed"):
+        metrics, baselines = add(one.metrics, other.metrics), add(one.baselines, other.baselines)
+    return Measured(one.step, one.rows + other.rows, metrics, baselines)
+
+
+def _computed(states: dict[str, MetricState]) -> dict[str, Any]:
+    return {name: state.compute() for name, state in states.items()}

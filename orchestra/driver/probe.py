@@ -1,0 +1,157 @@
+"""The verb `probe`: how well a linear classifier reads labels from a model's embeddings."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from orchestra.config.recipes import Layer
+from orchestra.contract.inputs import find_files
+from orchestra.contract.registry import is_built_in
+from orchestra.contract.workload import Workload
+from orchestra.driver.crew import open_crew
+from orchestra.driver.items import ItemInput, Paths, Staged, open_for_input
+from orchestra.driver.labels import LabelTable
+from orchestra.driver.linear import Sample, choose_sample, cross_validate, make_splits
+from orchestra.driver.listing import REASON
+from orchestra.driver.load import GivenWorkload
+from orchestra.driver.progress import Progress, notices_shown
+from orchestra.driver.reuse import as_layer
+from orchestra.driver.settings import Overrides
+from orchestra.errors import ConfigError, InputError
+from orchestra.storage import Location
+from orchestra.training.tasks import PRETRAINED, SIMPLE, UNTRAINED
+
+_LIKE_A_FILE = re.compile(r"/|\.([ct]sv|txt|xlsx?|gz)$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Labels:
+    where: str
+    """A table's path, or a column of the input."""
+    column: str | None = None
+    groups: str | None = None
+
+
+def probe(
+    path: str | os.PathLike[str],
+    input: Paths,
+    labels: str | os.PathLike[str],
+    settings: Overrides = None,
+    *,
+    column: str | None = None,
+    groups: str | None = None,
+    checkpoint: str | int = "last",
+    workload: GivenWorkload = None,
+) -> dict[str, Any]:
+    """Cross-validate a linear classifier on the model, an untrained one and simple features.
+
+    `labels` is a table, of which `column` may choose one, or a column that the input itself has.
+    Items with the same value in the column `groups` are held out together.
+    """
+    layers = [Layer({"data.path": input}), as_layer(settings)]
+    wanted = Labels(os.fspath(labels), column, groups)
+    with notices_shown():
+        return run_probe(path, layers, wanted, checkpoint, workload, Progress())
+
+
+def run_probe(
+    path: str | os.PathLike[str],
+    layers: Sequence[Layer],
+    labels: Labels,
+    checkpoint: str | int,
+    given: GivenWorkload,
+    progress: Progress,
+) -> dict[str, Any]:
+    saved, size = open_for_input(path, layers, checkpoint, given)
+    workload, table = saved.workload, _table(labels)
+    asked = [] if table else [name for name in (labels.where, labels.groups) if name]
+    kinds: tuple[str, ...] = (PRETRAINED, UNTRAINED)
+    if type(workload).simple_features is not Workload.simple_features:
+        kinds += (SIMPLE,)
+    seed = workload.config.run.seed
+    with ExitStack() as stack:
+        # Only a user's source() may need Ray.
+        source = ItemInput(saved, asked) if is_built_in(type(workload)) else None
+        crew = stack.enter_context(open_crew(saved, size, progress))
+        staged = stack.enter_context((source or ItemInput(saved, asked)).staged(crew))
+        sample = _labelled(pa.concat_tables(staged.tables()), table, labels, seed)
+        splits = make_splits(sample, seed)
+        vectors = _vectors(staged, kinds, sample.places)
+    sizes = Counter(sample.classes.tolist())
+    result: dict[str, Any] = {
+        "path": str(Location.of(path)),
+        "step": saved.step,
+        "items": len(sample.places),
+        "classes": dict(sizes.most_common()),
+        "splits": len(splits),
+        "skipped": sample.skipped,
+        "largest_class": max(sizes.values()) / len(sample.places),
+        SIMPLE: None,
+    }
+    for done, kind in enumerate(kinds, 1):
+        result[kind] = cross_validate(vectors[kind], sample.classes, splits)
+        progress.advance("Probing", done, len(kinds))
+    return result
+
+
+def _table(labels: Labels) -> LabelTable | None:
+    location = Location.of(labels.where)
+    if not (_LIKE_A_FILE.search(labels.where) or os.path.isfile(location.uri)):
+        if labels.column:
+            raise ConfigError(
+                f"--column chooses a column of a table, but {labels.where} is not a file. "
+                "Correct --labels, or leave --column out."
+            )
+        return None
+    files = find_files(labels.where, key="--labels")
+    if len(files) > 1:
+        raise InputError(f"{labels.where} is {len(files)} files. Give --labels one table.")
+    return LabelTable(files[0])
+
+
+def _labelled(items: pa.Table, table: LabelTable | None, labels: Labels, seed: int) -> Sample:
+    def text(name: str) -> list[str]:
+        known = [found for found in (f"obs.{name}", name) if found in items.column_names]
+        if not known:
+            others = ", ".join(found for found in items.column_names if found != REASON)
+            raise InputError(
+                f"'{name}' is neither a file nor a column of the input, which has {others}. "
+                "Name one of those, or give --labels a table."
+            )
+        return ["" if value is None else str(value) for value in items[known[0]].to_pylist()]
+
+    if table:
+        origins = {name: text(name) for name in ("file", "name", "start")}
+        classes, groups = table.columns(origins, labels.column, labels.groups)
+    else:
+        classes, groups = text(labels.where), text(labels.groups) if labels.groups else None
+    return choose_sample(classes, groups, items[REASON].to_pylist(), seed)
+
+
+def _vectors(
+    staged: Staged, kinds: tuple[str, ...], places: NDArray[np.int64]
+) -> dict[str, NDArray[Any]]:
+    """Only those of the sample are kept."""
+    parts: dict[str, list[NDArray[Any]]] = {kind: [] for kind in kinds}
+    first = 0
+    with closing(staged.items(kinds)) as stream:
+        for items in stream:
+            low, high = np.searchsorted(places, [first, first + len(items.table)])
+            own = places[low:high] - first
+            first += len(items.table)
+            for kind in kinds:
+                parts[kind].append(vectors := items.vectors[kind][own])
+                if len(failed := own[~np.isfinite(vectors).all(1)]):
+                    raise InputError(
+                        f"The {kind.replace('_', ' ')} vector of {items.table['name'][failed[0]]} "
+                        "has NaN or infinity. Choose another checkpoint, or mend or unlabel it."
+                    )
+    return {kind: np.concatenate(found) for kind, found in parts.items()}

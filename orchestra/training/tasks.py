@@ -1,0 +1,28 @@
+"""What the driver asks of a worker that holds a saved model. This imports no torch."""
+
+from dataclasses import dataclass
+
+PRETRAINED, UNTRAINED, SIMPLE = "pretrained", "untrained", "simple_features"
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One of `parts` equal shares of a split's `rows`, or of `limit` of them."""
+
+    split: str
+    rows: int
+    limit: int | None
+    part: int
+    parts: int
+
+    def __str__(self) -> str:
+        return f"part {self.part + 1} of {self.parts} of the rows"
+
+
+@dataclass(frozen=True)
+class Embedding:
+    rows: range
+    kinds: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"rows {self.rows.start:,} to {self.rows.stop - 1:,}"

@@ -1,0 +1,47 @@
+"""Recordings to embed: each one once, in the order of the input."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby, islice
+from typing import Any
+
+from orchestra import Dataset, InputFile, Rows, Skipped, Totals
+from orchestra.workloads.audio.plan import Planned, group_into_pieces, plan_files
+from orchestra.workloads.audio.recordings import REPEATED
+from orchestra.workloads.audio.review import report_bandwidth
+from orchestra.workloads.audio.settings import AudioData
+from orchestra.workloads.audio.source import AudioSource
+
+
+class AudioItems(AudioSource):
+    """Also gives `moments`: each bin's mean and deviation over the whole recording."""
+
+    def __init__(self, data: AudioData, speakers: bool) -> None:
+        super().__init__(data)
+        self._speakers = speakers
+
+    def files(self) -> Sequence[InputFile]:
+        return list(dict.fromkeys(recording.file for recording in self._recordings))
+
+    def pieces(self) -> list[list[Planned]]:
+        listed = [
+            replace(r, problem=None) if r.problem == REPEATED else r for r in self._recordings
+        ]
+        files = plan_files(listed, self.data, self.workspace.map)
+        self.workspace.require_space(sum(planned.row_bytes(self.data) for planned in files))
+        waiting = {file.recordings[0].stream: (file, iter(file.recordings)) for file in files}
+        runs = []
+        for stream, run in groupby(listed, lambda recording: recording.stream):
+            file, recordings = waiting[stream]
+            runs.append(replace(file, recordings=list(islice(recordings, len(list(run))))))
+        return list(group_into_pieces(runs, self.data))
+
+    def read(
+        self, piece: Sequence[Planned], metadata: Mapping[str, Any]
+    ) -> Iterator[Rows | Skipped | Totals]:
+        extractor = self._extractor(metadata)
+        yield from extractor.read_in_order(piece, self.data.length, self._speakers)
+        yield extractor.downsampled(piece)
+
+    def review(self, dataset: Dataset) -> None:
+        report_bandwidth(dataset)

@@ -1,0 +1,39 @@
+"""A cell as a vector: from the model, and without one."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from orchestra import Batch
+from orchestra.workloads.expression.settings import FIRST_GENE
+
+SIMPLE_GENES = 2000
+
+
+def mean_state(model: Any, batch: Batch) -> Tensor:
+    """The last layer's mean over the genes whose token is not 0: those that the loss trains."""
+    tokens = batch["tokens"].long()
+    if "length" in batch:
+        tokens = tokens[:, : int(batch["length"].max())]
+    states: Tensor = model.encode(tokens).float()
+    expressed = (tokens != 0)[..., None]
+    return states.masked_fill(~expressed, 0).sum(1) / expressed.sum(1).clamp(min=1)
+
+
+def gene_levels(batch: Batch, frequencies: Any) -> Tensor:
+    """The model's own input, for the genes that were seen most in training.
+
+    For bins that is each gene's bin. For ranks it falls from 1 for a cell's first gene towards 0
+    for its last, and is 0 for a gene that the row lacks.
+    """
+    tokens = batch["tokens"].long()
+    if frequencies.ndim == 2:
+        levels, seen = tokens.float(), frequencies.sum(1)
+    else:
+        places = torch.arange(tokens.shape[1], device=tokens.device)
+        falling = 1 - places / batch["length"][:, None]
+        levels = falling.new_zeros(len(tokens), len(frequencies)).scatter_(1, tokens, falling)
+        levels, seen = levels[:, FIRST_GENE:], frequencies[FIRST_GENE:]
+    return levels[:, torch.from_numpy(np.argsort(-seen, kind="stable")[:SIMPLE_GENES])]

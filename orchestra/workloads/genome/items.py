@@ -1,0 +1,150 @@
+"""Sequences to embed, or the intervals of a BED file: each one once, in the order of the input."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from orchestra import Dataset, InputError, InputFile, Rows, Skipped
+from orchestra.workloads.genome import rows as cutting
+from orchestra.workloads.genome.bed import listed_intervals
+from orchestra.workloads.genome.fasta import Index
+from orchestra.workloads.genome.indexed import index_files, open_contigs
+from orchestra.workloads.genome.source import GenomeSource
+from orchestra.workloads.genome.splits import SPAN
+from orchestra.workloads.genome.tokens import A
+
+EMPTY = "the sequence has no bases"
+ABSENT = "the FASTA has no such contig"
+PAST_END = "the interval passes the end of its contig"
+UNKNOWN = "too much of it is N or other unknown bases (data.max_n_fraction)"
+
+# `first` is where the span's item starts, since a long one is dealt to several pieces.
+_ITEM = np.dtype([*SPAN.descr, ("first", "i8")])
+
+
+@dataclass(frozen=True)
+class _Stretches:
+    index: Index
+    spans: np.ndarray
+
+
+_Part = _Stretches | Skipped
+
+
+class GenomeItems(GenomeSource):
+    def pieces(self) -> list[list[_Part]]:
+        length, beds = self.settings.length, self._inputs[2]
+        indexes = index_files(self, self.fasta_files())
+        most = max(1, min(cutting.PIECE_ROWS, cutting.PIECE_BASES // length))
+        pieces: list[list[_Part]] = [[]]
+        filled = total = 0
+        for part in _intervals(indexes, beds[0]) if beds else _sequences(indexes):
+            for share, rows in _shares(part, length, most):
+                if filled + rows > most:
+                    pieces.append([])
+                    filled = 0
+                pieces[-1].append(share)
+                filled, total = filled + rows, total + rows
+        self.workspace.require_space(total * length)
+        return pieces
+
+    def read(self, piece: Sequence[_Part], metadata: Mapping[str, Any]) -> Iterator[Rows | Skipped]:
+        length = self.settings.length
+        for part in piece:
+            if isinstance(part, Skipped):
+                yield part
+                continue
+            with open_contigs(self, part.index) as read:
+                for spans in cutting.deal(part.spans, length, cutting.READ_BASES // length):
+                    yield from self._windows(read, part.index, spans)
+
+    def review(self, dataset: Dataset) -> None:
+        pass
+
+    def _windows(self, read: Any, index: Index, spans: np.ndarray) -> Iterator[Rows | Skipped]:
+        length, everything = self.settings.length, replace(self.settings, max_n_fraction=1)
+        rows, _ = cutting.read_rows(read, index, spans[list(SPAN.names or ())], everything)
+        tokens, starts, ends = rows.columns["tokens"], rows.origin["start"], rows.origin["end"]
+        firsts, sizes = np.repeat(spans["first"], cutting.row_counts(spans, length)), ends - starts
+        origin = {
+            "name": rows.origin["contig"],
+            "start": starts,
+            "end": ends,
+            "window_number": (starts - firsts) // length,
+            "window_weight": sizes,
+        }
+        unknown = sizes - (tokens - np.uint8(A) < 4).sum(1)
+        usable = unknown <= self.settings.max_n_fraction * sizes
+        for run in _runs(usable):
+            own = {"file": index.file.uri} | {name: v[run] for name, v in origin.items()}
+            if usable[run.start]:
+                yield Rows({"tokens": tokens[run]}, origin=own)
+            else:
+                yield Skipped(UNKNOWN, run.stop - run.start, origin=own)
+
+
+def _sequences(indexes: Sequence[Index]) -> Iterator[_Part]:
+    for index in indexes:
+        spans = np.zeros(len(index.names), _ITEM)
+        spans["contig"], spans["end"] = np.arange(len(spans)), index.contigs["length"]
+        for run in _runs(spans["end"] > 0):
+            if spans["end"][run.start]:
+                yield _Stretches(index, spans[run])
+            else:
+                yield from (_left_out(EMPTY, index, name, 0, 0) for name in index.names[run])
+
+
+def _intervals(indexes: Sequence[Index], bed: InputFile) -> list[_Part]:
+    """An interval on a contig that several files have is an item in each."""
+    places = defaultdict(list)
+    for index in indexes:
+        for number, name in enumerate(index.names):
+            places[name].append((index, number))
+    parts: list[tuple[Index, list[Any]] | Skipped] = []
+    for name, start, end, *_ in listed_intervals(bed):
+        if name not in places:
+            parts.append(_left_out(ABSENT, None, name, start, end))
+        for index, number in places.get(name, ()):
+            if start == end or end > index.contigs["length"][number]:
+                parts.append(
+                    _left_out(EMPTY if start == end else PAST_END, index, name, start, end)
+                )
+                continue
+            if not (parts and isinstance(last := parts[-1], tuple) and last[0] is index):
+                parts.append(last := (index, []))
+            last[1].append((number, start, end, False, start))
+    if all(isinstance(part, Skipped) and part.reason == ABSENT for part in parts):
+        raise InputError(
+            f"{bed} holds no interval on a contig of the FASTA, which has names such as "
+            f"'{indexes[0].names[0]}'. Rename the contigs in one of them."
+        )
+    return [
+        _Stretches(part[0], np.array(part[1], _ITEM)) if isinstance(part, tuple) else part
+        for part in parts
+    ]
+
+
+def _shares(part: _Part, length: int, most: int) -> Iterator[tuple[_Part, int]]:
+    """The part in shares of at most `most` rows, each with only the contigs that it reads."""
+    if isinstance(part, Skipped):
+        yield part, 1
+        return
+    for spans in cutting.deal(part.spans, length, most):
+        used, spans["contig"] = np.unique(spans["contig"], return_inverse=True)
+        names = [part.index.names[number] for number in used.tolist()]
+        index = replace(part.index, names=names, contigs=part.index.contigs[used])
+        yield _Stretches(index, spans), int(cutting.row_counts(spans, length).sum())
+
+
+def _left_out(reason: str, index: Index | None, name: str, start: int, end: int) -> Skipped:
+    place = {"name": name, "start": start, "end": end, "window_number": 0}
+    return Skipped(reason, origin={"file": [index.file.uri if index else None], **place})
+
+
+def _runs(flags: np.ndarray) -> Iterator[slice]:
+    edges = [0, *(np.flatnonzero(np.diff(flags)) + 1).tolist(), len(flags)]
+    return (slice(*pair) for pair in pairwise(edges))
