@@ -52,18 +52,34 @@ function line(points, byTime, label, style, more = {}) {
   };
 }
 
+// No line crosses a long stretch in which the run did not train.
+function broken(run, points) {
+  const pauses = run.phases.filter(([name, start, end]) => name !== "Training" && end - start > longest / 100);
+  const parts = { step: [], at: [], value: [] };
+  points.at.forEach((at, index) => {
+    if (pauses.some(([, start]) => points.at[index - 1] <= start && start < at)) {
+      parts.step.push(points.step[index]);
+      parts.at.push(at);
+      parts.value.push(null);
+    }
+    for (const [name, column] of Object.entries(parts)) column.push(points[name][index]);
+  });
+  return parts;
+}
+
 // The records themselves, faintly, and their trend over them.
 function training(run, name, byTime, label) {
   const curve = curveOf(run, "train", name);
   if (!curve) return [];
   const color = colourOf(run);
+  const shown = (points) => (byTime && points.step.length > 9 ? broken(run, points) : points);
   if (name === "lr" || curve.records.step.length < 25) {
-    return [line(curve.records, byTime, label, { color })];
+    return [line(shown(curve.records), byTime, label, { color })];
   }
   const trend = { ...curve.means, value: smoothed(curve.means.value) };
   return [
-    line(curve.records, byTime, label, { color, width: 1 }, { opacity: 0.3, keyed: false }),
-    line(trend, byTime, label, { color }, { hovertemplate: undefined, hoverinfo: "skip" }),
+    line(shown(curve.records), byTime, label, { color, width: 1 }, { opacity: 0.3, keyed: false }),
+    line(shown(trend), byTime, label, { color }, { hovertemplate: undefined, hoverinfo: "skip" }),
   ];
 }
 
@@ -83,7 +99,7 @@ function baselines(byTime, bestOnly) {
     const level = (curve) => curve.records.value.at(-1);
     const ranked = run.curves.baselines.toSorted((a, b) => level(a) - level(b));
     return ranked.slice(0, bestOnly ? 1 : undefined).flatMap((curve, rank) => {
-      const label = `baseline ${curve.name}: ${+level(curve).toPrecision(5)}`;
+      const label = `baseline ${curve.name}: ${level(curve).toPrecision(Math.abs(level(curve)) < 1 ? 4 : 5)}`;
       if (seen.has(label)) return [];
       seen.add(label);
       const [x, y] = [places(curve.records, byTime), curve.records.value];
@@ -262,7 +278,8 @@ function timelineChart() {
     shapes: faultRules(true),
   };
   const marked = runs.some((run) => run.marks.length);
-  const title = `Loss, throughput${marked ? ", faults (▼), and stops and resumes (○)" : " and phases"}`;
+  const beside = marked ? ", faults (▼), and stops and resumes (○)" : " and phases";
+  const title = curves.length ? `Loss, throughput${beside}` : "Phases";
   return chart("timeline", title, [...curves, ...lanes()], layout, height);
 }
 

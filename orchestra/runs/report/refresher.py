@@ -2,7 +2,7 @@
 
 import logging
 import threading
-import time
+from time import monotonic
 from typing import Self
 
 from orchestra.runs.feed import Feed
@@ -52,10 +52,10 @@ class Refresher:
                 self._absorb(records)
                 if closed and self._summary:
                     self._write(self._summary)
-                elif due and not closed and time.monotonic() >= allowed_at:
-                    due, began = False, time.monotonic()
+                elif due and not closed and monotonic() >= allowed_at:
+                    due, began = False, monotonic()
                     self._write(None)
-                    allowed_at = began + (time.monotonic() - began) / _TIME_SHARE
+                    allowed_at = began + (monotonic() - began) / _TIME_SHARE
             except Exception as error:  # Whatever it is, it is not worth the run.
                 self._history = None
                 if closed or not self._warned:

@@ -28,6 +28,8 @@ def incidents(events: Sequence[Record], faults: Sequence[Record], clock: Timelin
             rows = ", ".join(map(str, event.get("rows", [])[:_MOST_NAMES]))
             detail = event.get("detail", f"The update was skipped. First row ids: {rows}")
         elif name == "resumed":
+            if found and found[-1]["what"] == "driver died":  # It could not say where it was.
+                found[-1]["step"] = step + event["steps_lost"]
             what, detail = name, f"Steps lost: {event['steps_lost']:,}"
         elif name in ("node_excluded", "gpu_excluded"):
             what, detail = name, f"Node {event['node'][:8]}: {event.get('reason', '')}"
@@ -123,16 +125,16 @@ def settings(of_runs: Sequence[Mapping[str, Any]]) -> tuple[list[Any], list[Any]
 
 
 def _described(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Numbers and lists of names. An array says nothing to a reader."""
+    """Numbers and lists of names. Arrays and zeros say nothing to a reader."""
     for key, value in values.items():
         name = text(key).replace("_", " ").capitalize()
         value = value.item() if getattr(value, "ndim", None) == 0 else value
-        if is_number(value):
+        if is_number(value) and value:
             yield name, figure(value)
         elif isinstance(value, str):
             yield name, text(value, 200)
         elif isinstance(value, list | tuple) and value and isinstance(value[0], str):
-            yield name, _some(value, 8)
+            yield name, _some(value, 12)
 
 
 def _some(names: Sequence[Any], most: int = _MOST_NAMES) -> str:

@@ -51,15 +51,15 @@ class Timeline:
         kept_s = next((e["train_s"] for e in reversed(events) if "train_s" in e), 0.0)
         measured = {
             "Training steps": kept_s,
+            **{name: phases[name] for name in (PREPARING, STARTING, RECOVERING)},
             "Evaluation": seconds["evaluation_s"],
             "Waiting for data": seconds["data_wait_s"],
             "Waiting for checkpoints": seconds["save_wait_s"],
-            **{name: phases[name] for name in (PREPARING, STARTING, RECOVERING)},
         }
-        # Steps that are made again lie within a recovery, so the parts can overlap a little.
+        # A recovery includes steps that are made again, and their waits. The last parts give way.
         spent, left = {}, self.length_s
         for name, part in {**measured, "Other": left}.items():
-            spent[name] = min(part, left)
+            spent[name] = min(max(0.0, part), left)
             left -= spent[name]
         return spent
 

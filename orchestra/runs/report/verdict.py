@@ -76,6 +76,8 @@ def _trend(history: History) -> str:
 def _beside(loss: float, mark: float) -> str:
     if loss == mark:
         return "equal to"
+    if loss > 2 * mark > 0:
+        return f"{loss / mark:,.1f} times"
     side = "below" if loss < mark else "above"
     share = abs(loss - mark) / abs(mark) if mark else 0.0
     return f"{share:.1%} {side}" if share >= 0.0005 else side

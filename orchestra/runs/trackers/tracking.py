@@ -26,6 +26,7 @@ SILENCE_S = 300.0
 RETRY_S = 60.0
 PATIENCE_S = 60.0
 """The most that trackers add to a run's end."""
+_EXIT_S = 5.0
 
 
 def require_trackers(names: Iterable[str], run: Location) -> None:
@@ -164,6 +165,6 @@ class _Relay:
         self._answers.close()
         self._socket.close()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
+            self._process.wait(_EXIT_S)
         self.kill()
         self._process.wait()
