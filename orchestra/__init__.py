@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from orchestra.contract.metrics import Confusion as Confusion
     from orchestra.contract.metrics import Mean as Mean
     from orchestra.contract.metrics import MetricState as MetricState
+    from orchestra.contract.outputs import output_file as output_file
     from orchestra.contract.source import Rows as Rows
     from orchestra.contract.source import Skipped as Skipped
     from orchestra.contract.source import Source as Source
@@ -29,10 +30,16 @@ if TYPE_CHECKING:
     from orchestra.contract.workload import Check as Check
     from orchestra.contract.workload import Workload as Workload
     from orchestra.driver.doctor import doctor as doctor
+    from orchestra.driver.embed import embed as embed
+    from orchestra.driver.evaluate import evaluate as evaluate
+    from orchestra.driver.export import export as export
     from orchestra.driver.load import load as load
+    from orchestra.driver.load import load_workload as load_workload
     from orchestra.driver.prepare import prepare as prepare
     from orchestra.driver.pretrain import Run as Run
     from orchestra.driver.pretrain import pretrain as pretrain
+    from orchestra.driver.probe import probe as probe
+    from orchestra.driver.report import report as report
     from orchestra.errors import ConfigError as ConfigError
     from orchestra.errors import InputError as InputError
     from orchestra.errors import NodeCheckError as NodeCheckError
@@ -64,11 +71,18 @@ _HOMES = {
     "TrainingError": "errors",
     "Workload": "contract.workload",
     "doctor": "driver.doctor",
+    "embed": "driver.embed",
+    "evaluate": "driver.evaluate",
+    "export": "driver.export",
     "find_files": "contract.inputs",
     "held_out": "contract.splits",
     "load": "driver.load",
+    "load_workload": "driver.load",
+    "output_file": "contract.outputs",
     "prepare": "driver.prepare",
     "pretrain": "driver.pretrain",
+    "probe": "driver.probe",
+    "report": "driver.report",
     "setting": "config.fields",
     "token_rows": "contract.columns",
 }

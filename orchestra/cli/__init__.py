@@ -7,18 +7,34 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
-from typing import TextIO
+from typing import Any, TextIO
 
 from orchestra import __version__
 from orchestra.cli.command import STOPPED_STATUS, Command, Result
+from orchestra.cli.workload_commands import commands_of, workloads_with_commands
 from orchestra.errors import OrchestraError
 
-_VERBS = ("pretrain", "prepare", "doctor", "inspect", "recipes", "status")
+_VERBS = (
+    "pretrain",
+    "prepare",
+    "doctor",
+    "inspect",
+    "recipes",
+    "status",
+    "report",
+    "evaluate",
+    "embed",
+    "probe",
+    "export",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser, verbs = build_parser()
     words = list(sys.argv[1:] if arguments is None else arguments)
+    parser, verbs = build_parser()
+    if words and words[0] in workloads_with_commands():
+        parser = verbs[words[0]]
+        verbs = _add_verbs(_subcommands(parser), commands_of(words.pop(0)))
     if not words or words[0] not in verbs:
         parser.parse_args(words or ["--help"])
     # Flags may stand between a recipe and its settings.
@@ -47,16 +63,26 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         "4 stopped early and resumable, 1 anything else.",
     )
     parser.add_argument("--version", action="version", version=f"orchestra {__version__}")
-    verbs = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name in _VERBS:
-        command: Command = import_module(f"orchestra.cli.{name}").COMMAND
+    verbs = _subcommands(parser)
+    _add_verbs(verbs, {name: import_module(f"orchestra.cli.{name}").COMMAND for name in _VERBS})
+    for name, commands in workloads_with_commands().items():
+        verbs.add_parser(name, help=f"the {name} workload's own commands: {', '.join(commands)}")
+    return parser, dict(verbs.choices)
+
+
+def _subcommands(parser: argparse.ArgumentParser) -> Any:
+    return parser.add_subparsers(metavar="COMMAND", required=True)
+
+
+def _add_verbs(verbs: Any, commands: dict[str, Command]) -> dict[str, argparse.ArgumentParser]:
+    for name, command in commands.items():
         verb = verbs.add_parser(
             name, help=command.help, description=command.help, allow_abbrev=False
         )
         command.add_arguments(verb)
         verb.add_argument("--json", action="store_true", help="print one JSON object on stdout")
         verb.set_defaults(run=command.run)
-    return parser, dict(verbs.choices)
+    return dict(verbs.choices)
 
 
 @contextmanager

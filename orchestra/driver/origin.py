@@ -1,11 +1,12 @@
-"""`run.init_from`: the earlier run whose weights, model settings and metadata a new one takes."""
+"""`run.init_from`: the run, export or release whose weights, settings and metadata are taken."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from orchestra.config.schema import Config
-from orchestra.runs.checkpoints import checkpoint_to_load
+from orchestra.contract.workload import Workload
+from orchestra.driver.saved import find_weights, is_release, read_record
 from orchestra.runs.record import RECORD, RunRecord
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
@@ -34,17 +35,18 @@ def inherited_by(config: Config, own: RunRecord | None = None) -> Inherited | No
         return None
     if own:
         return Inherited.from_run(own) if own.inherits_metadata else None
-    return Inherited.from_run(RunRecord.read(Location.of(config.run.init_from)))
+    origin = Location.of(config.run.init_from)
+    return None if is_release(origin) else Inherited.from_run(read_record(origin))
 
 
-def inherited_model_settings(config: Config) -> dict[str, Any]:
+def inherited_model_settings(config: Config, reader: Workload | None = None) -> dict[str, Any]:
     own = Location.of(str(config.run.storage)) / str(config.run.name)
     begun = RunRecord.read(own) if (own / RECORD).exists() else None
-    record = begun or RunRecord.read(Location.of(str(config.run.init_from)))
+    record = begun or read_record(Location.of(str(config.run.init_from)), reader)
     return {key: value for key, value in record.settings.items() if key.startswith("model.")}
 
 
 def initial_weights(config: Config) -> Checkpoint | None:
     if config.run.init_from is None:
         return None
-    return checkpoint_to_load(Location.of(config.run.init_from), "last")
+    return Checkpoint(find_weights(Location.of(config.run.init_from), "last")[0])

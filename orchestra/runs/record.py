@@ -33,21 +33,22 @@ class RunRecord:
     choices: dict[str, Any] = field(default_factory=dict)
     """What each `auto` came to, and on what hardware."""
 
-    def write(self, run: Location) -> None:
+    def write(self, run: Location, file: str = RECORD, **more: Any) -> None:
+        """An export keeps the same fields in another `file`, with `more` of its own."""
         fields = {name: value for name, value in vars(self).items() if name != "dataset"}
-        head = {"format_version": FORMAT_VERSION, "orchestra_version": __version__}
-        (run / RECORD).write_json({**head, **fields, **write_dataset(run, self.dataset)})
+        head = {"format_version": FORMAT_VERSION, "orchestra_version": __version__, **more}
+        (run / file).write_json({**head, **fields, **write_dataset(run, self.dataset)})
 
     @classmethod
-    def read(cls, run: Location) -> "RunRecord":
-        location = run / RECORD
+    def read(cls, run: Location, file: str = RECORD, newest: int = FORMAT_VERSION) -> "RunRecord":
+        location = run / file
         if not location.exists():
             raise InputError(
                 f"{run} is not a run's directory: it has no {RECORD}. "
                 "Give the path that `orchestra pretrain` printed."
             )
         stored = location.read_json()
-        require_format(stored, FORMAT_VERSION, location)
+        require_format(stored, newest, location)
         try:
             fields = {**stored, "dataset": read_dataset(run, stored)}
             return cls(*(fields[name] for name in cls.__match_args__))

@@ -1,15 +1,18 @@
 """Putting stored weights into a model, and saying exactly what does not fit."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import safetensors.torch
 import torch
+from safetensors import SafetensorError
 
 from orchestra.contract.workload import Workload
-from orchestra.errors import ConfigError
+from orchestra.errors import ConfigError, InputError
+from orchestra.storage import Location
 from orchestra.training.checkpoint import WEIGHTS, Checkpoint
-from orchestra.training.forward import where
+from orchestra.training.exported import CONFIG, EXPORT_RECORD, read_exported
+from orchestra.training.forward import build_model, where
 
 _NAMES_SHOWN = 20
 
@@ -26,12 +29,38 @@ def load_weights(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
     model.load_state_dict(weights)
 
 
-def initialize(model: torch.nn.Module, workload: Workload, checkpoint: Checkpoint) -> str | None:
-    """Start from another run's weights. Gives a notice if only some of them fit."""
-    given = workload.import_weights(safetensors.torch.load(checkpoint.read(WEIGHTS)))
+def saved_model(workload: Workload, directory: Location, device: torch.device) -> torch.nn.Module:
+    """The model in evaluation mode, with the weights of a checkpoint, an export or a release."""
+    model = build_model(workload, device)
+    if _is_checkpoint(directory):
+        load_weights(model, Checkpoint(directory))
+        return model.eval()
+    weights, converted = _read_exported(directory)
+    if converted:
+        weights = through_hook(workload.import_weights, weights)
+    if misfits := _follow_ties(model, weights) | _misfits(model, weights):
+        raise ConfigError(
+            f"The weights in {directory} do not fit the model that its settings describe. Copy "
+            f"it again, or restore the model's code.{_listed(misfits)}"
+        )
+    model.load_state_dict(weights)
+    return model.eval()
+
+
+def through_hook(hook: Callable[[Weights], object], weights: Weights) -> Weights:
+    given = hook(weights)
     if not isinstance(given, Mapping) or not all(map(torch.is_tensor, given.values())):
-        raise ConfigError(f"{where(workload.import_weights)} must return a dict of tensors.")
-    weights = dict(given)
+        raise ConfigError(f"{where(hook)} must return a dict of tensors.")
+    return dict(given)
+
+
+def initialize(model: torch.nn.Module, workload: Workload, checkpoint: Checkpoint) -> str | None:
+    """Start from a run's, an export's or a release's weights. Gives a notice if only some fit."""
+    if _is_checkpoint(checkpoint.directory):
+        weights = safetensors.torch.load(checkpoint.read(WEIGHTS))
+    else:
+        weights, _ = _read_exported(checkpoint.directory)
+    weights = through_hook(workload.import_weights, weights)
     conflicts = _follow_ties(model, weights)
     misfits = _misfits(model, weights) | conflicts
     fitting = {name: tensor for name, tensor in weights.items() if name not in misfits}
@@ -46,6 +75,20 @@ def initialize(model: torch.nn.Module, workload: Workload, checkpoint: Checkpoin
     return (
         f"{len(fitting)} weights were taken, but not these:{_listed(misfits)}" if misfits else None
     )
+
+
+def _is_checkpoint(directory: Location) -> bool:
+    return not ((directory / EXPORT_RECORD).exists() or (directory / CONFIG).exists())
+
+
+def _read_exported(directory: Location) -> tuple[Weights, bool]:
+    content, converted = read_exported(directory)
+    try:
+        return safetensors.torch.load(content), converted
+    except SafetensorError as error:
+        raise InputError(
+            f"{directory / WEIGHTS} is cut short or damaged ({error}). Download it again."
+        ) from None
 
 
 def _follow_ties(model: torch.nn.Module, weights: Weights) -> dict[str, str]:

@@ -1,7 +1,8 @@
 """DNA language models on FASTA files: HyenaDNA and Caduceus."""
 
+from orchestra.workloads.genome.scoring import score
 from orchestra.workloads.genome.settings import GenomeData, GenomeModel, GenomeObjective
 from orchestra.workloads.genome.source import GenomeSource
 from orchestra.workloads.genome.workload import Genome
 
-__all__ = ["Genome", "GenomeData", "GenomeModel", "GenomeObjective", "GenomeSource"]
+__all__ = ["Genome", "GenomeData", "GenomeModel", "GenomeObjective", "GenomeSource", "score"]

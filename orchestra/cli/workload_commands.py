@@ -1,0 +1,45 @@
+"""`orchestra WORKLOAD COMMAND`: each module in a built-in workload's `commands` package.
+
+Such a module has `HELP`, `add_arguments(parser)`, and `run(options)`, which gives the fields to
+print. It is found by its file's name, and imported only when its workload is named.
+"""
+
+from argparse import Namespace
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+from orchestra.cli.command import Command, Result
+
+_WORKLOADS = Path(__file__).parent.parent / "workloads"
+
+
+def workloads_with_commands() -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for file in sorted(_WORKLOADS.glob("*/commands/[!_.]*.py")):
+        found.setdefault(file.parent.parent.name, []).append(file.stem)
+    return found
+
+
+def commands_of(workload: str) -> dict[str, Command]:
+    commands = {}
+    for name in workloads_with_commands()[workload]:
+        module = import_module(f"orchestra.workloads.{workload}.commands.{name}")
+        commands[name] = Command(module.HELP, module.add_arguments, partial(_run, module))
+    return commands
+
+
+def _run(module: ModuleType, options: Namespace) -> Result:
+    from orchestra.cli.display import live_progress, print_table
+
+    with live_progress():
+        fields = module.run(options)
+    lines: list[tuple[str, object]] = []
+    for name, value in fields.items():
+        label = name.replace("_", " ").capitalize()
+        if isinstance(value, dict):
+            lines += [(label, f"{count:,}: {what}") for what, count in value.items()]
+        else:
+            lines.append((label, f"{value:,}" if isinstance(value, int) else value))
+    return Result(fields, partial(print_table, lines))

@@ -1,0 +1,155 @@
+"""The verb `export`: one checkpoint as a directory that can be shared."""
+
+import os
+import tempfile
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from orchestra.blocks.format import checksum
+from orchestra.config.fields import leaves
+from orchestra.driver.load import GivenWorkload, Saved, open_saved
+from orchestra.driver.model_card import model_card
+from orchestra.driver.progress import notices_shown
+from orchestra.errors import ConfigError, InputError, users_code
+from orchestra.runs.journal import METRICS, read_records
+from orchestra.runs.record import RunRecord
+from orchestra.storage import Location
+from orchestra.training.checkpoint import WEIGHTS
+from orchestra.training.exported import CONFIG, EXPORT_RECORD, FORMAT_VERSION, ExportedWeights
+from orchestra.training.forward import where
+from orchestra.training.weights import Weights, saved_model, through_hook
+
+CARD = "README.md"
+_SHARED_SETTINGS = ("data.", "model.", "objective.", "train.", "optim.", "run.seed")
+
+
+@dataclass(frozen=True)
+class Export:
+    """What `orchestra.export` returns."""
+
+    path: str
+    step: int | None
+    parameters: int
+    files: list[str]
+
+
+def export(
+    run: str | os.PathLike[str],
+    out_dir: str | os.PathLike[str],
+    checkpoint: str | int = "last",
+    workload: GivenWorkload = None,
+) -> Export:
+    """Write a run's weights, config and model card to `out_dir`, which must be new or empty."""
+    source, target = Location.of(run), Location.of(out_dir)
+    saved = open_saved(run, checkpoint, workload)
+    _require_vacant(target)
+    with notices_shown(), tempfile.TemporaryDirectory(prefix="orchestra-") as scratch:
+        draft = Location.of(scratch)
+        parameters = _write(saved, source, draft)
+        # The record goes last: until it is there, the directory does not pass for an export.
+        files = sorted(draft.children(), key=lambda file: file.name == EXPORT_RECORD)
+        _copy(files, target)
+    return Export(str(target), saved.step, parameters, sorted(file.name for file in files))
+
+
+def _require_vacant(target: Location) -> None:
+    is_file = not target.is_remote and os.path.isfile(target.uri)
+    # A fresh clone of a model hub's repository holds only hidden files.
+    if is_file or any(not child.name.startswith(".") for child in target.children()):
+        raise InputError(
+            f"{target} already {'exists' if is_file else 'holds files'}, and an export "
+            "overwrites nothing. Name a new directory, or remove that one."
+        )
+
+
+def _copy(files: list[Location], target: Location) -> None:
+    try:
+        for file in files:
+            (target / file.name).write_bytes(file.read_bytes())
+    except BaseException:
+        for file in files:
+            if (target / file.name).exists():
+                (target / file.name).remove()
+        raise
+
+
+def _write(saved: Saved, source: Location, draft: Location) -> int:
+    """Fill `draft`, and give the number of trained parameters."""
+    workload = saved.workload
+    with users_code(f"Exporting {source} failed"):
+        model = saved.model()
+        own = dict(model.state_dict())
+        weights = through_hook(workload.export_weights, _copies(own))
+        config = dict(workload.export_config())
+    # transformers asks for this mark.
+    content = safetensors.torch.save(_copies(weights), {"format": "pt"})
+    described = ExportedWeights(saved.step, checksum(content), not _same(own, weights))
+    record = _without_local_details(saved)
+    parameters = sum(one.numel() for one in model.parameters() if one.requires_grad)
+    card = model_card(record, config, saved.step, parameters, _evaluation(source, saved.step))
+    (draft / WEIGHTS).write_bytes(content)
+    (draft / CARD).write_bytes(card.encode(errors="backslashreplace"))
+    try:
+        (draft / CONFIG).write_json(config or _model_settings(record))
+    except TypeError as error:
+        raise ConfigError(f"{where(workload.export_config)} must give JSON: {error}.") from None
+    record.write(draft, EXPORT_RECORD, format_version=FORMAT_VERSION, weights=asdict(described))
+    if described.converted:
+        _require_round_trip(saved, draft, own)
+    return parameters
+
+
+def _require_round_trip(saved: Saved, draft: Location, own: Weights) -> None:
+    workload = saved.workload
+    problem = f"{where(workload.import_weights)} must undo {where(workload.export_weights)}"
+    try:
+        with users_code(problem), torch.random.fork_rng(devices=[]):
+            back = saved_model(workload, draft, torch.device("cpu")).state_dict()
+    except ConfigError as error:
+        misfits = "".join(f"\n{line}" for line in str(error).splitlines()[1:])
+        raise ConfigError(f"{problem}, or the export could not be loaded.{misfits}") from None
+    if not _same(own, back):
+        raise ConfigError(f"{problem}, but the weights come back changed.")
+
+
+def _without_local_details(saved: Saved) -> RunRecord:
+    """An export travels, so it names no input file, directory or cluster."""
+    record, data = saved.record, saved.workload.config.data
+    # A path with no default must stay, or the settings could not be read again.
+    paths = {
+        f"data.{key}" for key, rule, _ in leaves(data) if rule.path and hasattr(type(data), key)
+    }
+    settings = {
+        key: value
+        for key, value in record.settings.items()
+        if key.startswith(_SHARED_SETTINGS) and key not in paths
+    }
+    dataset = replace(record.dataset, skipped_names={})
+    return replace(record, settings=settings, dataset=dataset, choices={})
+
+
+def _model_settings(record: RunRecord) -> dict[str, Any]:
+    settings = record.settings.items()
+    return {key.removeprefix("model."): v for key, v in settings if key.startswith("model.")}
+
+
+def _evaluation(run: Location, step: int | None) -> dict[str, Any]:
+    records = read_records(run / METRICS)
+    return next((r for r in records if (r.get("split"), r.get("step")) == ("valid", step)), {})
+
+
+def _copies(weights: Weights) -> Weights:
+    """safetensors refuses tensors that share memory, as tied ones do."""
+    layout = torch.contiguous_format
+    return {name: tensor.detach().clone(memory_format=layout) for name, tensor in weights.items()}
+
+
+def _same(first: Weights, second: Weights) -> bool:
+    return first.keys() == second.keys() and all(
+        (tensor.shape, tensor.dtype) == (second[name].shape, second[name].dtype)
+        and bool(tensor.isclose(second[name], rtol=0, atol=0, equal_nan=True).all())
+        for name, tensor in first.items()
+    )

@@ -1,0 +1,83 @@
+"""An export's `README.md`: what the model is, how it was trained, and how to load it."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from orchestra import __version__
+from orchestra.runs.record import RunRecord
+from orchestra.training.exported import EXPORT_RECORD
+
+_NOT_METRICS = ("step", "split", "time", "rows", "baselines")
+
+
+def model_card(
+    record: RunRecord,
+    config: Mapping[str, Any],
+    step: int | None,
+    parameters: int,
+    evaluation: Mapping[str, Any],
+) -> str:
+    facts = {"Workload": _code(record.workload), "Trained parameters": f"{parameters:,}"}
+    if step is not None:
+        facts["Step"] = f"{step:,} of {record.steps:,}"
+    for split, label in (("train", "Training rows"), ("valid", "Held-out rows")):
+        if split in record.dataset.rows:
+            facts[label] = f"{record.dataset.rows[split]:,}"
+    for column, shape in record.dataset.shapes.items():
+        facts[f"Column {_code(column)}"] = _code(f"{record.dataset.dtypes.get(column)} {[*shape]}")
+    settings = ((_code(key), _code(json.dumps(value))) for key, value in record.settings.items())
+    sections = [
+        "---\ntags:\n- orchestra\n---",
+        f"# A pretrained {_code(record.workload)} model",
+        f"Exported by Orchestra {__version__}.",
+        _table(("Fact", "Value"), facts.items()),
+        "## Use",
+        *_use(record, config),
+        "## Held-out results",
+        *_results(evaluation),
+        "## Settings",
+        _table(("Key", "Value"), settings),
+        "## Data, licence and limits",
+        "Not recorded. Before sharing the model, say here what it was trained on, under which "
+        "licence it comes, and what it should not be used for.",
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _use(record: RunRecord, config: Mapping[str, Any]) -> Iterable[str]:
+    yield '```python\nimport orchestra\n\nmodel = orchestra.load("PATH")\n```'
+    yield "To train further, set `run.init_from=PATH`."
+    if ":" in record.workload:
+        yield f"The model's code is not included: import {_code(record.workload)} first."
+    if isinstance(classes := config.get("architectures"), list):
+        names = " and ".join(map(_code, classes))
+        yield f"`config.json` and the tensor names are those of {names}."
+    if record.dataset.metadata:
+        names = ", ".join(map(_code, record.dataset.metadata))
+        yield f"Encode input as in training, with `metadata` in `{EXPORT_RECORD}`: {names}."
+
+
+def _results(evaluation: Mapping[str, Any]) -> Iterable[str]:
+    if not evaluation:
+        yield "These weights were not evaluated."
+        return
+    figures = {_code(k): v for k, v in evaluation.items() if k not in _NOT_METRICS}
+    for name, loss in evaluation.get("baselines", {}).items():
+        figures[f"Loss of the baseline {_code(name)}"] = loss
+    yield f"On {evaluation.get('rows', 0):,} rows."
+    numbers = ((name, f"{v:.5g}") for name, v in figures.items() if isinstance(v, int | float))
+    yield _table(("Metric", "Value"), numbers)
+
+
+def _table(header: tuple[str, str], rows: Iterable[tuple[str, str]]) -> str:
+    lines = [[cell.replace("|", r"\|") for cell in row] for row in (header, ("---", "---"), *rows)]
+    return "\n".join(f"| {left} | {right} |" for left, right in lines)
+
+
+def _code(value: object) -> str:
+    """A code span, which Markdown shows as text whatever it holds."""
+    text = " ".join(str(value).split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

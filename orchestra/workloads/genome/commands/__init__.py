@@ -1,0 +1,1 @@
+"""`orchestra genome COMMAND`: a module for each."""

@@ -1,0 +1,86 @@
+"""Streaming the first five columns of a VCF file."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from orchestra import InputError, InputFile
+from orchestra.workloads.genome import text
+
+_COLUMNS = ["CHROM", "POS", "ID", "REF", "ALT"]
+_FORM = "A record begins with CHROM, POS, ID, REF and ALT, with tabs between."
+_POSITION = re.compile(r"[0-9]{1,18}")
+_REFERENCE = re.compile(r"[ACGTUNRYSWKMBDHV]+", re.IGNORECASE)
+_OTHER_FORMATS = {
+    b"BCF\x02": "BCF. Convert it with `bcftools view -O z`",
+    b">": "FASTA, not VCF. The FASTA comes first, then the VCF",
+    b"##gff": "GFF, not VCF. Give a file of variants",
+}
+
+
+class Record(NamedTuple):
+    line: int
+    chrom: str
+    pos: int
+    """From 1."""
+    id: str
+    ref: str
+    alts: list[str]
+
+
+def read_vcf(file: InputFile) -> Iterator[Record]:
+    is_empty = True
+    for number, raw in enumerate(_lines(file), 1):
+        line = raw.removeprefix(codecs.BOM_UTF8).lstrip()
+        if is_empty:
+            for start, kind in _OTHER_FORMATS.items():
+                if line.startswith(start):
+                    raise InputError(f"{file} is {kind}.")
+        if not line:
+            continue
+        is_empty = False
+        fields = _fields(line)
+        if fields[0].lstrip("#").upper() == "CHROM":
+            if [field.upper() for field in fields[1:]] != _COLUMNS[1:]:
+                raise InputError(f"{file}, line {number}: these are not a VCF's columns. {_FORM}")
+        elif not fields[0].startswith("#"):
+            yield _record(file, number, fields)
+    if is_empty:
+        raise InputError(f"{file} is empty. Give a VCF file.")
+
+
+def _lines(file: InputFile) -> Iterator[bytes]:
+    """Whole lines, though one with a cohort's genotypes may span several blocks."""
+    rest = b""
+    for block in text.blocks(file):
+        lines = (rest + block).splitlines(keepends=True)
+        rest = b"" if lines[-1].endswith(b"\n") else lines.pop()
+        yield from lines
+    yield rest
+
+
+def _fields(line: bytes) -> list[str]:
+    count = len(_COLUMNS)
+    fields = line.split(b"\t", count)
+    if len(fields) < count or b" " in fields[0].strip():  # Pasting turns tabs into spaces.
+        fields = line.split(None, count)
+    # A spreadsheet quotes what holds a comma.
+    return [text.decode(field).strip().strip('"') for field in fields[:count]]
+
+
+def _record(file: InputFile, number: int, fields: list[str]) -> Record:
+    place = f"{file}, line {number}"
+    if len(fields) < len(_COLUMNS):
+        raise InputError(
+            f"{place}: cannot read {' '.join(fields)[:80]!r}. {_FORM} Other lines begin with #."
+        )
+    chrom, pos, name, ref, alt = fields
+    if not _POSITION.fullmatch(pos):
+        raise InputError(
+            f"{place}: POS is {pos[:40]!r}, not a position in plain digits. {_FORM} "
+            "Other lines begin with #."
+        )
+    if not _REFERENCE.fullmatch(ref):
+        raise InputError(f"{place}: REF is {ref[:40]!r}, not one or more bases. {_FORM}")
+    return Record(number, chrom, int(pos), name, ref, [one.strip() for one in alt.split(",")])

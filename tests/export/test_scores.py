@@ -1,0 +1,227 @@
+"""`orchestra genome score`, against a computation that shares only the model with it."""
+
+import csv
+import gzip
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import orchestra
+from orchestra import ConfigError, InputError
+from orchestra.cli import main
+from orchestra.workloads.genome import score, text
+from tests.genome.helpers import IDS, MASK, PAD, bgzf, dna, encode, fasta, parse, write
+from tests.support import shared_file, tree_bytes
+
+HEADER = '##fileformat=VCFv4.2\n##INFO=<ID=X,Description="a, b">\n#CHROM\tPOS\tID\tREF\tALT\tQUAL\n'
+GENOME = {
+    "chr1": "ACGTACGTAC" + dna(40, 1) + "NNR" + dna(47, 2).lower(),
+    "chrM": "GATTACAGATTACA",
+}
+OTHER = str.maketrans("ACGT", "TGCA")
+CLEAN = [("chr1", 2, "C", "A,T"), ("chr1", 7, "G", "C"), ("chrM", 14, "A", "G")]
+
+
+def direct(model, letters, pos, alt, window=32):
+    start = int(np.clip(pos - 1 - window // 2, 0, max(0, len(letters) - window)))
+    letters, at = letters[start : start + window].upper(), pos - 1 - start
+
+    def log_likelihood(letters):
+        logs = model(torch.tensor(encode(letters))[None])[0].double().log_softmax(-1)
+        return sum(logs[i, IDS[base]] for i, base in enumerate(letters[1:]) if base in "ACGT")
+
+    def masked(letters, at, alt):
+        tokens = torch.tensor([PAD if base == "N" else encode(base)[0] for base in letters])
+        tokens[at] = MASK
+        logits = model(tokens[None], torch.ones(1, len(tokens), dtype=torch.bool))[0, at]
+        return logits[IDS[alt]] - logits[IDS[letters[at]]]
+
+    with torch.no_grad():
+        if type(model).__name__ == "HyenaDNA":
+            changed = letters[:at] + alt + letters[at + 1 :]
+            return float(log_likelihood(changed) - log_likelihood(letters))
+        other = masked(letters.translate(OTHER)[::-1], len(letters) - 1 - at, alt.translate(OTHER))
+        return float(masked(letters, at, alt) + other) / 2
+
+
+def vcf(records):
+    return HEADER + "".join(f"{c}\t{pos}\t.\t{ref}\t{alt}\t50\n" for c, pos, ref, alt in records)
+
+
+def read(path):
+    with open(path, newline="") as file:
+        return list(csv.DictReader(file, delimiter="\t"))
+
+
+@pytest.fixture
+def scored(genome_run, tmp_path):
+    def run(variants, genome=GENOME, architecture="hyenadna", **options):
+        content = variants if isinstance(variants, bytes) else vcf(variants).encode()
+        inputs = write(tmp_path / "g.fa", genome), write(tmp_path / "v.vcf", content)
+        return read(score(genome_run(architecture), *inputs, tmp_path / "out.tsv", **options).path)
+
+    return run
+
+
+@pytest.mark.parametrize("architecture", ["hyenadna", "caduceus-ph", "caduceus-ps"])
+@pytest.mark.parametrize(("window", "batch_size"), [(None, None), (9, 3)])
+def test_scores_equal_a_direct_computation(genome_run, scored, architecture, window, batch_size):
+    places = [("chr1", pos) for pos in (100, 1, 2, 16, 17, 18, 50, 54, 85, 99)]
+    places[3:3] = [("chrM", 1), ("chrM", 8)]
+    records = []
+    for contig, pos in places:
+        ref = GENOME[contig][pos - 1].upper()
+        records.append((contig, pos, ref, ",".join("ACGT".replace(ref, "")[: 1 + pos % 3])))
+    rows = scored(records, architecture=architecture, window=window, batch_size=batch_size)
+    model = orchestra.load(genome_run(architecture))
+    alleles = [(contig, pos, alt) for contig, pos, _, alts in records for alt in alts.split(",")]
+    assert [(row["chrom"], int(row["pos"]), row["alt"]) for row in rows] == alleles
+    expected = [direct(model, GENOME[c], pos, alt, window or 32) for c, pos, alt in alleles]
+    assert np.median(np.abs(expected)) > 0.01
+    assert [float(row["score"]) for row in rows] == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_command_scores_real_variants_with_an_export(genome_run, tmp_path, capsys):
+    genome = shared_file("data/genome/q.fa")
+    variants = shared_file("data/genome/NA12878.chr22.tiny.giab.vcf")
+    export, out = orchestra.export(genome_run(), tmp_path / "export").path, tmp_path / "out.tsv"
+    assert main(["genome", "score", export, *map(str, (genome, variants, out)), "--json"]) == 0
+    shown = json.loads(capsys.readouterr().out)
+    assert shown == {"path": str(out), "window": 32, "scored": 14, "not_scored": {}}
+    model, letters = orchestra.load(genome_run()), parse(genome)["q"]
+    for row in read(out):
+        expected = direct(model, letters, int(row["pos"]), row["alt"])
+        assert float(row["score"]) == pytest.approx(expected, abs=1e-5)
+
+
+def test_what_cannot_be_scored_keeps_its_row_with_the_reason(scored):
+    reasons = {
+        ("chr1", 2, "C", "A"): "",
+        ("chr1", 2, "CG", "C"): "insertion or deletion",
+        ("chr1", 2, "C", "CTT"): "insertion or deletion",
+        ("chr1", 2, "CG", "TT"): "several bases change",
+        ("chr1", 2, "N", "<DEL>"): "symbolic allele",
+        ("chr1", 2, "C", "C[chrM:3["): "symbolic allele",
+        ("chr1", 2, "C", ".C"): "symbolic allele",
+        ("chr1", 2, "C", "*"): "overlapping deletion",
+        ("chr1", 2, "C", "."): "no ALT allele",
+        ("chr1", 2, "C", "c"): "ALT equals REF",
+        ("chr1", 2, "C", "A/G"): "unreadable ALT",
+        ("chr1", 2, "C", "N"): "ambiguous base",
+        ("chr1", 51, "N", "A"): "ambiguous base",
+        ("chr1", 53, "A", "T"): "ambiguous base",
+        ("chr1", 0, "N", ".[chrM:3["): "outside the contig",
+        ("chrUn", 2, "C", "A"): "contig not in the FASTA",
+    }
+    rows = scored(reasons)
+    assert [row["reason"] for row in rows] == list(reasons.values())
+    assert [bool(row["score"]) for row in rows] == [not reason for reason in reasons.values()]
+    assert scored([]) == []
+
+
+def test_a_substitution_beside_a_deletion_is_scored(scored):
+    rows = scored([("chr1", 2, "CGT", "C,CAT"), ("chr1", 3, "G", "A")])
+    assert [row["score"] for row in rows[:2]] == ["", rows[2]["score"]]
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: gzip.compress(text.encode()),
+        lambda text: b"".join(bgzf(text.encode(), 50)),
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r").encode("utf-16"),
+        lambda text: text.replace("\t50\n", "\n\n").rstrip().encode(),
+        lambda text: text.replace("\t", "  ").encode(),
+        lambda text: text.lower().encode(),
+        lambda text: text.replace("chrM", "MT").replace("chr1", "1").encode(),
+        lambda text: text.replace("A,T", '"A,T"').replace("##INFO", '"##INFO').encode(),
+        lambda text: text.removeprefix(HEADER).encode(),
+        lambda text: text.replace("\t50", "\t50" + "\t0/1" * 200).encode(),
+    ],
+)
+def test_a_vcf_as_people_save_it_gives_the_same_scores(scored, save, monkeypatch):
+    expected = [float(row["score"]) for row in scored(CLEAN)]
+    monkeypatch.setattr(text, "CHUNK", 128)
+    assert [float(row["score"]) for row in scored(save(vcf(CLEAN)))] == expected
+
+
+def test_a_fasta_as_people_save_it_gives_the_same_scores(scored):
+    expected = scored(CLEAN)
+    renamed = {"1": GENOME["chr1"].lower(), "MT": GENOME["chrM"].replace("T", "U")}
+    for genome in (gzip.compress(fasta(GENOME)), fasta(GENOME, 7).replace(b"AC", b"A C"), renamed):
+        assert scored(CLEAN, genome) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("chr1\t3\t.\tA\tC", r"line 7: REF is A at chr1:3, but .*g.fa has G there"),
+        ("chr1\t3\t.\tGTT\tG", r"line 7: REF is GTT at chr1:3, but .* has GTA there"),
+        ("chr1\t53\t.\tC\tT", r"line 7: REF is C at chr1:53, but .* has R there"),
+        ("chrM\t15\t.\tA\tC", r"line 7: .* that contig ends at 14"),
+        ("chr1\t1.2E+3\t.\tA\tC", r"line 7: POS is '1.2E\+3'"),
+        ("chr1\t3\t.\t-\tC", r"line 7: REF is '-'"),
+        ("chr1\t3\t.\tG", r"line 7: cannot read"),
+        ("#CHROM\tPOS\tREF\tALT\tID", r"line 7: these are not a VCF's columns"),
+    ],
+)
+def test_a_bad_line_is_named_and_earlier_scores_stay(scored, tmp_path, line, message):
+    before = scored(CLEAN)
+    with pytest.raises(InputError, match=message):
+        scored(f"{vcf(CLEAN)}{line}\n".replace("\n", "\r\n").encode())
+    assert read(tmp_path / "out.tsv") == before
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["g.fa", "out.tsv", "v.vcf"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (fasta(GENOME), "is FASTA, not VCF"),
+        (gzip.compress(b"BCF\x02\x02\x10\0\0\0##fileformat"), "bcftools view"),
+        (b"".join(bgzf(vcf(CLEAN).encode(), 50)[:-1]), "is truncated"),
+        (vcf([("NC_1", 2, "C", "A")]).encode(), "line 4: .* no contig 'NC_1', nor any other"),
+    ],
+    ids=["empty", "fasta", "bcf", "truncated", "other names"],
+)
+def test_a_wrong_file_is_refused(scored, content, message):
+    with pytest.raises(InputError, match=message):
+        scored(content)
+
+
+def test_an_exact_name_wins_and_a_doubtful_one_is_refused(scored):
+    genome = {**GENOME, "1": "TTTTTTTT"}
+    assert all(row["score"] for row in scored([("chr1", 2, "C", "A"), ("1", 2, "T", "A")], genome))
+    with pytest.raises(InputError, match="2 different contigs that could be 'Chr1'"):
+        scored([("Chr1", 2, "C", "A")], genome)
+
+
+def test_options_out_of_range_are_refused(scored):
+    for options in ({"window": 35}, {"window": 0}, {"batch_size": 0}, {"device": "tpu"}):
+        with pytest.raises(ConfigError, match=r"it must be|Choose one of"):
+            scored(CLEAN, **options)
+
+
+@pytest.mark.parametrize("name", ["out.parquet", "out.csv", "out.tsv.gz"])
+def test_every_format_holds_the_same_table(genome_run, scored, tmp_path, name):
+    scored([*CLEAN, ("chr1", 2, "C", "<DEL>")])
+    out = score(genome_run(), tmp_path / "g.fa", tmp_path / "v.vcf", tmp_path / name).path
+    separator = "," if "csv" in name else "\t"
+    table = pd.read_parquet(out) if "parquet" in name else pd.read_csv(out, sep=separator)
+    pd.testing.assert_frame_equal(table.fillna(0), pd.read_table(tmp_path / "out.tsv").fillna(0))
+
+
+def test_an_input_is_never_overwritten(genome_run, scored, tmp_path):
+    scored(CLEAN)
+    inputs = Path(genome_run()), tmp_path / "g.fa", tmp_path / "v.vcf"
+    (tmp_path / "link.tsv").symlink_to(inputs[2])
+    before = tree_bytes(tmp_path), tree_bytes(inputs[0])
+    for out in (*inputs[1:], tmp_path / "link.tsv", inputs[0] / "metrics.jsonl"):
+        with pytest.raises(InputError, match="would be overwritten"):
+            score(*inputs, out)
+    assert (tree_bytes(tmp_path), tree_bytes(inputs[0])) == before
