@@ -1,0 +1,3 @@
+extends: demo
+run:
+  name: demo

@@ -1,0 +1,5 @@
+extends: demo
+run:
+  name: trial
+train:
+  steps: 200
