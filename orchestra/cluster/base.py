@@ -25,8 +25,21 @@ class Node:
     """It has had a pre-emption notice."""
     address: str = "127.0.0.1"
 
+    def offers(self, device: str) -> int:
+        """How many workers it could hold."""
+        return self.gpus if device == "cuda" else self.cpus
+
     def __str__(self) -> str:
         return f"{self.host} ({self.id[:8]})"
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """Room for this many workers is wanted, on other nodes than those that are `present`."""
+
+    workers: int
+    device: str
+    present: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -78,6 +91,20 @@ class Cluster(ABC):
     @abstractmethod
     def nodes(self) -> list[Node]:
         """The live nodes."""
+
+    def driver_node(self) -> str | None:
+        return None
+
+    def autoscales(self) -> bool:
+        """Whether something starts and replaces its nodes."""
+        return False
+
+    def can_add_gpus(self) -> bool:
+        """May take seconds, and may leave a GPU asked for."""
+        return False
+
+    def ask_for(self, shortfall: Shortfall | None) -> None:  # noqa: B027
+        """Replaces the last request. What is granted stays reserved until the next."""
 
     @abstractmethod
     def run_on(self, node: str, function: Callable[..., T], *arguments: Any) -> Future[T]:

@@ -14,7 +14,8 @@ from ray._private import ray_constants
 from ray._private.state import state as ray_state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestra.cluster.base import Cluster, Group, Node, Placement, Station
+from orchestra.cluster.autoscaler import Autoscaler
+from orchestra.cluster.base import Cluster, Group, Node, Placement, Shortfall, Station
 from orchestra.cluster.fence import Fence
 from orchestra.cluster.private import PrivateRay, usable_cores
 from orchestra.cluster.shipping import dumps
@@ -62,7 +63,7 @@ class RayCluster(Cluster):
         self.fixed = private is not None
         self._private = private
         self._launcher: Launcher | None = None
-        self._fence = Fence()
+        self._fence, self._autoscaler = Fence(), Autoscaler()
         self._placement: Placement | None = None
 
     def nodes(self) -> list[Node]:
@@ -81,6 +82,18 @@ class RayCluster(Cluster):
             for node in sorted(ray.nodes(), key=lambda node: node["NodeID"])
             if node["Alive"]
         ]
+
+    def driver_node(self) -> str | None:
+        return str(ray.get_runtime_context().get_node_id())
+
+    def autoscales(self) -> bool:
+        return self._autoscaler.is_present()
+
+    def can_add_gpus(self) -> bool:
+        return self._autoscaler.grants_gpu()
+
+    def ask_for(self, shortfall: Shortfall | None) -> None:
+        self._autoscaler.ask(shortfall)
 
     def run_on(self, node: str, function: Callable[..., T], *arguments: Any) -> Future[T]:
         task = _call.options(
@@ -128,6 +141,7 @@ class RayCluster(Cluster):
             self._launcher = None
 
     def close(self) -> None:
+        self.ask_for(None)
         self._fence.close()
         self.disband()
 

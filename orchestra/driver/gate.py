@@ -13,8 +13,10 @@ from orchestra.checks.findings import NodeReport, Status, explain
 from orchestra.cluster.base import Cluster, Node
 from orchestra.cluster.in_process import in_thread
 from orchestra.contract.workload import Workload
+from orchestra.driver.arrivals import await_first_node, expects_nodes, working_nodes
 from orchestra.driver.examination import Examination, Precedent, Rehearsal
 from orchestra.driver.needs import needs_of
+from orchestra.driver.stopping import StopRequest
 from orchestra.driver.visit import wait_for_any
 from orchestra.errors import ConfigError, NodeCheckError
 from orchestra.storage import Location
@@ -34,8 +36,9 @@ class Gate:
         event: Callable[..., None] = lambda *_, **__: None,
     ) -> None:
         self._cluster, self._workload, self._event = cluster, workload, event
-        self.nodes = self._candidates()
+        self.nodes = working_nodes(cluster)
         """As of the last refresh."""
+        self.expects_nodes = expects_nodes(cluster, workload.config.cluster)
         self.reports: dict[str, NodeReport] = {}
         self.can_prepare = False
         self._needs = needs_of(workload, self.nodes)
@@ -63,8 +66,14 @@ class Gate:
     def failed(self) -> list[NodeReport]:
         return [report for report in self._live_reports() if report.failures]
 
-    def check_all(self, training: bool, input_required: bool = True) -> None:
+    def check_all(
+        self, training: bool, input_required: bool = True, stop: StopRequest | None = None
+    ) -> None:
         """The first round. Without `training`, only what preparing data needs is checked."""
+        if self.expects_nodes:
+            await_first_node(self._cluster, self._workload.config.cluster, training, stop)
+            self.nodes = working_nodes(self._cluster)
+            self._needs = needs_of(self._workload, self.nodes)
         self._needs = needs = replace(self._needs, input_required=input_required)
         if training:
             self._packed = self._cluster.pack(self._workload)
@@ -79,6 +88,7 @@ class Gate:
         while self._running:
             self.pause()
             self._collect()
+        self._cluster.ask_for(None)
         self._direct_tasks(())
         if self._cluster.isolated:
             seconds = time.monotonic() - started
@@ -105,7 +115,7 @@ class Gate:
     def refresh(self, excluded: Collection[str]) -> None:
         """Take in finished checks, and start those of new nodes. It does not wait."""
         self._collect()
-        self.nodes, known = self._candidates(), {*self.reports, *self.pending, *excluded}
+        self.nodes, known = working_nodes(self._cluster), {*self.reports, *self.pending, *excluded}
         if new := [node for node in self.nodes if node.id not in known]:
             self._start(new, excluded=excluded)
         self._direct_tasks(excluded)
@@ -125,12 +135,10 @@ class Gate:
                 self.forget(report.node)
 
     def close(self) -> None:
+        self._cluster.ask_for(None)
         for examination in [*self._running, *self._unrehearsed]:
             examination.close()
         self._running, self._unrehearsed = {}, []
-
-    def _candidates(self) -> list[Node]:
-        return [n for n in self._cluster.nodes() if (n.cpus or n.gpus) and not n.draining]
 
     def _live_reports(self) -> list[NodeReport]:
         return [self.reports[node.id] for node in self.nodes if node.id in self.reports]

@@ -5,12 +5,13 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from typing import Self
 
 from orchestra.checks.devices import common_precision
 from orchestra.checks.facts import Gpu
 from orchestra.checks.findings import explain
-from orchestra.cluster.base import Cluster, Node, Placement
+from orchestra.cluster.base import Cluster, Node, Placement, Shortfall
 from orchestra.contract.workload import Workload
 from orchestra.driver.gate import Gate
 from orchestra.driver.stopping import StopRequest
@@ -51,24 +52,25 @@ class Roster:
 
     def admit(self, resumed: bool = False, stop: StopRequest | None = None) -> None:
         """Before any data is read: check each node, and refuse a cluster that cannot do the job."""
-        waits = bool(self._settings.wait_s) and not self._cluster.fixed
+        waits = self._gate.expects_nodes
         if not waits:
             self._require_room()
-        self._gate.check_all(training=True, input_required=not resumed)
+        self._gate.check_all(training=True, input_required=not resumed, stop=stop)
         if not waits:
             self._require_room()  # `auto` may have fallen back to the CPUs.
         # Data can be prepared while nodes are still to come, but not in the face of failed ones.
         if not self._wait(
             lambda: self._is_enough() or (self._gate.can_prepare and not self._gate.failed),
-            self._settings.patience_s * waits,
+            self._settings.patience_s * self._may_yet_suffice(),
             stop,
         ):
             raise KeyboardInterrupt
+        self._cluster.ask_for(None)  # Preparing needs the CPUs that the request would hold.
 
     def rehearse(self, blocks: Location) -> None:
         """Try one step of the model on each device, now that there are blocks."""
         self._gate.rehearse(blocks)
-        if self._gate.failed and not self._settings.wait_s:
+        if self._gate.failed and not self._may_yet_suffice():
             self._wait(self._is_enough, 0.0, None)
 
     def place(self, stop: StopRequest) -> Placement | None:
@@ -101,7 +103,9 @@ class Roster:
         return self._workers(self._usable()) > placement.workers
 
     def preempted(self, in_use: Collection[str]) -> list[str]:
-        return [node.id for node in self._cluster.nodes() if node.draining and node.id in in_use]
+        """The driver's own node counts too: its SIGTERM never reaches the driver."""
+        needed = {*in_use, self._cluster.driver_node()}
+        return [node.id for node in self._cluster.nodes() if node.draining and node.id in needed]
 
     def blame(self, node: str, reason: str, certain: bool = False) -> None:
         """Leave out a node that is faulty or keeps failing, if the others can do without it.
@@ -125,31 +129,52 @@ class Roster:
 
     def _refresh(self) -> None:
         self._gate.refresh(self._excluded)
+        self._cluster.ask_for(self._shortfall())
         for node in self._accused.keys() - self._gate.pending:
             reason, bad_before = self._accused.pop(node)
             report = self._gate.reports.get(node)
             if report and report.usable and report.bad_gpus <= bad_before:
                 self._exclude(node, reason)
 
+    def _shortfall(self) -> Shortfall | None:
+        """A node that failed counts until the autoscaler finds it idle, and is then replaced."""
+        nodes = self._gate.nodes
+        missing = (self._settings.workers or self._fewest) - sum(map(self._offered, nodes))
+        if missing <= 0 or self._cluster.fixed:
+            return None
+        return Shortfall(missing, self.device, frozenset(node.id for node in nodes))
+
+    def _may_yet_suffice(self) -> bool:
+        """At the start. If every node fails, so will the next: it has the same image and mounts."""
+        gate = self._gate
+        hopeful = not gate.failed or (gate.usable and self._shortfall())
+        return gate.expects_nodes and bool(self._settings.wait_s or hopeful)
+
     def _wait(self, done: Callable[[], bool], patience_s: float, stop: StopRequest | None) -> bool:
-        deadline, told = time.monotonic() + patience_s, None
-        while not (stop and stop.reason):
-            self._refresh()
-            if done():
-                return True
-            if not self._gate.pending:
-                capacity = self._capacity(self._usable())
-                shortage = (
-                    f"The usable nodes can hold {capacity} of the {self._fewest} workers needed"
-                )
-                if self._cluster.fixed or time.monotonic() >= deadline:
-                    raise NodeCheckError(self._refusal(shortage))
-                if told != capacity:
-                    told, left_s = capacity, deadline - time.monotonic()
-                    log.warning("%s. Waiting %.0f s for more.", shortage, left_s)
-                self._gate.forget_old_failures()
-            self._gate.pause()
+        deadline, told, kept = time.monotonic() + patience_s, None, set[str]()
+        with ExitStack() as keeping:
+            while not (stop and (stop.reason or self.preempted(()))):
+                self._refresh()
+                if done():
+                    return True
+                if not self._is_enough():  # An autoscaler takes back a node on which nothing runs.
+                    for node in {node.id for node in self._usable()} - kept:
+                        keeping.callback(self._cluster.station(node, object).close)
+                        kept.add(node)
+                if not self._gate.pending:
+                    told = self._report_shortage(deadline - time.monotonic(), told)
+                    self._gate.forget_old_failures()
+                self._gate.pause()
         return False
+
+    def _report_shortage(self, left_s: float, told: int | None) -> int:
+        capacity = self._capacity(self._usable())
+        shortage = f"The usable nodes can hold {capacity} of the {self._fewest} workers needed"
+        if self._cluster.fixed or left_s <= 0:
+            raise NodeCheckError(self._refusal(shortage))
+        if told != capacity:
+            log.warning("%s. Waiting %.0f s for more.", shortage, left_s)
+        return capacity
 
     def _refusal(self, shortage: str) -> str:
         if failures := explain(self._gate.failed):
@@ -188,7 +213,7 @@ class Roster:
         ]
 
     def _offered(self, node: Node) -> int:
-        return node.gpus if self.device == "cuda" else node.cpus
+        return node.offers(self.device)
 
     def _slots(self, node: Node) -> int:
         report = self._gate.reports.get(node.id)
