@@ -36,7 +36,6 @@ class Browser:
             options.add_argument(flag)
         options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND")
         options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-        options.ignore_local_proxy_environment_variables()
         self.driver = webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver")))
         self.driver.set_network_conditions(offline=True, latency=0, throughput=0)
 

@@ -7,6 +7,7 @@ import shutil
 from tests.support import ROOT
 
 START = 1_800_000_000.0
+SPIKE, SPIKE_STEP = 9.5, 654_321
 
 
 def event(seconds, name, **fields):
@@ -39,3 +40,19 @@ def write_run(path, events, metrics):
         with (path / f"{name}.jsonl").open("w") as file:
             file.writelines(json.dumps(record) + "\n" for record in records)
     return path
+
+
+def write_long_run(path, steps):
+    """Every step is recorded, and every hundredth has a checkpoint, an evaluation and a fault."""
+
+    def metrics():
+        for step in range(1, steps + 1):
+            yield trained(step, **({"loss": SPIKE} if step == SPIKE_STEP else {}))
+            if step % 100 == 0:
+                yield evaluated(step, 1 + 3 / (1 + step / 5e4), baselines={"mean": 2.0})
+
+    events = [event(0, "started"), event(10, "model_built", parameters=7)]
+    for step in range(100, steps + 1, 100):
+        events.append(event(9.9 + step / 10, "checkpoint", step=step, train_s=step / 11))
+        events.append(event(10 + step / 10, "fault", kind="spike", step=step, rows=[*range(256)]))
+    return write_run(path, events, metrics())

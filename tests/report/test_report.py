@@ -169,7 +169,7 @@ def test_thinning_keeps_both_ends_and_every_lone_spike(count, every, seed):
     ("records", "tone", "words"),
     [
         ([evaluated(5, 1.0, baselines={"a": 4.0, "b": 2.0})], "good", "50.0% below the best"),
-        ([evaluated(5, 3.0, baselines={"a": 4.0, "b": 2.0})], "bad", "(b, 2.0000)"),
+        ([evaluated(5, 3.0, baselines={"a": 4.0, "b": 2.0})], "warn", "(b, 2.0000)"),
         ([evaluated(5, 2.0, baselines={"a": 2.0, "b": None})], "bad", "equal to"),
         ([evaluated(5, -2.0, baselines={"a": 0.0})], "good", "-2.0000, below"),
         ([evaluated(5, 1.0), evaluated(9, 1.5, baselines={"a": 2.0})], "good", "lower at step 5"),

@@ -5,7 +5,7 @@ const alone = runs.length === 1;
 const longest = Math.max(...runs.map((run) => run.length));
 const UNITS = [["days", 86400], ["hours", 3600], ["minutes", 60], ["seconds", 1]];
 const [unit, unitSeconds] = UNITS.find(([, size]) => longest >= 3 * size) ?? UNITS.at(-1);
-const DASHES = ["dash", "dot", "dashdot", "longdash"];
+const DASHES = ["9px,4px", "2px,3px", "8px,3px,2px,3px", "5px,6px"];
 const TITLES = { lr: "Learning rate", grad_norm: "Gradient norm", mfu: "Model FLOPs utilisation" };
 
 const ink = (name, of = document.body) => getComputedStyle(of).getPropertyValue(`--${name}`).trim();
@@ -90,20 +90,23 @@ function heldOut(run, name, byTime, label, more = {}) {
   return [line(points, byTime, label, { color: alone ? ink("run-1") : colourOf(run) }, { mode, ...more })];
 }
 
-// A baseline is drawn across the whole run. Runs on the same data share theirs.
+// Runs on the same data share their baselines. Otherwise each shows its best, in its own colour.
 function baselines(byTime, bestOnly) {
   const seen = new Set();
   const end = (run) => (byTime ? run.length / unitSeconds : lastStep(run));
   const right = Math.max(...runs.map(end));
+  const level = (curve) => curve.records.value.at(-1);
+  const levels = runs.map((run) => run.curves.baselines.map((curve) => level(curve).toPrecision(4)).join());
+  const shared = new Set(levels.filter(Boolean)).size === 1;
   return runs.flatMap((run) => {
-    const level = (curve) => curve.records.value.at(-1);
     const ranked = run.curves.baselines.toSorted((a, b) => level(a) - level(b));
-    return ranked.slice(0, bestOnly ? 1 : undefined).flatMap((curve, rank) => {
+    return ranked.slice(0, bestOnly || !shared ? 1 : undefined).flatMap((curve, rank) => {
       const label = `baseline ${curve.name}: ${level(curve).toPrecision(Math.abs(level(curve)) < 1 ? 4 : 5)}`;
       if (seen.has(label)) return [];
       seen.add(label);
       const [x, y] = [places(curve.records, byTime), curve.records.value];
-      const style = { color: ink("soft"), width: 1.5, dash: DASHES[rank % DASHES.length] };
+      const color = shared ? ink("soft") : colourOf(run);
+      const style = { color, width: 1.5, dash: DASHES[rank % DASHES.length] };
       return line(curve.records, byTime, label, style, {
         x: [0, ...x, right],
         y: [y[0], ...y, y.at(-1)],
@@ -132,7 +135,7 @@ function faultRules(byTime) {
       y0: 0,
       y1: 1,
       opacity: 0.6,
-      line: { color, width: 1, dash: "dot" },
+      line: { color, width: 1, dash: "2px,2px" },
     }));
   });
 }
@@ -160,10 +163,9 @@ function chart(parent, title, traces, layout, height) {
   }
   const key = add(figure, "div", { className: "key" });
   for (const [label, trace] of parent === "figures" && alone ? [] : keyed) {
-    const entry = add(key, "span");
-    const { color, dash } = trace.line;
-    const borderTopStyle = dash === "dot" ? "dotted" : dash ? "dashed" : "solid";
-    Object.assign(add(entry, "i").style, { color, borderTopStyle, borderTopWidth: trace.type ? "9px" : "" });
+    const entry = add(key, "span", { innerHTML: '<svg><path d="M0 5H22"/></svg>' });
+    const { color: stroke, dash: strokeDasharray = "" } = trace.line;
+    Object.assign(entry.firstChild.style, { stroke, strokeDasharray, strokeWidth: trace.type ? 10 : 2 });
     entry.append(label);
   }
   const area = add(figure, "div", { className: "chart" });
@@ -181,6 +183,15 @@ function chart(parent, title, traces, layout, height) {
   return () => Plotly.newPlot(area, traces, { ...frame, ...layout }, config);
 }
 
+// The first evaluations lie so high that they would flatten the contest with the baselines.
+function closeUp([curve, ...marks]) {
+  if (!alone || !curve || curve.x.length < 6 || byId("log-scale").checked) return {};
+  const late = curve.y.filter((_, index) => index && curve.x[index] > curve.x.at(-1) / 10);
+  const values = [...late, Math.min(...curve.y), ...marks.flatMap((mark) => mark.y)];
+  const [low, high] = [Math.min(...values), Math.max(...values)];
+  return high > low ? { range: [low - (high - low) / 10, high + (high - low) / 5] } : {};
+}
+
 function learningCharts() {
   const byTime = byId("by-time").checked;
   const layout = (y = {}) => ({
@@ -196,9 +207,10 @@ function learningCharts() {
   others.delete("loss");
   const beside = alone ? [...evaluated(), ...baselines(byTime, true)] : [];
   const against = baselines(byTime, false);
+  const contest = [...evaluated(), ...against];
   return [
     chart("losses", alone ? "Loss" : "Training loss", [...losses, ...beside], layout(scale)),
-    chart("losses", `Held-out loss${against.length ? " and baselines" : ""}`, [...evaluated(), ...against], layout(scale)),
+    chart("losses", `Held-out loss${against.length ? " and baselines" : ""}`, contest, layout({ ...scale, ...closeUp(contest) })),
     ...[...others].map((name) => {
       const traces = each((run) => heldOut(run, name, byTime, named(run, name)));
       return chart("figures", `Held-out ${name}`, traces, layout());
@@ -235,14 +247,15 @@ function lanes() {
     const marks = {
       mode: "markers",
       x: run.marks.map((mark) => place(mark, true)),
-      y: run.marks.map(() => -lane + 0.22),
+      y: run.marks.map((mark) => -lane + (mark.is_fault ? 0.22 : -0.2)),
       text: run.marks.map((mark) => `${escaped(mark.what)} at step ${mark.step.toLocaleString("en")}`),
       hoverinfo: "text",
       cliponaxis: false,
       marker: {
         size: 10,
-        symbol: run.marks.map((mark) => (mark.is_fault ? "triangle-down" : "circle-open")),
-        color: run.marks.map((mark) => ink(mark.is_fault ? "bad" : "soft")),
+        symbol: run.marks.map((mark) => (mark.is_fault ? "triangle-down" : "circle")),
+        color: run.marks.map((mark) => ink(mark.is_fault ? "bad" : "card")),
+        line: { width: run.marks.map((mark) => (mark.is_fault ? 0 : 1)), color: ink("ink") },
       },
     };
     return [...bars, marks];

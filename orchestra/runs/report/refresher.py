@@ -25,6 +25,7 @@ class Refresher:
         self._history: History | None = None
         self._summary: Record | None = None
         self._warned = False
+        self._allowed_at = 0.0
         self._thread = threading.Thread(target=self._follow, name="report", daemon=True)
 
     def __enter__(self) -> Self:
@@ -44,7 +45,7 @@ class Refresher:
             self._warn(f"it was not written in {PATIENCE_S:.0f} s")
 
     def _follow(self) -> None:
-        due, allowed_at = False, 0.0
+        due = False
         while True:
             records, closed = self._feed.gather(GATHER_S)
             due = due or any(map(_calls_for_refresh, records))
@@ -52,12 +53,11 @@ class Refresher:
                 self._absorb(records)
                 if closed and self._summary:
                     self._write(self._summary)
-                elif due and not closed and monotonic() >= allowed_at:
-                    due, began = False, monotonic()
-                    self._write(None)
-                    allowed_at = began + (monotonic() - began) / _TIME_SHARE
+                # Not before the first record, so as to take nothing from the run's start.
+                elif due and self._history and not closed and monotonic() >= self._allowed_at:
+                    due = False
+                    self._refresh()
             except Exception as error:  # Whatever it is, it is not worth the run.
-                self._history = None
                 if closed or not self._warned:
                     self._warn(str(error) or repr(error))
             if closed:
@@ -75,6 +75,13 @@ class Refresher:
             self._journal.flush()
             self._history = History(self._journal.events, read_records(self._run / METRICS))
         return self._history
+
+    def _refresh(self) -> None:
+        began = monotonic()
+        try:
+            self._write(None)
+        finally:
+            self._allowed_at = began + (monotonic() - began) / _TIME_SHARE
 
     def _write(self, summary: Record | None) -> None:
         from orchestra.runs.report.page import render

@@ -10,18 +10,21 @@ _NOTABLE_RISE = 0.02
 
 
 class Verdict(NamedTuple):
-    tone: Literal["good", "bad", "open"]
+    tone: Literal["good", "warn", "bad", "open"]
     headline: str
     reason: str
 
 
 def best_baseline(history: History) -> tuple[str, float] | None:
-    baselines = [
-        (name.removeprefix(BASELINE), loss)
+    return min(_baselines(history).items(), key=lambda baseline: baseline[1], default=None)
+
+
+def _baselines(history: History) -> dict[str, float]:
+    return {
+        name.removeprefix(BASELINE): loss
         for name, loss in scalars(history.latest.get("valid", {}))
         if name.startswith(BASELINE)
-    ]
-    return min(baselines, key=lambda baseline: baseline[1], default=None)
+    }
 
 
 def verdict(history: History) -> Verdict:
@@ -43,7 +46,11 @@ def verdict(history: History) -> Verdict:
         reason = f"{opening}, {_beside(loss, mark)} the best baseline ({name}, {figure(mark)})."
         if loss < mark:
             return Verdict("good", "The model beats every baseline", reason + rise)
-        return Verdict("bad", "The model has not beaten its best baseline", reason + rise)
+        marks = _baselines(history).values()
+        if beaten := sum(loss < other for other in marks):
+            headline = f"The model beats {beaten} of its {len(marks)} baselines"
+            return Verdict("warn", headline, reason + rise)
+        return Verdict("bad", "The model has not beaten a baseline", reason + rise)
     unjudged = " The workload gives no baseline to judge it by."
     if curve.first.step == step:
         return Verdict("open", "One evaluation, and no baseline", f"{opening}.{_trend(history)}")

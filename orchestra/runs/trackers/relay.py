@@ -12,7 +12,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
 from itertools import islice
@@ -28,6 +28,7 @@ _ORPHAN_S = 60.0
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A scheduler's; the driver has more to send.
     driver = socket.socket(fileno=os.dup(0))
     driver.setblocking(True)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -74,14 +75,21 @@ def _client(tracker: str, run: str, settings: Record) -> Client:
 
 
 def _forward(client: Client, records: Iterable[Record], answer: Callable[[Record], None]) -> None:
-    """A step that was lost and made again is not sent again: no tracker can take one back."""
     sent = client.bookmark.sent
-    fresh = (one for one in records if is_metric(one) and one["step"] > sent[one["split"]])
+    fresh = _beyond(dict(sent), records)
     while batch := list(islice(fresh, _BATCH)):
         client.send(batch)
         sent.update({record["split"]: record["step"] for record in batch})
         client.bookmark.save()
         answer({"alive": True})
+
+
+def _beyond(reached: dict[str, int], records: Iterable[Record]) -> Iterator[Record]:
+    """A step that was lost and made again is not sent again: no tracker can take one back."""
+    for record in filter(is_metric, records):
+        if record["step"] > reached[record["split"]]:
+            reached[record["split"]] = record["step"]
+            yield record
 
 
 def _without_credentials(text: str) -> str:
