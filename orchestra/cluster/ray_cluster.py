@@ -118,6 +118,8 @@ class RayCluster(Cluster):
 
     def warm_up(self, training: bool) -> None:
         import_module("orchestra.cluster.train" if training else "orchestra.cluster.data")
+        if training and not self._private:
+            import_module("ray.train.torch")
 
     def map(self, function: Callable[[Any], T], items: list[Any]) -> Iterator[T]:
         from orchestra.cluster.data import ordered_map

@@ -23,7 +23,13 @@ _FREE_KEYS = {
 }
 _LENGTH_KEYS = {"train.steps", "train.epochs"}
 # Ray unpacks each submission's working directory under a new name.
-_JOB_DIRECTORY = re.compile(r"^.*/working_dir_files/[^/]+/")
+_JOB_DIRECTORY = re.compile(r"^.*/working_dir_files/[^/]+(/|$)")
+
+
+def within_upload(path: object) -> str | None:
+    """What remains of a path inside a Ray job's uploaded working directory; else None."""
+    found = _JOB_DIRECTORY.match(path) if isinstance(path, str) else None
+    return found.string[found.end() :] if found else None
 
 
 def default_name(recipe: str, config: Config, arguments: str = "") -> str:

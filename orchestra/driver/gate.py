@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from orchestra.checks.facts import CPU, NodeFacts
+from orchestra.checks.facts import CPU, Host, NodeFacts
 from orchestra.checks.findings import NodeReport, Status, explain
 from orchestra.cluster.base import Cluster, Node
 from orchestra.cluster.in_process import in_thread
@@ -65,6 +65,9 @@ class Gate:
     @property
     def failed(self) -> list[NodeReport]:
         return [report for report in self._live_reports() if report.failures]
+
+    def host(self, node: str) -> Host | None:
+        return facts.host if (facts := self._facts.get(node)) else None
 
     def check_all(
         self, training: bool, input_required: bool = True, stop: StopRequest | None = None

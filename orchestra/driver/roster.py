@@ -91,11 +91,21 @@ class Roster:
 
     def precision(self) -> str:
         """What `train.precision` comes to on the usable devices."""
-        return common_precision(self._workload.config.train.precision, self._gpus())
+        return common_precision(self._workload.config.train.precision, self.gpus())
 
     def hardware(self) -> str:
         """Names the kind of device. An `auto` setting is chosen again when this changes."""
-        return ", ".join(sorted({gpu.name for gpu in self._gpus()})) or self.device
+        return ", ".join(sorted({gpu.name for gpu in self.gpus()})) or self.device
+
+    def gpus(self) -> list[Gpu]:
+        reports, nodes = self._gate.reports, self._placed or self._gate.usable
+        return [
+            gpu for node in nodes if node in reports for gpu in reports[node].good_gpus.values()
+        ]
+
+    def cpus_have_bf16(self) -> bool:
+        hosts = map(self._gate.host, self._placed or self._gate.usable)
+        return all(host and host.bf16 for host in hosts)
 
     def can_grow(self, placement: Placement) -> bool:
         """Asked every second or so during training, so it must not block."""
@@ -205,12 +215,6 @@ class Roster:
         """Checked nodes that can hold a worker; with `coming`, also those being checked."""
         ids = self._gate.usable - self._excluded | (self._gate.pending if coming else set())
         return [node for node in self._gate.nodes if node.id in ids and self._slots(node)]
-
-    def _gpus(self) -> list[Gpu]:
-        reports, nodes = self._gate.reports, self._placed or self._gate.usable
-        return [
-            gpu for node in nodes if node in reports for gpu in reports[node].good_gpus.values()
-        ]
 
     def _offered(self, node: Node) -> int:
         return node.offers(self.device)

@@ -1,17 +1,18 @@
 """From a recipe or a workload, and overrides, to a workload with its config."""
 
+import glob
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestra.config.identity import default_name
+from orchestra.config.identity import default_name, within_upload
 from orchestra.config.merge import flat_settings, merge, named_workload
 from orchestra.config.recipes import Layer, recipe_layers
 from orchestra.config.schema import Config
 from orchestra.contract.registry import import_workload, instantiate, name_of, settings_groups
 from orchestra.contract.workload import Workload
-from orchestra.errors import ConfigError
+from orchestra.errors import ConfigError, InputError
 from orchestra.storage import Location
 
 Subject = Workload | type[Workload] | str | os.PathLike[str]
@@ -37,10 +38,43 @@ def configure(subject: Subject, overrides: Overrides = None) -> Workload:
     run_name = config.run.name or default_name(label.lstrip("."), config, _arguments(workload))
     config.run.name = run_name
     if config.run.init_from:
-        _inherit_model_settings(config, layers)
+        _inherit_model_settings(config, layers, workload)
         config = merge(name, groups, [*layers, Layer({"run.name": run_name})])
     workload.config = config
+    _check_upload(workload)
     return workload
+
+
+def _check_upload(workload: Workload) -> None:
+    """Under `ray job submit --working-dir`, a relative path leads into each node's own copy."""
+    run, data = workload.config.run, workload.config.data
+    if within_upload(run.storage) is not None:
+        raise ConfigError(
+            f"run.storage={run.storage} is inside the job's working directory, of which each node "
+            "has its own copy, and which Ray deletes after the job. Set run.storage to an absolute "
+            "path that every node mounts, or to an s3:// or gs:// URI."
+        )
+    for key, paths in (("data.path", data.path), ("data.valid_path", data.valid_path)):
+        for path in paths if isinstance(paths, list) else [paths]:
+            if not (name := within_upload(path)) or os.path.exists(path) or _matches(path):
+                continue
+            if not _has_begun(workload):
+                raise InputError(
+                    f"{name} is not in the job's uploaded working directory. Ray leaves out what "
+                    f".gitignore or .rayignore lists. Set {key} to an absolute path that every "
+                    "node mounts, or to an s3:// or gs:// URI."
+                )
+
+
+def _has_begun(workload: Workload) -> bool:
+    """Such a run resumes on its blocks, with or without the input."""
+    from orchestra.runs.record import RECORD
+
+    return (storage_of(workload) / str(workload.config.run.name) / RECORD).exists()
+
+
+def _matches(pattern: str) -> bool:
+    return any(glob.iglob(pattern, recursive=True))
 
 
 def _arguments(workload: Workload) -> str:
@@ -52,14 +86,12 @@ def _arguments(workload: Workload) -> str:
     return digest(given) if (given := arguments_of(workload)) else ""
 
 
-def _inherit_model_settings(config: Config, layers: list[Layer]) -> None:
+def _inherit_model_settings(config: Config, layers: list[Layer], workload: Workload) -> None:
     """They overrule the recipes beneath the place that names the earlier run, and not that one."""
     from orchestra.driver.origin import inherited_model_settings
 
-    own = flat_settings(config)
-    inherited = {
-        key: value for key, value in inherited_model_settings(config).items() if key in own
-    }
+    own, earlier = flat_settings(config), inherited_model_settings(config, workload)
+    inherited = {key: value for key, value in earlier.items() if key in own}
     naming = max(i for i, layer in enumerate(layers) if layer.sets("run", "init_from"))
     layers.insert(naming, Layer(inherited, str(config.run.init_from)))
 
