@@ -15,7 +15,6 @@ from pathlib import Path
 from tests.ray_nodes import kill_marked
 from tests.support import wait_until
 
-IDLE_S = 8
 _MARK = "ORCHESTRA_TEST_HEAD"
 _RAY = ["-m", "ray.scripts.scripts"]
 
@@ -31,7 +30,9 @@ def python_without_orchestra(directory):
 class Head:
     """`node_types` maps a name to a node's resources and the most nodes of that type."""
 
-    def __init__(self, cpus=0, node_types=None, python=sys.executable, cwd=None, env=None):
+    def __init__(
+        self, cpus=0, node_types=None, idle_s=300, python=sys.executable, cwd=None, env=None
+    ):
         self._home = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
         # With this file in its home, Ray does not ask cloud metadata addresses where it is.
         (self._home / "ray_bootstrap_config.yaml").write_text("{}")
@@ -54,7 +55,7 @@ class Head:
         options += [f"--dashboard-agent-listen-port={agent_port}"]
         options += ["--min-worker-port=0", "--max-worker-port=0"]
         if node_types:
-            options.append(f"--autoscaling-config={self._autoscale(node_types)}")
+            options.append(f"--autoscaling-config={self._autoscale(node_types, idle_s)}")
         log = self._home / "start.log"
         with log.open("w") as output:
             self.process = subprocess.Popen(
@@ -88,7 +89,7 @@ class Head:
         self.process.wait()
         shutil.rmtree(self._home, ignore_errors=True)
 
-    def _autoscale(self, node_types):
+    def _autoscale(self, node_types, idle_s):
         """Ray's fake provider starts each node as processes on this machine."""
         from ray.autoscaler._private.fake_multi_node import node_provider as fake
 
@@ -124,7 +125,7 @@ class Head:
             "cluster_synced_files": [],
             "file_mounts": {},
             **{f"{who}setup_commands": [] for who in ("", "head_", "worker_")},
-            "idle_timeout_minutes": IDLE_S / 60,
+            "idle_timeout_minutes": idle_s / 60,
         }
         (path := self._home / "autoscaling.yaml").write_text(json.dumps(config))
         return path

@@ -17,10 +17,11 @@ from orchestra.driver.stopping import StopRequest
 from orchestra.runs.journal import Journal
 from orchestra.storage import Location
 from tests.checks.recorded import RecordedCluster, device, node
-from tests.deploy.clusters import IDLE_S, Head
+from tests.deploy.clusters import Head
 from tests.support import ROOT, journal, wait_until
 from tests.workloads import Toy
 
+IDLE_S = 8
 GO_ON = StopRequest(configure(Toy).config.run)
 CPUS, GPUS = node(), node(device((8, 0)), device((8, 0)))
 
@@ -127,7 +128,7 @@ def test_input_that_no_node_sees_is_refused_without_waiting(roster_of, caplog):
 def test_rays_autoscaler_brings_gpus_keeps_them_and_takes_them_back(tmp_path, monkeypatch):
     """Ray takes the GPUs on trust, so the checks' facts are recorded ones."""
     types = {"cpu": ({"CPU": 1}, 2), "gpu": ({"CPU": 1, "GPU": 1}, 2)}
-    with Head(node_types=types, env={"PYTHONPATH": str(ROOT)}) as head:
+    with Head(node_types=types, idle_s=IDLE_S, env={"PYTHONPATH": str(ROOT)}) as head:
         settings = {"cluster.address": head.address, "run.storage": str(tmp_path)}
         workload = configure(Toy, settings | {"cluster.workers": 3, "cluster.wait_s": 600})
         with open_cluster(workload.config.cluster, Location.of(tmp_path / "ray.log")) as cluster:
