@@ -4,17 +4,19 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from pyarrow import parquet
+from safetensors.torch import load_file, save_file
 
 import orchestra
 from orchestra import ConfigError, InputError, StorageError
 from orchestra.cli import main
-from tests.genome.helpers import dna, encode
+from tests.genome.helpers import dna, encode, write
 from tests.support import ROOT, final_weights, tree_bytes
 
 TOKENS = torch.tensor(encode(dna(64))).view(2, 32)
@@ -118,6 +120,47 @@ def test_an_export_starts_a_run_when_its_own_run_is_gone(train, tmp_path):
 def test_an_export_brings_its_model_settings_to_a_run(genome_run, train_genome, exported):
     later = train_genome({"data.length": 32, "run.init_from": exported, **STILL})
     assert final_weights(later) == final_weights(genome_run())
+
+
+def test_evaluate_and_embed_take_an_export_or_a_release(genome_run, exported, tmp_path):
+    genome = write(tmp_path / "new.fa", {"a": dna(300, 1), "b": dna(70, 2)})
+    here = {"cluster.address": "none", "run.storage": tmp_path / "storage"}
+
+    def results(path):
+        orchestra.embed(path, genome, tmp_path / "out.parquet", {"cluster.address": "none"})
+        vectors = parquet.read_table(tmp_path / "out.parquet")["embedding"].to_pylist()
+        loss = orchestra.evaluate(path, {**here, "data.path": genome})["loss"]
+        return [loss, *np.ravel(vectors)]
+
+    # An export does not keep the run's batch size for evaluation, so sums may round otherwise.
+    expected = pytest.approx(results(genome_run()), abs=1e-5)
+    assert results(exported) == expected
+    (exported / "orchestra-export.json").unlink()
+    assert results(exported) == expected
+
+
+def test_a_workload_of_your_own_reads_its_own_releases(train, tmp_path):
+    @dataclass
+    class Sizes:
+        outputs: int = 1
+
+    class Reader(Tied):
+        model_settings = Sizes
+
+        def model(self, dataset):
+            return torch.nn.Linear(3, self.config.model.outputs, bias=False)
+
+        def import_config(self, config):
+            return {"model.outputs": config["n_out"]}
+
+        def import_weights(self, weights):
+            return {"weight": weights["kernel"].T}
+
+    release, kernel = tmp_path / "release", torch.arange(6.0).view(3, 2) + 1
+    write(release / "config.json", b'{"n_out": 2}')
+    save_file({"kernel": kernel}, release / "model.safetensors")
+    for path in (release, train(Reader, {"run.init_from": release, **STILL})):
+        assert torch.equal(orchestra.load(path, workload=Reader).weight, kernel.T)
 
 
 def test_an_import_hook_alone_does_not_touch_an_export(train, tmp_path):
