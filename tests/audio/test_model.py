@@ -146,3 +146,16 @@ def test_a_collapsed_codebook_is_reported(caplog, perplexity, warned):
     use = {"used": 9, "size": 512, "perplexity": perplexity}
     Audio().after_evaluation(10, {"codebook": use})
     assert ("collapsed at step 10: 9 of 512" in caplog.text) == warned
+
+
+@pytest.mark.parametrize("lengths", [LENGTHS, [7, 7], [1]])
+def test_skipping_the_padding_gives_torchs_own_states_and_gradients(lengths):
+    gru, length = small_model().rnn_layers[0].double(), torch.tensor(lengths)
+    features = torch.randn(len(lengths), 30, 8, dtype=torch.float64, requires_grad=True)
+    real = torch.arange(30) < length[:, None]
+    outputs = gru(features, length=length)[0][real], torch.nn.GRU.forward(gru, features)[0][real]
+    ours, torchs = (
+        [output, *torch.autograd.grad(output.sin().sum(), [features, *gru.parameters()])]
+        for output in outputs
+    )
+    torch.testing.assert_close(ours, torchs, atol=1e-12, rtol=0)

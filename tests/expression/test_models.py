@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from orchestra.workloads.expression import ExpressionModel, bert
+from orchestra.workloads.expression import ExpressionModel, attention, bert, favor
 from orchestra.workloads.expression.bert import Bert
 from orchestra.workloads.expression.performer import Performer, draw_features, favor_attention
 
@@ -155,3 +155,56 @@ def test_attention_in_chunks_equals_attention_at_once():
     visible = torch.arange(600) < torch.tensor([[600], [50]])
     chunked, whole = (bert.attend(query, key, value, visible, rate) for rate in (1e-12, 0))
     np.testing.assert_allclose(chunked, whole, atol=1e-5)
+
+
+def test_dropout_in_chunks_is_dropout_on_the_weights_with_its_gradients():
+    length, rate = 300, 0.3
+    query, key = torch.randn(2, 2, 2, length, 8, dtype=torch.float64).unbind()
+    value = torch.randn_like(query)
+    inputs = [one.requires_grad_() for one in (query, key, value)]
+    visible = torch.rand(2, length) < torch.tensor([[1], [0.5]])
+
+    def attended(values):
+        torch.manual_seed(1)
+        return bert.attend(query, key, values, visible, rate)
+
+    kept = attended(torch.eye(length).double().expand(2, 2, -1, -1)) != 0
+    seen = visible[:, None, None].expand_as(kept)
+    assert kept[seen].double().mean() == pytest.approx(1 - rate, abs=0.005)
+    assert not torch.equal(kept[0, 0], kept[0, 1])
+    weights = (query @ key.mT / math.sqrt(8)).masked_fill(~seen, -math.inf).softmax(-1)
+    found, expected = (
+        [output, *torch.autograd.grad(output.sin().sum(), inputs)]
+        for output in (attended(value), weights * kept / (1 - rate) @ value)
+    )
+    torch.testing.assert_close(found, expected, atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("rate", [0.02, 0.5])
+def test_each_weight_is_dropped_alone_and_with_the_same_chance(rate):
+    random, trials = np.random.default_rng(0), np.zeros((5000, 20))
+    for trial in trials:
+        trial[attention.dropped(random, 20, rate).numpy()] = 1
+    np.testing.assert_allclose(trials.mean(0), rate, atol=4 * math.sqrt(rate * (1 - rate) / 5000))
+    np.testing.assert_allclose(np.corrcoef(trials.T), np.eye(20), atol=0.08)
+
+
+def test_favor_in_chunks_equals_favor_at_once(monkeypatch):
+    inputs = torch.randn(3, 2, 3, 300, 8, dtype=torch.float64).mul(2).requires_grad_()
+
+    def results():
+        output = favor_attention(*inputs, draw_features(12, 8, [0]).double())
+        return output, *torch.autograd.grad(output.sin().sum(), inputs)
+
+    at_once = results()
+    monkeypatch.setattr(favor, "_CACHED_VALUES", 1)
+    torch.testing.assert_close(results(), at_once, atol=1e-10, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["performer", "bert"])
+def test_encoding_some_positions_equals_encoding_all(kind):
+    model, tokens = small(kind).double(), torch.randint(1, 7, (3, 30))
+    tokens[0, 12:] = 0
+    at = torch.randint(30, (3, 5))
+    expected = model.encode(tokens).take_along_dim(at[..., None], 1)
+    torch.testing.assert_close(model.encode(tokens, at), expected, atol=1e-12, rtol=0)

@@ -74,13 +74,14 @@ class Copier:
     def __init__(self, classes):
         self.classes = classes
 
-    def encode(self, tokens):
-        return tokens
+    def encode(self, tokens, at=None):
+        return tokens if at is None else tokens.gather(1, at)
 
     def predict(self, tokens):
         return 5.0 * torch.nn.functional.one_hot(tokens, self.classes)
 
-    __call__ = predict
+    def __call__(self, tokens, at=None):
+        return self.predict(self.encode(tokens, at))
 
 
 @pytest.mark.parametrize(("kind", "classes"), [("bins", 7), ("ranks", 302)])

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from orchestra.workloads.audio.gru import GRU
 from orchestra.workloads.audio.settings import AudioModel
 
 
@@ -37,6 +38,11 @@ class Quantizer(nn.Module):
         self.codebook_CxE = nn.Linear(codes, width, bias=False)
 
     def forward(self, states: Tensor, uniform: Tensor | None) -> tuple[Tensor, Tensor]:
+        chosen, codes = self.choose(states, uniform)
+        return self.codebook_CxE(chosen), codes
+
+    def choose(self, states: Tensor, uniform: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Each frame's code, one-hot and as a number."""
         logits = self.vq_logits(states).float()
         if self.training:
             uniform = torch.rand_like(logits) if uniform is None else uniform
@@ -46,7 +52,7 @@ class Quantizer(nn.Module):
         if self.training:
             soft = (logits / self.temperature).softmax(-1)
             chosen = chosen + (soft - soft.detach())  # The one-hot's value, the softmax's gradient.
-        return self.codebook_CxE(chosen), codes
+        return chosen, codes
 
 
 class APC(nn.Module):
@@ -56,8 +62,7 @@ class APC(nn.Module):
         super().__init__()
         width = settings.width
         self.rnn_layers = nn.ModuleList(
-            nn.GRU(width if layer else bins, width, batch_first=True)
-            for layer in range(settings.layers)
+            GRU(width if layer else bins, width) for layer in range(settings.layers)
         )
         self.dropout = nn.Dropout(settings.dropout)
         self.vq_layers = nn.ModuleList(
@@ -70,10 +75,15 @@ class APC(nn.Module):
     ) -> Output:
         """`features` is `(rows, frames, bins)`. `uniform`, `(rows, frames, codes)` in [0, 1), is
         the source of VQ-APC's noise in training; by default torch's generator is."""
-        # Padding comes last and the GRUs run one way, so nothing needs packing.
         states = features if length is None else without_padding(features, length)
         for layer, gru in enumerate(self.rnn_layers):
-            output = self.dropout(gru(states)[0])
+            output = self.dropout(gru(states, length=length)[0])
             states = output + states if layer else output
-        quantized, codes = self.vq_layers[0](states, uniform) if self.vq_layers else (states, None)
-        return Output(self.postnet(quantized), states, codes)
+        if not self.vq_layers:
+            return Output(self.postnet(states), states, None)
+        quantizer = self.vq_layers[0]
+        assert isinstance(quantizer, Quantizer)
+        chosen, codes = quantizer.choose(states, uniform)
+        # Each code's prediction is found once, rather than at every frame that chose it.
+        predictions = self.postnet.weight @ quantizer.codebook_CxE.weight
+        return Output(nn.functional.linear(chosen, predictions, self.postnet.bias), states, codes)

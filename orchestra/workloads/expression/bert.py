@@ -3,33 +3,15 @@
 Each tensor has one counterpart, of the same shape, in a stock BertForMaskedLM with ReLU.
 """
 
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from orchestra.workloads.expression.attention import attend
 from orchestra.workloads.expression.settings import PAD, ExpressionModel
 
 _NORM_EPSILON = 1e-12
 _INITIAL_DEVIATION = 0.02
-_QUERY_CHUNK = 256
-
-
-def attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, dropout: float) -> Tensor:
-    """Softmax attention that never holds the weights of all pairs of positions."""
-    attention = partial(
-        nn.functional.scaled_dot_product_attention,
-        key=key,
-        value=value,
-        attn_mask=visible[:, None, None],
-        dropout_p=dropout,
-    )
-    if not dropout or query.is_cuda or query.shape[-2] <= _QUERY_CHUNK:
-        return attention(query)
-    # The CPU's fused kernel has no dropout, and its fallback keeps every weight.
-    chunks = query.split(_QUERY_CHUNK, -2)
-    return torch.cat([checkpoint(attention, chunk, use_reentrant=False) for chunk in chunks], -2)
 
 
 class BertLayer(nn.Module):
@@ -46,12 +28,15 @@ class BertLayer(nn.Module):
         self.mlp_norm = nn.LayerNorm(width, _NORM_EPSILON)
         self.dropout = nn.Dropout(settings.dropout)
 
-    def forward(self, states: Tensor, visible: Tensor) -> Tensor:
+    def forward(self, states: Tensor, visible: Tensor, at: Tensor | None = None) -> Tensor:
+        others = states
+        if at is not None:
+            states = states.take_along_dim(at[..., None], 1)
         query, key, value = (
-            project(states).unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for project in (self.query, self.key, self.value)
+            projected.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for projected in (self.query(states), self.key(others), self.value(others))
         )
-        mixed = attend(query, key, value, visible, self.dropout.p if self.training else 0.0)
+        mixed = attend(query, key, value, visible, self.dropout.p if self.dropout.training else 0.0)
         update = self.attention_output(mixed.transpose(1, 2).flatten(2))
         states = self.attention_norm(states + self.dropout(update))
         update = self.contract(self.expand(states).relu())
@@ -81,17 +66,21 @@ class Bert(nn.Module):
                 nn.init.zeros_(module.bias)
         nn.init.zeros_(self.tokens.weight[PAD])
 
-    def encode(self, tokens: Tensor) -> Tensor:
-        """The last layer's states: (cells, positions, width)."""
+    def encode(self, tokens: Tensor, at: Tensor | None = None) -> Tensor:
+        """The last layer's states: (cells, positions, width).
+
+        With `at`, (cells, some), that layer works only at those positions of each cell.
+        """
         tokens = tokens.long()
         places = self.positions.weight[: tokens.shape[1]] + self.segments.weight[0]
         states: Tensor = self.dropout(self.norm(self.tokens(tokens) + places))
         visible = tokens != PAD
-        for layer in self.layers:
+        for depth, layer in enumerate(self.layers, 1):
+            inputs = states, visible, at if depth == len(self.layers) else None
             if self.recompute and torch.is_grad_enabled():
-                states = checkpoint(layer, states, visible, use_reentrant=False)
+                states = checkpoint(layer, *inputs, use_reentrant=False)
             else:
-                states = layer(states, visible)
+                states = layer(*inputs)
         return states
 
     def predict(self, states: Tensor) -> Tensor:

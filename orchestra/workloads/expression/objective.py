@@ -24,6 +24,12 @@ class Masked:
     hidden: Tensor
     """The chosen positions whose token the model cannot see."""
 
+    def scored(self, training: bool) -> tuple[Tensor, Tensor]:
+        """Each cell's scored positions, filled up with others to one length; and which count."""
+        wanted = self.chosen if training else self.hidden
+        at = (~wanted).argsort(stable=True)[:, : max(1, int(wanted.sum(1).max()))]
+        return at, wanted.gather(1, at)
+
 
 class Objective(ABC):
     """Training scores every chosen position, as published. All else scores hidden ones alone."""
@@ -64,16 +70,18 @@ class MaskedBins(Objective):
 
     def step(self, model: Any, batch: Batch) -> dict[str, MetricState]:
         masked = self.mask(batch)
-        tokens, hidden = masked.tokens, masked.hidden
-        logits = model(masked.inputs).float()
+        at, scored = masked.scored(batch.training)
+        tokens, hidden = masked.tokens.gather(1, at), masked.hidden.gather(1, at)
+        logits = model(masked.inputs, at).float()
         losses = cross_entropy(logits.flatten(0, 1), tokens.flatten(), reduction="none")
         predicted = logits[..., 1:BINS].argmax(-1) + 1
         metrics: dict[str, MetricState] = {
-            "loss": _mean(losses.view_as(tokens), masked.chosen if batch.training else hidden),
+            "loss": _mean(losses.view_as(tokens), scored),
             "accuracy": _mean(predicted == tokens, hidden),
         }
         if not batch.training:
-            metrics["baseline_accuracy"] = _mean(self.guess(tokens).argmax(-1) == tokens, hidden)
+            guessed = self.guess(tokens).argmax(-1)[at]
+            metrics["baseline_accuracy"] = _mean(guessed == tokens, hidden)
             metrics["confusion"] = Confusion(predicted - 1, tokens - 1, _BIN_NAMES, hidden)
         return metrics
 
@@ -103,9 +111,10 @@ class MaskedRanks(Objective):
 
     def step(self, model: Any, batch: Batch) -> dict[str, MetricState]:
         masked = self.mask(batch)
-        scored = (masked.chosen if batch.training else masked.hidden).nonzero(as_tuple=True)
-        targets, hidden = masked.tokens[scored], masked.hidden[scored]
-        logits = model.predict(model.encode(masked.inputs)[scored]).float()
+        at, among = masked.scored(batch.training)
+        scored = among.nonzero(as_tuple=True)
+        targets, hidden = (one.gather(1, at)[scored] for one in (masked.tokens, masked.hidden))
+        logits = model.predict(model.encode(masked.inputs, at)[scored]).float()
         metrics: dict[str, MetricState] = {
             "loss": Mean(cross_entropy(logits, targets, reduction="sum"), (targets != PAD).sum()),
             "accuracy": _mean(logits.argmax(-1) == targets, hidden),

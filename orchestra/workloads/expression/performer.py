@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from orchestra.workloads.expression.favor import favor_attention
 from orchestra.workloads.expression.settings import BIN_MASK, ExpressionModel
-
-_FLOOR = 1e-4
 
 
 def draw_features(count: int, width: int, key: Iterable[int]) -> Tensor:
@@ -21,30 +20,6 @@ def draw_features(count: int, width: int, key: Iterable[int]) -> Tensor:
     blocks *= np.sign(np.diagonal(triangles, axis1=1, axis2=2))[:, None]
     norms = np.linalg.norm(random.standard_normal((count, width)), axis=1, keepdims=True)
     return torch.from_numpy(blocks.reshape(-1, width)[:count] * norms).float()
-
-
-def favor_attention(query: Tensor, key: Tensor, value: Tensor, features: Tensor) -> Tensor:
-    """FAVOR+ on (cells, heads, positions, width), in time and memory linear in positions.
-
-    The feature map is exp(...) + floor. Adding the floor's share to the small products saves
-    two of the large tensors.
-    """
-    value = nn.functional.pad(value, (0, 1), value=1.0)  # The last column sums the weights.
-    context = _exponentials(key, features, shared_peak=True).mT @ value
-    context = context + _FLOOR * value.sum(-2, keepdim=True)
-    mixed = _exponentials(query, features, shared_peak=False) @ context
-    mixed = mixed + _FLOOR * context.sum(-2, keepdim=True)
-    return mixed[..., :-1] / mixed[..., -1:]
-
-
-def _exponentials(vectors: Tensor, features: Tensor, shared_peak: bool) -> Tensor:
-    scaled = vectors * vectors.shape[-1] ** -0.25
-    projected: Tensor = scaled @ features.T
-    # The largest projection, found again so that the backward pass need not keep them all.
-    peak: Tensor = (scaled * features[projected.detach().argmax(-1)]).sum(-1, keepdim=True)
-    if shared_peak:
-        peak = peak.amax(-2, keepdim=True)  # Within a cell and head, never across the batch.
-    return projected.add_(-peak - scaled.square().sum(-1, keepdim=True) / 2).exp_()
 
 
 class PerformerLayer(nn.Module):
@@ -64,13 +39,16 @@ class PerformerLayer(nn.Module):
         count = settings.features or max(1, int(head * math.log(head)))
         self.register_buffer("features", torch.zeros(count, head))
 
-    def forward(self, states: Tensor) -> Tensor:
-        projected = self.query_key_value(self.attention_norm(states))
-        # Sums over every gene would overflow in half precision.
-        with torch.autocast(states.device.type, enabled=False):
-            parts = projected.to(self.features.dtype).unflatten(-1, (3, self.heads, -1))
-            query, key, value = parts.permute(2, 0, 3, 1, 4)
-            mixed = favor_attention(query, key, value, self.features)
+    def forward(self, states: Tensor, at: Tensor | None = None) -> Tensor:
+        asking = others = self.attention_norm(states)
+        if at is not None:
+            states, asking = (one.take_along_dim(at[..., None], 1) for one in (states, others))
+        weights = self.query_key_value.weight.chunk(3)
+        query, key, value = (
+            nn.functional.linear(given, weight).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for given, weight in zip((asking, others, others), weights, strict=True)
+        )
+        mixed = favor_attention(query, key, value, self.features)
         states = states + self.dropout(self.attention_output(mixed.transpose(1, 2).flatten(2)))
         inner = nn.functional.gelu(self.expand(self.mlp_norm(states)))
         output: Tensor = states + self.dropout(self.contract(inner))
@@ -109,15 +87,19 @@ class Performer(nn.Module):
             count, width = layer.features.shape
             layer.features.copy_(draw_features(count, width, (self.seed, index, draw)))
 
-    def encode(self, tokens: Tensor) -> Tensor:
-        """The last layer's states: (cells, genes + 1, width)."""
+    def encode(self, tokens: Tensor, at: Tensor | None = None) -> Tensor:
+        """The last layer's states: (cells, genes + 1, width).
+
+        With `at`, (cells, some), that layer works only at those positions of each cell.
+        """
         states = self.tokens(tokens.long()) + nn.functional.pad(self.genes, (0, 0, 0, 1))
-        for layer in self.layers:
+        for depth, layer in enumerate(self.layers, 1):
+            inputs = states, at if depth == len(self.layers) else None
             again = self.recompute and torch.is_grad_enabled()
-            states = checkpoint(layer, states, use_reentrant=False) if again else layer(states)
+            states = checkpoint(layer, *inputs, use_reentrant=False) if again else layer(*inputs)
         normalised: Tensor = self.norm(states)
         return normalised
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.encode(tokens))
+    def forward(self, tokens: Tensor, at: Tensor | None = None) -> Tensor:
+        logits: Tensor = self.head(self.encode(tokens, at))
         return logits

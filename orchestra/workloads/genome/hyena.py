@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from orchestra import InputError
-from orchestra.workloads.genome.layers import CausalConv, Embeddings, run_layer
+from orchestra.workloads.genome.layers import CausalConv, Embeddings, run_layer, spread
+from orchestra.workloads.genome.long_conv import long_conv
 from orchestra.workloads.genome.settings import GenomeModel
+from orchestra.workloads.genome.tokens import LOGITS
 
 
 class HyenaDNA(nn.Module):
@@ -20,9 +22,12 @@ class HyenaDNA(nn.Module):
         self.embeddings = Embeddings(settings.width, settings.dropout)
         self.layers = nn.ModuleList(_Layer(settings, max_length) for _ in range(settings.layers))
         self.ln_f = nn.LayerNorm(settings.width)
+        self.lm_head = None if settings.tie_head else _linear(settings.width, LOGITS, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.embeddings.logits(self.hidden_states(tokens))
+        head = self.embeddings.logits if self.lm_head is None else self.lm_head
+        logits: Tensor = head(self.hidden_states(tokens))
+        return logits
 
     def hidden_states(self, tokens: Tensor) -> Tensor:
         """The final norm's output, (batch, length, width)."""
@@ -51,12 +56,24 @@ class _Layer(nn.Module):
         self.norm2 = nn.LayerNorm(width)
         self.mlp = nn.Sequential()
         self.mlp.add_module("fc1", _linear(width, 4 * width))
-        self.mlp.add_module("gelu", nn.GELU(approximate="tanh"))
+        self.mlp.add_module("gelu", _Gelu())
         self.mlp.add_module("fc2", _linear(4 * width, width, residuals=2 * settings.layers))
 
     def forward(self, residual: Tensor) -> Tensor:
         residual = residual + self.mixer(self.norm1(residual))
         return torch.add(residual, self.mlp(self.norm2(residual)))
+
+
+class _Gelu(nn.Module):
+    """The tanh form."""
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return nn.functional.gelu(hidden, approximate="tanh")
+        # The same function. Once fused, a sigmoid costs a CPU a third of a tanh.
+        x = hidden.float()
+        gate = torch.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
+        return (x * gate).to(hidden.dtype)
 
 
 class _Mixer(nn.Module):
@@ -100,14 +117,11 @@ class _LongFilter(nn.Module):
         self.modulation = _frozen(deltas=rates[None, None])
 
     def forward(self, signal: Tensor) -> Tensor:
-        length = signal.shape[1]
-        size = _fft_size(2 * length)
         # Half precision would give neighbouring positions of a long row the same tap.
         with torch.autocast(signal.device.type, enabled=False):
-            spectrum = torch.fft.rfft(signal.mT.float(), size)
-            taps = torch.fft.rfft(self._taps(length).mT.float(), size) + self.bias[:, None]
-            filtered: Tensor = torch.fft.irfft(spectrum * taps, size)
-        return filtered[..., :length].mT
+            signal, taps = signal.float(), self._taps(signal.shape[1])[0].float()
+            taps = torch.cat([taps[:1] + self.bias, taps[1:]])
+            return long_conv(signal.mT, taps.T).mT
 
     def _taps(self, length: int) -> Tensor:
         network = self.implicit_filter
@@ -136,14 +150,17 @@ def _frozen(**tables: Tensor) -> nn.Module:
     return module
 
 
+class _Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if self.bias is None or not torch.compiler.is_compiling():
+            return super().forward(input)
+        product = input @ self.weight.T  # Apart from it, the bias is fused with what follows.
+        return product + spread(self.bias, product).to(product.dtype)
+
+
 def _linear(inputs: int, outputs: int, *, residuals: int = 1, bias: bool = True) -> nn.Linear:
-    linear = nn.Linear(inputs, outputs, bias=bias)
+    linear = _Linear(inputs, outputs, bias=bias)
     nn.init.normal_(linear.weight, std=0.02 / math.sqrt(residuals))
     if bias:
         nn.init.zeros_(linear.bias)
     return linear
-
-
-def _fft_size(least: int) -> int:
-    """A size with small factors: twice 1,023 has the factor 31, which is slow."""
-    return min(odd << ((least - 1) // odd).bit_length() for odd in (1, 3, 5))

@@ -1,5 +1,7 @@
 """What the two architectures and their objectives share."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -39,7 +41,34 @@ class CausalConv(nn.Conv1d):
         super().__init__(channels, channels, taps, groups=channels, padding=taps - 1)
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input.mT)[..., : input.shape[1]].mT
+        length, taps = input.shape[1], self.kernel_size[0]
+        if not torch.compiler.is_compiling():
+            return super().forward(input.mT)[..., :length].mT
+        # As a sum it is fused with its neighbours, and nothing is transposed.
+        assert self.bias is not None
+        past, total = nn.functional.pad(input, (0, 0, taps - 1, 0)), spread(self.bias, input)
+        for tap, weight in enumerate(self.weight[:, 0].T.contiguous()):
+            total = total + spread(weight, input) * past[:, tap : tap + length]
+        return total.to(input.dtype)
+
+
+def spread(vector: Tensor, like: Tensor) -> Tensor:
+    """`vector`, for each position of `like`, in compiled code.
+
+    On a CPU that code would sum its gradient a column at a time, and miss the cache at each row.
+    """
+    return _Spread.apply(vector, like.shape) if like.is_cpu else vector  # type: ignore[no-untyped-call]
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, vector: Tensor, shape: torch.Size) -> Tensor:
+        return vector.expand(shape).clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        rows = grad.flatten(0, -2)
+        return (rows.new_ones(1, len(rows)) @ rows)[0].to(grad.dtype), None
 
 
 def run_layer(layer: nn.Module, recompute: bool, *inputs: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ recomputes the rest.
 """
 
 import logging
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -100,6 +101,7 @@ class _Chunks:
     def __init__(self, u: Tensor, delta: Tensor, A: Tensor, B: Tensor) -> None:
         self.u, self.delta, self.B = (one.transpose(0, 1) for one in (u, delta, B))
         self.A = A.T.contiguous()
+        self.A_in_bits = self.A / math.log(2)  # A CPU finds powers of 2 in half the time.
         batch, length, _ = u.shape
         self.spans = [slice(at, min(at + CHUNK, length)) for at in range(0, length, CHUNK)]
         self.decay = u.new_empty(min(CHUNK, length), batch, *self.A.shape)
@@ -110,7 +112,7 @@ class _Chunks:
         """The entering state, then the state after each position of the span."""
         size = span.stop - span.start
         delta = self.delta[span, :, None]
-        torch.mul(delta, self.A, out=self.decay[:size]).exp_()
+        torch.mul(delta, self.A_in_bits, out=self.decay[:size]).exp2_()
         self.states[0] = entering
         drive = delta * self.u[span, :, None]
         torch.mul(self.B[span, :, :, None], drive, out=self.states[1 : size + 1])

@@ -51,6 +51,9 @@ class GenomeModel:
     activation_checkpointing: bool = setting(
         False, "Recompute each layer in the backward pass, to fit long rows."
     )
+    tie_head: bool = setting(
+        True, "HyenaDNA: use the token table as the output head. The releases do not."
+    )
     filter_width: int = setting(64, "HyenaDNA: the width of the filters' network.", minimum=1)
     filter_shift: float = setting(
         0.05, "HyenaDNA: added to the filters' decay. The Hugging Face code fixes it at 0.05."
