@@ -11,6 +11,7 @@ objective:
 train:
   epochs: 100
   batch_size: 32
+  compile: false # Each batch has its own length, and a GRU gains nothing.
 optim:
   name: adam
   lr: 1e-4

@@ -12,7 +12,7 @@ model:
 train:
   epochs: 3
   batch_size: 144  # 12 cells on 12 GPUs
-  micro_batch_size: 12
+  compile: false  # Each batch has its own length
 optim:
   name: adamw
   lr: 1.0e-3

@@ -8,6 +8,7 @@ objective:
 train:
   steps: 10000000 # 1,000 rounds of 10,000.
   batch_size: 128
+  compile: false # The LSTMs are already one kernel each.
 optim:
   name: adam
   lr: 1e-3

@@ -11,7 +11,6 @@ model:
   head_width: 64
   feed_forward: 800
   dropout: 0.0
-  recompute: true
   redraw_every: 17  # 1,001 forward passes, at 60 to a step
 objective:
   warm_restarts: true
@@ -19,6 +18,7 @@ train:
   epochs: 100
   batch_size: 5760  # 3 cells, 60 times, on 32 GPUs
   micro_batch_size: 1  # A cell alone is 16,907 positions
+  compile: false  # Each cell has its own number of targets
 optim:
   name: adam
   lr: 1.0e-4

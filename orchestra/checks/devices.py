@@ -38,6 +38,10 @@ def common_precision(asked: str, gpus: Collection[Gpu]) -> str:
     return "bf16" if lowest >= _AMPERE else "fp16" if lowest >= _TENSOR_CORES else "fp32"
 
 
+def compiles_well(gpu: Gpu) -> bool:
+    return gpu.capability >= _AMPERE
+
+
 def remedy_for(error: str, otherwise: str) -> str:
     return next((cure for text, cure in _REMEDIES.items() if text in error.lower()), otherwise)
 
@@ -141,7 +145,7 @@ def _features(gpu: Gpu, needs: Needs) -> Iterator[Finding]:
         yield Finding("precision", Status.WARN, f"{needs.precision} {how} on {gpu.name}", remedy)
     else:
         yield Finding("precision", Status.PASS, common_precision(needs.precision, [gpu]))
-    if needs.compile and gpu.capability < _AMPERE:
+    if needs.compile and not compiles_well(gpu):
         refused = gpu.capability < _TENSOR_CORES
         detail = f"torch.compile {'cannot run' if refused else 'is not supported'} on {gpu.name}"
         status = Status.FAIL if refused else Status.WARN

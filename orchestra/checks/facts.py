@@ -76,6 +76,8 @@ class Host:
     scratch_writable: bool = True
     open_files: int = 0
     gloo_address: str | None = None
+    bf16: bool = False
+    """Whether the CPU has instructions that multiply in bf16."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 
     from orchestra.contract.workload import Workload
 
+_CPU_INFO = Path("/proc/cpuinfo")
+_BF16_FLAGS = frozenset({"amx_bf16", "avx512_bf16"})
+
 
 def core_versions() -> dict[str, str]:
     ray = installed_versions(["ray"]).get("ray", "")
@@ -54,6 +57,7 @@ def host(needs: Needs) -> Host:
         scratch_writable=existing.is_dir() and os.access(existing, os.W_OK),
         open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
         gloo_address=_gloo_address() if needs.many_hosts and needs.device == CPU else None,
+        bf16=not _BF16_FLAGS.isdisjoint(_cpu_info("flags").split()),
     )
 
 
@@ -129,11 +133,15 @@ def nvml(name: str, known: Gpu | None) -> tuple[Driver, Gpu | None]:
 
 
 def processor() -> str:
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
+    return _cpu_info("model name") or platform.machine()
+
+
+def _cpu_info(name: str) -> str:
+    with suppress(OSError), _CPU_INFO.open() as lines:
+        for line in lines:
+            if line.startswith(name):
                 return line.partition(":")[2].strip()
-    return platform.machine()
+    return ""
 
 
 def torch_device(name: str) -> "torch.device":

@@ -88,14 +88,19 @@ class TrainSettings:
     epochs: float | None = setting(None, "The length of the run. Clears `steps`.", above=0)
     batch_size: int = setting(32, "Rows per step, over all workers.", minimum=1)
     micro_batch_size: Any = setting(
-        AUTO, "Rows a worker holds at once. `auto`: its whole share, halved when memory runs out."
+        AUTO,
+        "Rows a worker holds at once. `auto`: its whole share, or in a long run on CPUs 4,096 "
+        "tokens; halved when memory runs out.",
     )
     precision: str = setting(
         AUTO,
-        "`auto`: bf16 or else fp16 where every GPU has it, otherwise fp32.",
+        "`auto`: bf16 or else fp16 where every GPU has it, bf16 in a long run where every CPU has "
+        "it, otherwise fp32.",
         choices=(AUTO, "fp32", "bf16", "fp16"),
     )
-    compile: Any = setting(AUTO, "Whether to use `torch.compile`. `auto` does not.")
+    compile: Any = setting(
+        AUTO, "Whether to use `torch.compile`. `auto`: in a long run, if the step can be compiled."
+    )
     deterministic: bool = setting(False, "Use only deterministic GPU kernels, for exact resumes.")
 
     def __post_init__(self) -> None:
@@ -186,7 +191,7 @@ class ClusterSettings:
     wait_s: float | None = setting(
         None,
         "Seconds to wait for nodes. Default: 600, but a cluster that is too small from the start "
-        "is refused at once.",
+        "is refused at once unless it autoscales or has no worker yet.",
         minimum=0,
     )
     scratch_dir: str | None = setting(

@@ -9,6 +9,7 @@ from orchestra.cluster.base import Cluster, Placement
 from orchestra.config.schema import AUTO
 from orchestra.contract.workload import Workload
 from orchestra.driver.attempt import Attempt, Ending
+from orchestra.driver.choices import Hardware, blames_compiler, choose
 from orchestra.driver.faults import Fault, Kind
 from orchestra.driver.ledger import Ledger
 from orchestra.driver.origin import initial_weights
@@ -72,17 +73,11 @@ class Supervisor:
                     self._respond(fault, plan, placement)
 
     def _plan(self, placement: Placement, checkpoint: Checkpoint | None) -> Plan:
-        train, record = self._config.train, self._record
-        basis = [self._roster.hardware(), train.micro_batch_size, train.precision, train.compile]
-        if record.choices.get("basis") != basis:
-            size = train.batch_size if train.micro_batch_size == AUTO else train.micro_batch_size
-            record.choices = {
-                "basis": basis,
-                "micro_batch_size": size,
-                "eval_micro_batch_size": size,
-                "precision": self._roster.precision(),
-                "compile": train.compile is True,
-            }
+        train, record, roster = self._config.train, self._record, self._roster
+        hardware = Hardware(roster.hardware(), roster.gpus(), roster.cpus_have_bf16())
+        choices = choose(self._workload, record.steps, hardware, record.choices)
+        if choices != record.choices:
+            record.choices = choices
             record.write(self._run)
         share = math.ceil(train.batch_size / placement.workers)
         initial = None if checkpoint else initial_weights(self._config)
@@ -109,10 +104,10 @@ class Supervisor:
             threads=plan.threads,
             precision=plan.precision,
             micro_batch_size=plan.micro_batch_size,
+            compile=plan.compile,
         )
-        log.info(
-            "Starting workers: %d on %s, %s", placement.workers, placement.device, plan.precision
-        )
+        how = plan.precision + ", compiled" * plan.compile
+        log.info("Starting workers: %d on %s, %s", placement.workers, placement.device, how)
         return plan
 
     def _respond(self, fault: Fault, plan: Plan, placement: Placement) -> None:
@@ -128,11 +123,16 @@ class Supervisor:
             since=fault.since,
             **{name: value for name, value in known.items() if value is not None},
         )
-        if fault.kind is Kind.ERROR:
+        gives_up = plan.compile and self._config.train.compile == AUTO and blames_compiler(fault)
+        if fault.kind is Kind.ERROR and not gives_up:
             self._allow_one_retry(fault)
         log.warning("%s, at step %d", fault.detail.rstrip("."), fault.step)
         block = fault.failure.block if fault.kind is Kind.DAMAGED_BLOCK and fault.failure else None
-        if fault.kind is Kind.OUT_OF_MEMORY:
+        if gives_up:
+            self._record.choices["compile"] = False
+            self._record.write(self._run)
+            log.warning("Going on without torch.compile. train.compile=true shows the whole error.")
+        elif fault.kind is Kind.OUT_OF_MEMORY:
             self._halve(fault, plan)
         elif block and block not in self._repaired:
             self._cluster.disband()  # Or Ray Data might find no CPU free.
@@ -140,7 +140,7 @@ class Supervisor:
             self._repaired.add(block)
         elif fault.kind is not Kind.PREEMPTED:
             self._spend_restart(fault)
-        if fault.node and fault.kind in _NODE_FAULTS:
+        if fault.node and fault.kind in _NODE_FAULTS and not gives_up:
             self._roster.blame(fault.node, fault.detail, certain=fault.kind is Kind.DEVICE)
         self._journal.event("restart", step=self._ledger.saved_step, workers=placement.workers)
 

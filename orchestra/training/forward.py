@@ -4,11 +4,13 @@ import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
+from orchestra.config.schema import AUTO
 from orchestra.contract.batch import Batch
 from orchestra.contract.metrics import Mean, MetricState
 from orchestra.contract.workload import Workload
@@ -55,7 +57,7 @@ def _flaws(model: torch.nn.Module) -> Iterator[tuple[str, str]]:
 def make_forward(
     workload: Workload, device: torch.device, precision: str, compiled: bool = False
 ) -> Forward:
-    step: Forward = torch.compile(workload.step) if compiled else workload.step
+    step: Forward = _compiled(workload) if compiled else workload.step
     dtype = _AUTOCAST.get(precision)
 
     def forward(model: torch.nn.Module, batch: Batch) -> Metrics:
@@ -70,6 +72,31 @@ def make_forward(
         return metrics
 
     return forward
+
+
+def _compiled(workload: Workload) -> Forward:
+    """Under `auto` every shape has its own code, so no result depends on the shapes before it.
+
+    A step whose shapes keep changing then raises, and the driver goes on without compiling.
+    """
+    _keep_draws_uncompiled()
+    torch.compiler.reset()  # An earlier group's shapes, in this process, count against the limit.
+    train = workload.config.train
+    options: dict[str, Any] = {"deterministic": train.deterministic}
+    step = torch.compile(
+        workload.step, dynamic=False if train.compile == AUTO else None, options=options
+    )
+    limits = torch._dynamo.config.patch(fail_on_recompile_limit_hit=train.compile == AUTO)
+    # The step's number is an input, and not a constant to compile each step for.
+    numbered = torch.compiler.config.patch(dynamic_sources=r"L\[.*\]\.step")
+    compiled: Forward = limits(numbered(step))
+    return compiled
+
+
+@cache
+def _keep_draws_uncompiled() -> None:
+    """Their hash relies on integers that wrap, which compiled C++ leaves undefined."""
+    Batch.uniform = torch.compiler.disable(Batch.uniform)  # type: ignore[method-assign]
 
 
 def require_states(metrics: Any, method: Callable[..., Any]) -> None:

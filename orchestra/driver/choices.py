@@ -1,0 +1,74 @@
+"""What each `auto` comes to: by the hardware and the work to be done, never by a timing."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from orchestra.checks.devices import common_precision, compiles_well
+from orchestra.checks.facts import CPU, Gpu
+from orchestra.config.schema import AUTO
+from orchestra.contract.workload import Workload
+from orchestra.driver.faults import Fault, Kind
+from orchestra.training.work import is_long
+
+# So many tokens' activations stay in a CPU's cache, and still fill its multipliers.
+_CPU_TOKENS = 4096
+_COMPILER_ERRORS = frozenset({"TorchDynamoException", "FailOnRecompileLimitHit"})
+_CHOSEN_FOR = (("micro_batch_size", "eval_micro_batch_size"), ("precision",), ("compile",))
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str = CPU
+    gpus: Sequence[Gpu] = ()
+    cpus_have_bf16: bool = False
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.gpus else CPU
+
+    def __str__(self) -> str:
+        return f"{self.name} with bf16" if self.cpus_have_bf16 and not self.gpus else self.name
+
+
+def choose(
+    workload: Workload, steps: int, hardware: Hardware, earlier: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """An earlier choice stands until the hardware or its own setting changes."""
+    train, long = workload.config.train, is_long(workload, steps, hardware.device)
+    asked = [train.micro_batch_size, train.precision, train.compile]
+    size, precision, compiled = asked
+    if size == AUTO:
+        size = _rows_at_once(workload, long and not hardware.gpus)
+    if precision == AUTO:
+        on_cpus = "bf16" if long and hardware.cpus_have_bf16 else "fp32"
+        precision = common_precision(AUTO, hardware.gpus) if hardware.gpus else on_cpus
+    if compiled == AUTO:
+        compiled = long and all(map(compiles_well, hardware.gpus))
+    choices = {
+        "basis": [str(hardware), *asked],
+        "micro_batch_size": size,
+        "eval_micro_batch_size": size,
+        "precision": precision,
+        "compile": compiled,
+    }
+    if earlier and earlier["basis"][0] == str(hardware):
+        for names, now, before in zip(_CHOSEN_FOR, asked, earlier["basis"][1:], strict=True):
+            choices |= {name: earlier[name] for name in names if now == before}
+    return choices
+
+
+def blames_compiler(fault: Fault) -> bool:
+    """For a compiled step. In a run's first step any error or crash may be the compiler's."""
+    if fault.failure and not _COMPILER_ERRORS.isdisjoint(fault.failure.kinds):
+        return fault.kind is not Kind.OUT_OF_MEMORY
+    return fault.step == 1 and fault.kind in (Kind.ERROR, Kind.WORKER_DIED)
+
+
+def _rows_at_once(workload: Workload, for_cpu_cache: bool) -> int:
+    """Only rows of tokens are split. Frames and images feed layers that want many rows."""
+    config, shapes = workload.config, workload.dataset.shapes.values()
+    length = config.data.length
+    if for_cpu_cache and (length,) in shapes and all(len(shape) <= 1 for shape in shapes):
+        return int(min(config.train.batch_size, max(1, _CPU_TOKENS // length)))
+    return config.train.batch_size

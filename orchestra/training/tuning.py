@@ -1,0 +1,49 @@
+"""Settings of a worker's whole process that make it faster."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+from orchestra.training.messages import Plan
+from orchestra.training.work import is_long
+
+_CACHE = "TORCHINDUCTOR_CACHE_DIR"
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
+_THREAD_HEAP = 64 << 20
+
+
+def tune_process(plan: Plan, device: torch.device) -> None:
+    if device.type == "cuda":
+        # For the parts that leave autocast. Whoever asks for fp32 gets all its bits.
+        torch.backends.cuda.matmul.allow_tf32 = plan.precision != "fp32"
+    elif is_long(plan.workload, plan.steps, device.type):
+        keep_freed_memory()
+    if plan.compile:
+        _place_compile_cache(plan.workload.config.cluster.scratch_dir)
+    if plan.compile and device.type == "cpu" and not torch.are_deterministic_algorithms_enabled():
+        # Or compiled code would let threads add into a gradient in any order.
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, and each step then faults their pages in."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+        mallopt(_M_TOP_PAD, _THREAD_HEAP)
+
+
+def _place_compile_cache(scratch_dir: str | None) -> None:
+    """On the node, never in the run: the cache holds code, and a run may be someone else's."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # torch writes its own default into the environment.
+    default = default_cache_dir()
+    if scratch_dir and os.environ.get(_CACHE, default) == default:
+        os.environ[_CACHE] = str(Path(scratch_dir, Path(default).name))
