@@ -1,5 +1,7 @@
+import atexit
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import settings
@@ -11,6 +13,23 @@ keep_ray_local()
 signal.signal(signal.SIGTERM, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+_sessions = []
+
+
+def pytest_sessionfinish(session):
+    _sessions.append(session)
+
+
+@atexit.register
+def _leave_with_the_verdict():
+    """Runs after the exit handlers of all that the tests import, and skips native teardown.
+
+    That has crashed after a clean suite, in this process which joins and leaves many Ray clusters.
+    """
+    if _sessions:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(int(_sessions[-1].exitstatus))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -32,18 +32,19 @@ def keep_ray_local():
 class LocalCluster:
     """A head alone. On loopback `ray start` adds no second node; `tests.checks.nodes` does."""
 
-    def __init__(self, cpus, dashboard=False, cwd=None, env=None, gpus=0):
+    def __init__(self, cpus, dashboard=False, cwd=None, env=None, gpus=0, store_mb=200):
         self._directory = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
         # With this file in its home, Ray does not ask cloud metadata addresses where it is.
         (self._directory / "ray_bootstrap_config.yaml").write_text("{}")
-        port, dashboard_port = _free_port(), _free_port()
+        port, dashboard_port = free_port(), free_port()
         self.address = f"127.0.0.1:{port}"
         self.dashboard = f"http://127.0.0.1:{dashboard_port}"
         command = [RAY, "start", "--head", "--block", f"--num-cpus={cpus}", f"--num-gpus={gpus}"]
         command += [f"--port={port}", f"--temp-dir={self._directory}", "--disable-usage-stats"]
         command += [f"--include-dashboard={dashboard}", f"--dashboard-port={dashboard_port}"]
-        command += ["--object-store-memory=200000000", "--min-worker-port=0", "--max-worker-port=0"]
-        command += [f"--dashboard-agent-listen-port={_free_port()}"]
+        command += [f"--object-store-memory={store_mb}000000"]
+        command += ["--min-worker-port=0", "--max-worker-port=0"]
+        command += [f"--dashboard-agent-listen-port={free_port()}"]
         environment = {
             **os.environ,
             "HOME": str(self._directory),
@@ -88,7 +89,7 @@ def kill_marked(variable, value):
                 process.kill()
 
 
-def _free_port():
+def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]

@@ -78,7 +78,11 @@ def open_block(directory: Location, block: Block, verify: bool = True) -> pa.Rec
             if directory.is_remote:
                 node_cache().discard(cache_key(block))
             raise
-    return pa.ipc.open_file(content).get_batch(0)
+    batch = pa.ipc.open_file(content).get_batch(0)
+    if batch.num_rows != block.rows:
+        message = f"The block {directory / block.file} does not have the rows that are listed."
+        raise DamagedBlockError(message, block.file)
+    return batch
 
 
 @contextmanager

@@ -56,18 +56,21 @@ class Reader:
         self._fetcher.want(self._blocks[index] for index in wanted)
 
     def gather(self, rows: Indices) -> Columns:
-        blocks = self.blocks_of(rows)
-        if blocks.min() == blocks.max():
-            within = rows - self._starts[blocks[0]]
-            return {name: v.take(within, 0) for name, v in self._mapped(int(blocks[0])).items()}
-        gathered = {c.name: np.empty((len(rows), *c.shape), c.dtype) for c in self._columns}
-        by_block = np.argsort(blocks)
-        for places in np.split(by_block, np.flatnonzero(np.diff(blocks[by_block])) + 1):
-            block = int(blocks[places[0]])
-            within = rows[places] - self._starts[block]
+        """Block by block and then into order: two copies with `take` beat one with a scatter."""
+        ascending = np.argsort(rows)
+        rows = rows[ascending]
+        if not 0 <= rows[0] <= rows[-1] < self._starts[-1]:
+            raise IndexError(f"rows {rows[0]} to {rows[-1]} of {self._starts[-1]}")
+        edges = np.searchsorted(rows, self._starts)
+        staged = {c.name: np.empty((len(rows), *c.shape), c.dtype) for c in self._columns}
+        for block in np.flatnonzero(np.diff(edges)).tolist():
+            part = slice(edges[block], edges[block + 1])
+            within = rows[part] - self._starts[block]
             for name, values in self._mapped(block).items():
-                gathered[name][places] = values.take(within, 0)
-        return gathered
+                values.take(within, 0, staged[name][part], "clip")  # Any other mode copies again.
+        places = np.empty_like(ascending)
+        places[ascending] = np.arange(len(rows))
+        return {name: values.take(places, 0) for name, values in staged.items()}
 
     def _map(self, index: int) -> Columns:
         batch = open_block(self._directory, self._blocks[index], verify=index not in self._verified)

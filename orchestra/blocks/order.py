@@ -152,8 +152,12 @@ def permute(index: Indices, size: int | Indices, key: int | Bits) -> Indices:
     while pending.size:
         mask = (np.uint64(1) << halves) - np.uint64(1)
         left, right = value >> halves, value & mask
+        # A half has few values, so mixing each of them once may be the shorter way.
+        tabled = len(keys) == len(mask) == 1 and mask[0] < len(value)
         for round_number in range(_ROUNDS):
-            noise = _mix((right + np.uint64(round_number << 32)) ^ keys)
+            inputs = np.arange(mask[0] + 1, dtype=np.uint64) if tabled else right
+            noise = _mix((inputs + np.uint64(round_number << 32)) ^ keys)
+            noise = noise.take(right.view(np.int64)) if tabled else noise
             left, right = right, (left + noise) & mask
         shuffled[pending] = value = left << halves | right
         again = np.flatnonzero(value >= sizes)

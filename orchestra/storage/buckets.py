@@ -55,7 +55,9 @@ class Buckets(Store):
         return None
 
     def names(self, uri: str) -> list[str]:
-        return [info.base_name for info in self._list(uri, recursive=False)]
+        # pyarrow's GCS client passes over a directory that has no marker, unless it goes deep.
+        path, found = self._split(uri)[1], self._list(uri, recursive=self._scheme == "gs")
+        return list({info.path.removeprefix(f"{path}/").partition("/")[0] for info in found} - {""})
 
     def files(self, uri: str) -> list[Listed]:
         """The object of that name, or else all below it."""
@@ -120,9 +122,9 @@ class Buckets(Store):
                 system.delete_dir(path)
 
     def remove_unpublished(self, uri: str, seal: str) -> None:
-        for info in self._list(uri, recursive=False):
-            if not info.is_file and not self.is_published(f"{uri}/{info.base_name}", seal):
-                self.remove(f"{uri}/{info.base_name}", None)
+        for entry in (f"{uri}/{name}" for name in self.names(uri)):
+            if not self._info(entry).is_file and not self.is_published(entry, seal):
+                self.remove(entry, None)
 
     def _split(self, uri: str) -> tuple[Any, str]:
         path = uri.partition("://")[2]

@@ -1,9 +1,12 @@
 import secrets
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 from orchestra.storage import Location, cache
+from tests.ray_nodes import free_port
 from tests.s3 import S3Server
 
 
@@ -14,6 +17,27 @@ def s3_server(tmp_path_factory):
         server.wait()
         yield server
     shutil.rmtree(directory)
+
+
+@pytest.fixture(scope="session")
+def gcs_emulator():
+    port = free_port()
+    code = (
+        "import sys; from gcp_storage_emulator.server import create_server; "
+        f"create_server('127.0.0.1', {port}, True, 'bucket').start(); print(flush=True); "
+        "sys.stdin.read()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as server:
+        assert server.stdout.readline()
+        yield f"http://127.0.0.1:{port}"
+        server.kill()
+
+
+@pytest.fixture
+def google_bucket(gcs_emulator, monkeypatch):
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", gcs_emulator)
+    return Location(f"gs://bucket/{secrets.token_hex(4)}")
 
 
 @pytest.fixture

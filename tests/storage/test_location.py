@@ -24,9 +24,11 @@ NAMES = [
 ]
 
 
-@pytest.fixture(params=["disk", "bucket"])
+@pytest.fixture(params=["disk", "bucket", "google_bucket"])
 def root(request, tmp_path):
-    return Location.of(tmp_path) if request.param == "disk" else request.getfixturevalue("bucket")
+    return (
+        Location.of(tmp_path) if request.param == "disk" else request.getfixturevalue(request.param)
+    )
 
 
 def test_files_are_written_listed_and_removed(root):
@@ -50,6 +52,7 @@ def test_files_are_written_listed_and_removed(root):
 def test_a_directory_is_published_moved_and_removed_whole(root):
     (root / "one").publish([("stale", b"0"), ("seal", b"0")])
     (root / "one").publish([("part", b"1"), ("seal", b"2")])
+    assert root.children() == [root / "one"]
     (root / "one").move_to(root / "two", "seal")
     (root / "three").publish([("seal", b"3")])
     (root / "three").move_to(root / "two", "seal")
