@@ -36,7 +36,7 @@ class Scorer:
         by_length = defaultdict(list)
         for one in dict.fromkeys(substitutions):
             by_length[min(self._window, reference.lengths[one.contig])].append(one)
-        scores = {}
+        scores: dict[Substitution, float] = {}
         try:
             for length, group in by_length.items():
                 scores |= zip(group, self._ratios(group, length, reference).tolist(), strict=True)
