@@ -10,6 +10,7 @@ from orchestra.checks.findings import Finding, NodeReport, Status
 from orchestra.cluster.base import Cluster
 from orchestra.cluster.connect import open_cluster
 from orchestra.contract.workload import Workload
+from orchestra.driver.arrivals import await_first_node, expects_nodes, working_nodes
 from orchestra.driver.examination import Examination
 from orchestra.driver.input import blocks_root
 from orchestra.driver.needs import needs_of
@@ -66,6 +67,8 @@ def run_doctor(workload: Workload) -> list[NodeReport]:
 
 
 def _examine(cluster: Cluster, workload: Workload) -> list[NodeReport]:
+    if not working_nodes(cluster) and expects_nodes(cluster, workload.config.cluster):
+        await_first_node(cluster, workload.config.cluster, training=True)
     nodes = cluster.nodes()
     needs = needs_of(workload, nodes)
     working = [node for node in nodes if node.cpus or node.gpus]

@@ -12,11 +12,13 @@ from typing import Any
 from orchestra.blocks.build import build, directory_for, rebuild_piece
 from orchestra.blocks.fingerprint import fingerprint
 from orchestra.blocks.format import open_block
+from orchestra.blocks.loader import training_order
 from orchestra.blocks.manifest import MANIFEST, Manifest
 from orchestra.cluster.base import Cluster
 from orchestra.cluster.connect import open_cluster
 from orchestra.cluster.dataset_source import DatasetSource, is_ray_dataset
 from orchestra.cluster.shipping import require_picklable
+from orchestra.config.schema import Config
 from orchestra.contract.registry import is_built_in
 from orchestra.contract.remote_inputs import release_fetched, with_cache
 from orchestra.contract.source import Source
@@ -31,6 +33,7 @@ from orchestra.storage import Location, cache
 
 log = logging.getLogger(__name__)
 _CLEAR_S = 10.0
+_ROOM_TO_FETCH_AHEAD = 1.6
 
 
 def blocks_root(workload: Workload) -> Location:
@@ -122,6 +125,23 @@ class Input:
             release_fetched()
             nodes = cluster.task_nodes or [node.id for node in cluster.nodes()]
             wait([cluster.run_on(node, workspace._clear) for node in nodes], _CLEAR_S)
+
+
+def warn_of_small_cache(manifest: Manifest, config: Config, nodes: int) -> None:
+    if not manifest.directory.is_remote:
+        return
+    sizes = [block.size for block in manifest.blocks["train"]]
+    order = training_order(manifest, config.run.seed, config.train.batch_size)
+    needed = sum(sizes)
+    if order.in_lanes:
+        needed = min(needed / 10, _ROOM_TO_FETCH_AHEAD * order.open_blocks * max(sizes) / nodes)
+    if needed > config.cluster.cache_gb * 1e9:
+        log.warning(
+            "With cluster.cache_gb=%g the same blocks will be fetched again and again. Raise it "
+            "to %.3g.",
+            config.cluster.cache_gb,
+            needed * 1.01 / 1e9,
+        )
 
 
 def _as_source(workload: Workload) -> Source:
