@@ -40,4 +40,6 @@ $(VENV)/.test: $(VENV)/.core
 
 $(VENV)/.bench: $(VENV)/.core
 	$(PIP_INSTALL) '.[bench]'
+	@# litdata asks for torchvision, which it does not need here and which would replace torch.
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps litdata
 	touch $@

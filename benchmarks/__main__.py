@@ -3,11 +3,13 @@
 import argparse
 import ast
 import json
+import logging
 import multiprocessing
 import os
 import platform
 import sys
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from importlib import import_module
 from importlib.metadata import version
@@ -19,7 +21,7 @@ from tests.ray_nodes import keep_ray_local
 FOLDER = Path(__file__).parent
 PAGE = FOLDER.parent / "docs/performance.md"
 LEADING = ["loader", "loop", "models", "start", "commands", "memory", "scaling"]
-ON_REQUEST = ["gpu"]
+ON_REQUEST = ["gpu", "expression_prepare"]  # They need a GPU, and 13 GB of disk.
 
 
 def benchmarks():
@@ -33,8 +35,12 @@ def benchmarks():
 
 
 def measure(name, quick, pipe):
-    for row in import_module(name).rows(quick):
-        pipe.send(row)
+    logging.getLogger("orchestra").addHandler(logging.NullHandler())
+    with suppress(KeyboardInterrupt):
+        for row in import_module(name).rows(quick):
+            pipe.send(row)
+        return
+    sys.exit(1)
 
 
 def run(module, quick):
@@ -111,4 +117,7 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. The benchmarks that had finished are recorded.")

@@ -1,16 +1,13 @@
 """Shuffled cells a second into batches of ranks, beside scDataset and a backed AnnData.
 
-python -m benchmarks.expression_loader [CELLS]
-
 Every loader ends at the same uint16 tensor of 144 cells by 2,048 tokens, in one process, from the
 page cache. The peers that read counts use Orchestra's own normalising and ranking.
 """
 
-import statistics
-import sys
 import tempfile
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import anndata
@@ -21,13 +18,14 @@ from scipy import sparse
 
 import orchestra
 from benchmarks.expression_cells import GENES, write_cells
+from benchmarks.harness import Row, alternate, at_least
 from orchestra.blocks.loader import Reader, training_batches, training_order
 from orchestra.blocks.manifest import Manifest
 from orchestra.storage import Location
 from orchestra.training.feed import prefetch
 from orchestra.workloads.expression.encoding import normalise, to_ranks
 
-BATCH, LENGTH, ROUNDS, SECONDS = 144, 2048, 5, 1.5
+BATCH, LENGTH, SECONDS = 144, 2048, 0.7
 POSITIONS = np.arange(GENES, dtype=np.int32)
 
 
@@ -57,10 +55,10 @@ def from_scdataset(matrix, encode, block, fetch):
     )
 
 
-def rate(batches, fetch):
+def rate(make, fetch):
     """Cells a second, over whole fetches."""
     start, cells = time.perf_counter(), 0
-    with closing(batches):
+    with closing(make()) as batches:
         for number, batch in enumerate(batches, 1):
             assert (batch.dtype, batch.shape[1]) == (torch.uint16, LENGTH)
             cells += len(batch)
@@ -69,14 +67,14 @@ def rate(batches, fetch):
         return cells / (time.perf_counter() - start)
 
 
-def compare(scratch, cells):
+def compare(scratch, cells, rounds):
     path = write_cells(scratch / "cells.h5ad", cells)
     settings = {"data.path": path, "data.valid_fraction": 0, "data.min_genes": 1}
     start = time.perf_counter()
     prepared = orchestra.prepare(
         "geneformer", settings | {"run.storage": scratch, "cluster.address": "none"}
     )
-    print(f"Preparing, once: {cells / (time.perf_counter() - start):,.0f} cells/s")
+    yield Row("Preparing cells as ranks, once", "cells/s", [cells / (time.perf_counter() - start)])
     manifest = Manifest.read(Location.of(prepared.path))
     reader = Reader(manifest, "train")
 
@@ -91,28 +89,30 @@ def compare(scratch, cells):
     assert (encode(counts[:500]) == tokens[:500]).all()
     anndata.AnnData(tokens).write_h5ad(scratch / "tokens.h5ad")
     ranked = anndata.read_h5ad(scratch / "tokens.h5ad", backed="r").X
-    loaders = {
-        "Orchestra": (lambda: from_blocks(manifest, reader), 1),
-        "backed AnnData": (lambda: from_backed(counts, encode), 1),
-        "scDataset, runs of 16 cells": (lambda: from_scdataset(counts, encode, 16, 16), 16),
-        "scDataset, runs of 256 cells": (lambda: from_scdataset(counts, encode, 256, 16), 16),
-        "backed AnnData, ranked beforehand": (lambda: from_backed(ranked, np.asarray), 1),
-        "scDataset, runs of 16, ranked beforehand": (
-            lambda: from_scdataset(ranked, np.asarray, 16, 4),
+    of_counts = {
+        "scDataset on counts, runs of 16 cells": (
+            partial(from_scdataset, counts, encode, 16, 16),
+            16,
+        ),
+        "scDataset on counts, runs of 256": (partial(from_scdataset, counts, encode, 256, 16), 16),
+        "Backed AnnData on counts": (partial(from_backed, counts, encode), 1),
+    }
+    of_ranks = {
+        "scDataset on ranks made beforehand": (
+            partial(from_scdataset, ranked, np.asarray, 16, 4),
             4,
         ),
+        "Backed AnnData on those ranks": (partial(from_backed, ranked, np.asarray), 1),
     }
-    rates = {name: [] for name in loaders}
-    for _ in range(ROUNDS):
-        for name, (make, fetch) in loaders.items():
-            rates[name].append(rate(make(), fetch))
-    ours = statistics.median(rates["Orchestra"])
-    for name, measured in rates.items():
-        median = statistics.median(measured)
-        print(f"{name:42} {median:10,.0f} cells/s   Orchestra is {ours / median:5.1f} times that")
+    loaders = {"ours": (partial(from_blocks, manifest, reader), 1), **of_counts, **of_ranks}
+    rates = alternate({name: partial(rate, *loader) for name, loader in loaders.items()}, rounds)
+    for name in of_counts | of_ranks:
+        target = at_least(3) if name in of_counts else None
+        yield Row(
+            "Shuffled cells into batches", "cells/s", rates["ours"], name, rates[name], target
+        )
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as directory:
-        compare(Path(directory), int(sys.argv[1]) if sys.argv[1:] else 100_000)
+def rows(quick):
+    with tempfile.TemporaryDirectory() as scratch:
+        yield from compare(Path(scratch), *((3000, 1) if quick else (50_000, 3)))

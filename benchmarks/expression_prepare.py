@@ -1,36 +1,32 @@
 """Time and memory per task of preparing cells as ranks, on a private Ray cluster.
 
-python -m benchmarks.expression_prepare [CELLS ...]     (a million cells need 13 GB of disk)
+A million cells need 13 GB of disk.
 """
 
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 
 import orchestra
 from benchmarks.expression_cells import peak_memory, write_cells
+from benchmarks.harness import Row, at_most, below, seconds
 
 
-def main(sizes):
-    for cells in sizes:
-        with tempfile.TemporaryDirectory() as scratch:
-            path = write_cells(Path(scratch, "cells.h5ad"), cells)
-            start = time.perf_counter()
-            with peak_memory() as peaks:
-                prepared = orchestra.prepare(
-                    "geneformer", {"data.path": path, "run.storage": scratch}
-                )
-            seconds = time.perf_counter() - start
-            resident, private = np.max(list(peaks.values()), axis=0)
-            print(
-                f"{cells:,} cells ({path.stat().st_size / 1e9:.1f} GB) gave "
-                f"{sum(prepared.dataset.rows.values()):,} rows in {seconds:.0f} s. "
-                f"Largest task: {resident:.0f} MB resident, {private:.0f} MB of it private."
-            )
+def prepare(cells):
+    """Seconds, and the largest task's resident and private MB."""
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = {"data.path": write_cells(Path(scratch, "cells.h5ad"), cells)}
+        with peak_memory() as peaks:
+            took = seconds(orchestra.prepare, "geneformer", {**settings, "run.storage": scratch})
+    return [[figure] for figure in (took, *np.max(list(peaks.values()), axis=0))]
 
 
-if __name__ == "__main__":
-    main(list(map(int, sys.argv[1:])) or [100_000, 1_000_000])
+def rows(quick):
+    usual, large = map(prepare, (1000, 10_000) if quick else (100_000, 1_000_000))
+    beside = "100,000 cells"
+    yield Row("Preparing a million cells, with Ray's start", "s", large[0], beside, usual[0])
+    yield Row("Its largest task, resident", "MB", large[1], target=below(1000))
+    yield Row(
+        "Its largest task, mapped pages aside", "MB", large[2], beside, usual[2], at_most(1.1)
+    )

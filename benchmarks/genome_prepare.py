@@ -1,13 +1,11 @@
 """Preparing FASTA beside a bare pyfaidx and numpy loop that writes nothing, on one core.
 
-Run as `python -m benchmarks.genome_prepare [speed] [contigs] [memory]`; the default is all three.
-`memory` needs 7 GB in the temporary directory. The genomes are random, a third of them soft-masked.
+The genomes are random, a third of them soft-masked. The largest needs 7 GB of disk.
 Orchestra's time is all of `prepare` in one process: hashing, checking, indexing and writing.
 """
 
+import logging
 import shutil
-import statistics
-import sys
 import tempfile
 import time
 from functools import partial
@@ -17,10 +15,10 @@ import numpy as np
 import pyfaidx
 
 import orchestra
-from benchmarks.genome_scan import in_fresh_process, peak_mb
+from benchmarks.harness import Row, alternate, at_least, at_most, below, in_fresh_process, peak_mb
 
 LENGTH = 1024
-ROUNDS = 5
+UNIT = "Mb a CPU second"
 
 
 def write_genome(path, contigs, bases):
@@ -60,53 +58,51 @@ def bare_loop(path, step, indexed):
     return bases / (time.process_time() - start) / 1e6
 
 
-def compare(path, peers, rounds):
-    runs = {"orchestra.prepare": prepare, **peers}
-    rates = {name: [] for name in runs}
-    for _ in range(rounds):
-        for name, run in runs.items():
-            rates[name].append(run(path))
-    ours = statistics.median(rates["orchestra.prepare"])
-    for name, measured in rates.items():
-        rate = statistics.median(measured)
-        print(
-            f"  {name:38} {rate:6.1f} million bases a CPU second; ours is {ours / rate:.2f} times"
-        )
+def compare(what, path, peers, rounds):
+    runs = {"ours": prepare, **{name: run for name, (run, _) in peers.items()}}
+    rates = alternate({name: partial(run, path) for name, run in runs.items()}, rounds)
+    for name, (_, target) in peers.items():
+        yield Row(what, UNIT, rates["ours"], name, rates[name], target)
 
 
-def speed(directory):
-    print("300 Mb in 4 contigs (target: at least 0.8 times the loop by row)")
-    path = write_genome(directory / "genome.fa", 4, 75_000_000)
+def long_contigs(path, scale, rounds):
+    write_genome(path, 4, 75_000_000 // scale)
     pyfaidx.Faidx(str(path)).close()
+    loop = "A pyfaidx and numpy loop that writes nothing"
     peers = {
-        "bare loop, by row, index given": partial(bare_loop, step=LENGTH, indexed=True),
-        "bare loop, by megabase, index given": partial(bare_loop, step=1 << 20, indexed=True),
+        f"{loop}, by row": (partial(bare_loop, step=LENGTH, indexed=True), at_least(0.8)),
+        f"{loop}, by megabase": (partial(bare_loop, step=1 << 20, indexed=True), None),
     }
-    compare(path, peers, ROUNDS)
+    return compare("Preparing 300 Mb of FASTA, one core", path, peers, rounds)
 
 
-def contigs(directory):
-    print("200,000 contigs of 600 bases")
-    path = write_genome(directory / "contigs.fa", 200_000, 600)
-    compare(
-        path, {"bare loop, building its index": partial(bare_loop, step=LENGTH, indexed=False)}, 3
-    )
+def short_contigs(path, scale, rounds):
+    write_genome(path, 200_000 // scale, 600)
+    loop = partial(bare_loop, step=LENGTH, indexed=False)
+    peers = {"The loop by row, building its index": (loop, None)}
+    return compare("Preparing 200,000 contigs of 600 bases", path, peers, rounds)
 
 
 def peak_of_preparing(path):
+    logging.disable(logging.WARNING)
     prepare(path)
     return peak_mb()
 
 
-def memory(directory):
-    print("Peak resident size of one process that runs every task (target: under 500 MB, alike)")
-    for label, size in (("300 Mb", 24_000_000), ("3 Gb", 240_000_000)):
-        path = write_genome(directory / "large.fa", 13, size)
-        print(f"  {label:6} {in_fresh_process(peak_of_preparing, path):4.0f} MB")
+def memory(path, scale):
+    usual, large = (
+        [in_fresh_process(peak_of_preparing, write_genome(path, 13, bases // scale))]
+        for bases in (24_000_000, 240_000_000)
+    )
+    what = "Memory in preparing 3 Gb"
+    yield Row(what, "MB", large, target=below(500))
+    yield Row(what, "MB", large, "300 Mb", usual, at_most(1.1))
 
 
-if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, contigs, memory)}
-    for name in sys.argv[1:] or parts:
-        with tempfile.TemporaryDirectory() as directory:
-            parts[name](Path(directory))
+def rows(quick):
+    scale = 50 if quick else 1
+    with tempfile.TemporaryDirectory() as scratch:
+        prepare(write_genome(Path(scratch, "warm-up.fa"), 4, 600_000))
+        yield from long_contigs(Path(scratch, "long.fa"), scale, 1 if quick else 3)
+        yield from short_contigs(Path(scratch, "short.fa"), scale, 1)
+        yield from memory(Path(scratch, "large.fa"), scale)

@@ -1,28 +1,26 @@
 """What a killed worker costs: Orchestra beside stock Ray Train and torchrun.
 
-`python -m benchmarks.restart [KILLS]`. A worker gets SIGKILL 25 steps after a checkpoint.
+A worker gets SIGKILL 25 steps after a checkpoint.
 """
 
 import os
-import secrets
 import signal
-import statistics
-import subprocess
-import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
-from benchmarks.restart_launchers import CHECKPOINT_EVERY, LAUNCHERS
-from tests.ray_nodes import LocalCluster, keep_ray_local, marked_processes
-from tests.support import ROOT, journal, wait_until
+from benchmarks.harness import Row, at_most
+from benchmarks.jobs import Job
+from benchmarks.restart_launchers import CHECKPOINT_EVERY
+from tests.ray_nodes import LocalCluster
+from tests.support import journal, wait_until
 
-PHASES = {
-    "checkpoint": "noticed, and saved by a survivor",
-    "worker_started": "new workers are up",
-    "model_built": "model, optimiser and DDP built",
-    "recovered": "first new step",
+PEERS = {
+    "ray-train": ("Ray Train, with its defaults", at_most(1)),
+    "torchrun": ("`torchrun --max-restarts`", None),
 }
+PHASES = {"checkpoint": "a survivor has saved", "worker_started": "new workers are up"}
 
 
 def begun_steps(directory):
@@ -52,41 +50,29 @@ def kill_one(directory):
 
 
 def measure(launcher, kills):
-    with tempfile.TemporaryDirectory() as directory, LocalCluster(cpus=2) as cluster:
-        mark = secrets.token_hex(8)
-        job = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.restart_launchers", launcher, directory],
-            cwd=ROOT,
-            env={**os.environ, "RAY_ADDRESS": cluster.address, "MARK": mark},
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-        )
-        try:
-            results = [kill_one(directory) for _ in range(kills)]
-            if launcher == "orchestra":
-                wait_until(lambda: len(journal(Path(directory, "run"), event="recovered")) == kills)
-                print_phases(journal(Path(directory, "run")), [killed for killed, *_ in results])
-        finally:
-            for process in marked_processes("MARK", mark):
-                process.kill()
-            job.wait()
-    return results
+    """The times of the kills, the steps that each lost, its seconds, and Orchestra's events."""
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        nullcontext() if launcher == "torchrun" else LocalCluster(cpus=2) as cluster,
+        Job(
+            *("-m", "benchmarks.restart_launchers", launcher, directory),
+            **({"RAY_ADDRESS": cluster.address} if cluster else {}),
+        ) as job,
+    ):
+        job.wait_for(lambda: begun_steps(directory))
+        results = [kill_one(directory) for _ in range(kills)]
+        return *zip(*results, strict=True), journal(Path(directory, "run"))
 
 
-def print_phases(events, kills):
+def rows(quick):
+    kills = 1 if quick else 2
+    killed, lost, seconds, events = measure("orchestra", kills)
+    yield Row("Steps lost to a killed worker", "steps", lost, target=at_most(0))
     for name, meaning in PHASES.items():
         times = [event["time"] for event in events if event["event"] == name]
-        after = [min(when for when in times if when > killed) - killed for killed in kills]
-        print(f"orchestra: {statistics.median(after):5.2f} s after the kill, {meaning}")
-
-
-def main(kills=5):
-    keep_ray_local()
-    for launcher in LAUNCHERS:
-        _, lost, seconds = zip(*measure(launcher, int(kills)), strict=True)
-        spread = f"{statistics.median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})"
-        print(f"{launcher}: steps lost {list(lost)}; kill to next step {spread}", flush=True)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+        after = [min(when for when in times if when > kill) - kill for kill in killed]
+        yield Row(f"From the kill until {meaning}", "s", after)
+    for launcher, (beside, target) in PEERS.items():
+        _, their_lost, theirs, _ = measure(launcher, kills)
+        yield Row("From the kill to the next completed step", "s", seconds, beside, theirs, target)
+        yield Row("Steps lost to it", "steps", lost, beside, their_lost)

@@ -1,21 +1,15 @@
 """Files to stored log-mel features on one core, beside kaldi-native-fbank and Lhotse.
 
-    python -m benchmarks.audio_features [--input FOLDER] [--hours 2] [--repeats 3]
-
-The recordings of FOLDER are copied until they last that long. Each contender runs in a process of
-its own, on one thread, and is charged CPU time, the kernel's included, but not for its imports.
+The corpus is copies of the shipped speech, as 16 kHz FLAC. Each contender runs on one thread and is
+charged CPU time, the kernel's included, but not for its imports. It needs 3 GB of disk.
 """
 
-import argparse
 import itertools
 import logging
-import multiprocessing
-import os
 import shutil
-import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +17,7 @@ import soundfile
 import soxr
 
 import orchestra
+from benchmarks.harness import Row, above, alternate, at_least, at_most, in_fresh_process, peak_mb
 
 SHIPPED = Path(orchestra.__file__).parent / "samples/audio/prompts"
 RATE = 16000
@@ -81,27 +76,20 @@ def with_lhotse(corpus, out):
     return sum(cut.num_frames for cut in cuts)
 
 
-CONTENDERS = {
-    "Orchestra": with_orchestra,
-    "soundfile and kaldi-native-fbank loop": with_kaldi_loop,
-    "Lhotse": with_lhotse,
+PEERS = {
+    "A soundfile and kaldi-native-fbank loop": (with_kaldi_loop, at_least(2)),
+    "Lhotse": (with_lhotse, above(1)),
 }
-TARGETS = {"soundfile and kaldi-native-fbank loop": 2.0, "Lhotse": 1.0}
 
 
-def in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def cpu_seconds_and_frames(name, warm_up, corpus):
-    logging.disable(logging.WARNING)
-    for folder in (warm_up, corpus):
-        with tempfile.TemporaryDirectory(dir=corpus.parent) as out:
-            started = time.process_time()
-            frames = CONTENDERS[name](folder, Path(out))
-            seconds = time.process_time() - started
-    return seconds, frames
+def speed_of(contender, corpus, seconds):
+    with tempfile.TemporaryDirectory(dir=corpus.parent) as out:
+        started = time.process_time()
+        frames = contender(corpus, Path(out))
+        cpu_s = time.process_time() - started
+    if abs(frames - seconds * 100) > 3 * len(list(corpus.iterdir())):
+        raise RuntimeError(f"{contender.__name__} stored {frames:,} frames for {seconds:,.0f} s")
+    return seconds / cpu_s
 
 
 def copy_until(files, seconds, corpus):
@@ -121,39 +109,40 @@ def shipped_as_flac(folder):
     for file in sorted(SHIPPED.iterdir()):
         samples, rate = soundfile.read(file)
         soundfile.write(folder / f"{file.stem}.flac", soxr.resample(samples, rate, RATE), RATE)
-    return folder
+    return sorted(folder.iterdir())
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--input", type=Path, help="default: the shipped speech, as 16 kHz FLAC")
-    parser.add_argument("--hours", type=float, default=2)
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
-    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TQDM_DISABLE="1")
-    speeds = {name: [] for name in CONTENDERS}
+def speed(scratch, quick):
+    files = shipped_as_flac(scratch / "shipped")
+    contenders = {"ours": with_orchestra, **{name: run for name, (run, _) in PEERS.items()}}
+    # The first pass only warms up.
+    for seconds, rounds in ((30, 1), (60, 1) if quick else (1800, 3)):
+        corpus = scratch / f"corpus-{seconds}"
+        seconds = copy_until(files, seconds, corpus)
+        runs = {name: partial(speed_of, run, corpus, seconds) for name, run in contenders.items()}
+        speeds = alternate(runs, rounds)
+    what = "Audio files to stored features, one core"
+    for name, (_, target) in PEERS.items():
+        yield Row(what, "s a CPU second", speeds["ours"], name, speeds[name], target)
+
+
+def peak_of_preparing(minutes):
+    logging.disable(logging.WARNING)
+    clips = [soundfile.read(file, dtype="int16") for file in sorted(SHIPPED.iterdir())[:20]]
+    rate = clips[0][1]
+    minute = np.concatenate([samples for samples, _ in clips])[: 60 * rate]
     with tempfile.TemporaryDirectory() as scratch:
-        source = arguments.input or shipped_as_flac(Path(scratch, "shipped"))
-        files = [Path(f.uri) for f in orchestra.find_files(source, (".wav", ".flac", ".ogg"))]
-        warm_up, corpus = Path(scratch, "warm-up"), Path(scratch, "corpus")
-        copy_until(files, 30, warm_up)
-        seconds = copy_until(files, arguments.hours * 3600, corpus)
-        count = len(list(corpus.iterdir()))
-        for _, name in itertools.product(range(arguments.repeats), CONTENDERS):
-            cpu, frames = in_new_process(cpu_seconds_and_frames, name, warm_up, corpus)
-            if abs(frames - seconds * 100) > 3 * count:
-                raise SystemExit(f"{name} stored {frames:,} frames for {seconds:,.0f} seconds")
-            speeds[name].append(seconds / cpu)
-    print(f"{seconds / 3600:.1f} hours in {count:,} files; seconds of audio per CPU second")
-    ours = statistics.median(speeds["Orchestra"])
-    for name, runs in speeds.items():
-        median = statistics.median(runs)
-        line = f"{name:38} {median:6,.0f} ({min(runs):,.0f} to {max(runs):,.0f})"
-        if target := TARGETS.get(name):
-            verdict = "met" if ours / median >= target else "missed"
-            line += f"  Orchestra is {ours / median:.2f}×; target {target:g}× {verdict}"
-        print(line)
+        file = Path(scratch, "recording.wav")
+        with soundfile.SoundFile(file, "w", rate, 1) as sound:
+            for _ in range(minutes):
+                sound.write(minute)
+        with_orchestra(file, Path(scratch, "out"))
+    return peak_mb()
 
 
-if __name__ == "__main__":
-    main()
+def rows(quick):
+    with tempfile.TemporaryDirectory() as scratch:
+        yield from speed(Path(scratch), quick)
+    short, long = ([in_fresh_process(peak_of_preparing, n)] for n in (10, 20 if quick else 600))
+    what = "Memory in preparing a recording of ten hours"
+    yield Row(what, "MB", long, "One of ten minutes", short, at_most(1.1))

@@ -1,0 +1,16 @@
+"""The `orchestra` command with the node checks cut out, to show what they cost."""
+
+from unittest.mock import Mock
+
+from orchestra.cli import main
+from orchestra.driver.examination import Examination
+from orchestra.driver.visit import Visit
+
+
+def pass_all(self, packed):
+    self.visits = [Visit(node, Mock()) for node in self.nodes]
+
+
+if __name__ == "__main__":
+    Examination.run = pass_all
+    raise SystemExit(main())
