@@ -37,9 +37,8 @@ def report(run: _Path, *others: _Path, out: _Path | None = None) -> str:
 
 def _view(run: Location, among: int) -> RunView:
     with _readable(run):
-        summary = current_status(run)
         history = History(read_events(run), read_records(run / METRICS))
-        return view_of(run, summary, history, among)
+        return view_of(run, current_status(run, history.latest), history, among)
 
 
 @contextmanager

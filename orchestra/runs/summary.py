@@ -41,14 +41,18 @@ def summarize(
     }
 
 
-def current_status(run: Location) -> dict[str, Any]:
-    """The summary as of now. A run whose driver died without a word counts as `stopped`."""
+def current_status(run: Location, latest: Mapping[str, Record] | None = None) -> dict[str, Any]:
+    """The summary as of now. A run whose driver died without a word counts as `stopped`.
+
+    `latest` is each split's last record, if the caller has read the metrics already.
+    """
     events = read_events(run)
     steps = RunRecord.read(run).steps if (run / RECORD).exists() or not events else None
     if events and events[-1]["event"] == "ended" and (run / SUMMARY).exists():
         return {**(run / SUMMARY).read_json(), "steps": steps, "path": str(run)}
     running = live_driver(run) is not None
-    latest = {record["split"]: record for record in filter(is_metric, read_records(run / METRICS))}
+    if latest is None:
+        latest = {one["split"]: one for one in filter(is_metric, read_records(run / METRICS))}
     step = max((checkpoint.step for checkpoint in Checkpoint.all_of(run)), default=0)
     if running:
         step = max(step, read_odometer(run), *(record["step"] for record in latest.values()))

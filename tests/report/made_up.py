@@ -15,14 +15,7 @@ def event(seconds, name, **fields):
 
 
 def trained(step, seconds=None, **fields):
-    wobble = math.sin(step * 12.9898)
-    figures = {
-        "loss": 1 + 3 / (1 + step / 5e4) + wobble / 20,
-        "lr": 1e-3 / (1 + step / 1e5),
-        "grad_norm": 1 + wobble / 3,
-        "rows_per_s": 320 + 9 * wobble,
-        "tokens_per_s": 32_000 + 900 * wobble,
-    }
+    figures = {"loss": 1 + 1 / step, "lr": 1e-3, "grad_norm": 1.0, "rows_per_s": 320.0}
     time = START + (10 + step / 10 if seconds is None else seconds)
     return {"step": step, "split": "train", "time": time, **figures, **fields}
 
@@ -38,7 +31,7 @@ def write_run(path, events, metrics):
     shutil.copytree(ROOT / "tests/formats/version-1/run", path, ignore=unwanted)
     for name, records in (("events", events), ("metrics", metrics)):
         with (path / f"{name}.jsonl").open("w") as file:
-            file.writelines(json.dumps(record) + "\n" for record in records)
+            file.writelines(f"{one if type(one) is str else json.dumps(one)}\n" for one in records)
     return path
 
 
@@ -47,7 +40,14 @@ def write_long_run(path, steps):
 
     def metrics():
         for step in range(1, steps + 1):
-            yield trained(step, **({"loss": SPIKE} if step == SPIKE_STEP else {}))
+            wobble = math.sin(step * 12.9898)
+            loss = SPIKE if step == SPIKE_STEP else 1 + 3 / (1 + step / 5e4) + wobble / 20
+            yield (  # Quicker than json.dumps.
+                f'{{"step": {step}, "split": "train", "time": {START + 10 + step / 10:.1f}, '
+                f'"loss": {loss:.7f}, "lr": {1e-3 / (1 + step / 1e5):.7g}, '
+                f'"grad_norm": {1 + wobble / 3:.7f}, "rows_per_s": {320 + 9 * wobble:.5f}, '
+                f'"tokens_per_s": {32_000 + 900 * wobble:.3f}}}'
+            )
             if step % 100 == 0:
                 yield evaluated(step, 1 + 3 / (1 + step / 5e4), baselines={"mean": 2.0})
 

@@ -158,7 +158,7 @@ def test_thinning_keeps_both_ends_and_every_lone_spike(count, every, seed):
     points = [Point((i + 1) * every, i, spikes.get(i, value)) for i, value in enumerate(values)]
     curve = Curve(points[0])
     for point in points[1:]:
-        curve.add(point)
+        curve.add(*point)
     kept = curve.extremes()
     assert {points[0], points[-1], *(points[index] for index in spikes)} <= set(kept) <= set(points)
     assert min(count, MOST_SPANS // 2) <= len(curve.means()) <= MOST_SPANS

@@ -46,7 +46,7 @@ function line(points, byTime, label, style, more = {}) {
     meta: [escaped(label)],
     mode: points.step.length === 1 ? "markers" : "lines",
     line: { width: 2, ...style },
-    marker: { color: style.color, size: 6 },
+    marker: { color: style.color, size: points.step.length === 1 ? 11 : 6 },
     hovertemplate: "%{meta[0]}<br>step %{customdata:,}: <b>%{y:,.5~g}</b><extra></extra>",
     ...more,
   };
@@ -78,7 +78,7 @@ function training(run, name, byTime, label) {
   }
   const trend = { ...curve.means, value: smoothed(curve.means.value) };
   return [
-    line(shown(curve.records), byTime, label, { color, width: 1 }, { opacity: 0.3, keyed: false }),
+    line(shown(curve.records), byTime, label, { color, width: 1 }, { opacity: 0.4, keyed: false }),
     line(shown(trend), byTime, label, { color }, { hovertemplate: undefined, hoverinfo: "skip" }),
   ];
 }
@@ -146,6 +146,7 @@ function axis(title, more = {}) {
     title: { text: title, standoff: 6, font: { size: 12 } },
     gridcolor: ink("rule"),
     zeroline: false,
+    ticklabelstandoff: 4,
     automargin: true,
     exponentformat: "SI",
     fixedrange: touch,

@@ -39,15 +39,23 @@ class Curve:
     """
 
     def __init__(self, first: Point) -> None:
-        self.first = self.last = first
+        self.first = first
+        self._last: tuple[float, float, float] = first
         self._width = 1
         self._spans: dict[float, _Span] = {}
-        self.add(first)
+        self.add(*first)
 
-    def add(self, point: Point) -> None:
-        self.last = point
-        self._merge(_Span(point, point, *point, 1))
-        if len(self._spans) > MOST_SPANS:
+    def add(self, step: float, time: float, value: float) -> None:
+        """It is called millions of times, so the usual case makes no object."""
+        self._last = step, time, value
+        span = self._spans.get(step // self._width)
+        if span and span.lowest.value <= value <= span.highest.value:
+            span.steps += step
+            span.times += time
+            span.values += value
+            span.count += 1
+        else:
+            self._merge(_Span(self.last, self.last, step, time, value, 1))
             self.thin(MOST_SPANS)
 
     def thin(self, most_spans: int) -> None:
@@ -56,6 +64,10 @@ class Curve:
             self._width *= 2
             for span in spans.values():
                 self._merge(span)
+
+    @property
+    def last(self) -> Point:
+        return Point(*self._last)
 
     @property
     def lowest(self) -> Point:

@@ -43,8 +43,8 @@ class History:
 
     def _add_training(self, record: Record) -> None:
         for name in _TRAINING_CURVES:
-            if is_number(value := record.get(name)):
-                self._extend(name, record, value)
+            if name in record and is_number(record[name]):
+                self._extend(name, record, record[name])
         for name in _WAITS:
             if is_number(value := record.get(name)):
                 self.seconds[name] += value
@@ -57,17 +57,17 @@ class History:
                 self._extend(name, record, value)
         # An evaluation follows its checkpoint, or the loading of it.
         index = bisect_right(self.events, record["time"], key=lambda event: event["time"])
-        for event in reversed(self.events[max(0, index - 1000) : index]):
+        for event in map(self.events.__getitem__, reversed(range(index)[-1000:])):
             if event["event"] in ("checkpoint", "model_built"):
                 self.seconds["evaluation_s"] += record["time"] - event["time"]
                 break
 
     def _extend(self, name: str, record: Record, value: float) -> None:
-        curves, point = self.curves[record["split"]], Point(record["step"], record["time"], value)
+        curves = self.curves[record["split"]]
         if name in curves:
-            curves[name].add(point)
+            curves[name].add(record["step"], record["time"], value)
         else:
-            curves[name] = Curve(point)
+            curves[name] = Curve(Point(record["step"], record["time"], value))
 
 
 def _rank(name: str) -> int:
