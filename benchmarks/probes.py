@@ -18,7 +18,10 @@ KINDS = ("pretrained", "untrained", "simple_features")
 
 def pretrained(recipe, path, storage, settings):
     own = {"data.path": path, "run.storage": storage, "eval.every": 0}
-    return orchestra.pretrain(recipe, HERE | own | settings).path
+    run = orchestra.pretrain(recipe, HERE | own | settings)
+    if run.summary["status"] != "finished":
+        raise SystemExit("Stopped. With --storage, the same command resumes.")
+    return run.path
 
 
 def digits(folder, storage):

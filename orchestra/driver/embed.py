@@ -1,6 +1,5 @@
 """The verb `embed`: a vector for each item of an input, in a new file."""
 
-import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from orchestra.config.identity import within_upload
 from orchestra.config.recipes import Layer
 from orchestra.contract.inputs import InputFile, find_files
 from orchestra.contract.outputs import output_file
@@ -28,7 +28,6 @@ from orchestra.errors import ConfigError, InputError, StorageError
 from orchestra.storage import Location
 from orchestra.training.tasks import PRETRAINED
 
-log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _PARQUET = (".parquet", ".pq")
 Writer = Callable[[Path, Iterable[pa.Table]], None]
@@ -65,7 +64,13 @@ def run_embed(
 ) -> dict[str, Any]:
     saved, size = open_for_input(path, layers, checkpoint, given)
     workload, target = saved.workload, Location.of(out)
-    result = {"path": str(target), "step": saved.step, "rows": 0, "width": 0, "skipped": {}}
+    if within_upload(target.uri) is not None:
+        raise ConfigError(
+            f"{target} is inside the job's working directory, which Ray deletes after the job. "
+            "Give an absolute path on shared storage, or an s3:// or gs:// URI."
+        )
+    result: dict[str, Any] = {"path": str(target), "step": saved.step}
+    result |= {"rows": 0, "width": 0, "skipped": {}}
     with ExitStack() as stack:
         # Only a user's source() may need Ray. For the others, a bad path is refused before it.
         early = is_built_in(type(workload))

@@ -4,11 +4,13 @@ import logging
 import math
 import operator
 import os
+from contextlib import closing
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
 from orchestra.blocks.manifest import MANIFEST, Manifest
+from orchestra.config.merge import flat_settings
 from orchestra.config.recipes import Layer
 from orchestra.contract.metrics import MetricState
 from orchestra.driver.crew import Crew, open_crew
@@ -56,7 +58,8 @@ def run_evaluate(
         values["data.path"] = values.pop("data.valid_path")
     new_input = "data.path" in values
     size = reconfigure(saved, directory, [replace(layer, values=values)], new_input)
-    asks_split = values.keys() & {"data.valid_fraction", "data.valid_contigs"}
+    settings = flat_settings(workload.config)
+    asks_split = any(key.startswith("data.valid_") and settings.get(key) for key in values)
     splits = ("train", "valid") if new_input and not asks_split else ("valid",)
     same_rows = not any(key.startswith("data.") for key in values)
     manifest = _own_blocks(saved, directory) if same_rows else None
@@ -110,11 +113,12 @@ def _measure_and_repair(
     wanted = min(rows, saved.workload.config.eval.max_rows or rows)
     limits = {split: count * wanted // rows for split, count in counts.items()}
     limits[next(iter(limits))] += wanted - sum(limits.values())
-    repaired = set()
+    cut, repaired = partial(_tasks, counts, limits), set[str]()
     while True:
         try:
-            cut = partial(_tasks, counts, limits)
-            return reduce(_merged, crew.map("Evaluating", manifest, wanted, cut))
+            with closing(crew.map("Evaluating", manifest, wanted, cut)) as parts:
+                total: Measured = reduce(_merged, parts)
+                return total
         except DamagedBlockError as error:
             if error.block in repaired:
                 raise

@@ -1,6 +1,5 @@
 """The items of an input, each with its vectors: what `embed` and `probe` share."""
 
-import logging
 import os
 import posixpath
 from collections import defaultdict
@@ -28,7 +27,6 @@ from orchestra.errors import ConfigError, users_code
 from orchestra.storage import Location
 from orchestra.training.tasks import Embedding
 
-log = logging.getLogger(__name__)
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 _PLACE = {"file": pa.string(), "name": pa.string(), "start": pa.int64(), "end": pa.int64()}
 
@@ -129,7 +127,7 @@ def _distinct_names(files: Sequence[InputFile]) -> dict[str, str]:
     by_name = defaultdict(set)
     for file in files:
         by_name[file.name].add(file.uri)
-    names = {}
+    names: dict[str, str] = {}
     for name, uris in by_name.items():
         shared = posixpath.commonprefix(list(uris)).rfind("/") + 1
         names |= {_text(uri): _text(uri[shared:] if len(uris) > 1 else name) for uri in uris}

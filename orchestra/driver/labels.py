@@ -15,7 +15,7 @@ Origins = Mapping[str, Sequence[str]]
 """The items' `file`, `name` and `start`, as text."""
 
 _LABEL_NAMES = ("label", "labels", "class")
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "<na>")
+_MISSING = re.compile(r"na|#?n/a|nan|null|<na>|#[a-z/0]+[!?]")  # The last is a spreadsheet's error.
 _SHOWN = 3
 
 
@@ -98,7 +98,12 @@ class LabelTable:
             if _distinct(*named) == _distinct(*named, origins[field]):
                 continue
             taken = {one.column for one in keys}
-            found = [o for o in _keys(lines, origins, (field,)) if o[1].column not in taken]
+            own = [line for line in lines if key.of(line) in key.known]
+            found = [
+                (score, other)
+                for score, other in _keys(own, origins, (field,))
+                if other.column not in taken and _is_no_accident(other, own)
+            ]
             if not found:
                 raise InputError(
                     f"Some items share a name and differ in their {field}, which {self._file} "
@@ -151,8 +156,9 @@ class LabelTable:
 
 def class_of(label: str) -> str:
     """The same for every spelling of a label; empty for a missing one."""
-    label = re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(label.casefold().split()))
-    return "" if label in _MISSING else label
+    words = unicodedata.normalize("NFKC", label).casefold().split()
+    label = re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(words))
+    return "" if _MISSING.fullmatch(label) else label
 
 
 def _keys(
@@ -171,6 +177,12 @@ def _keys(
                 if len(known) == len(values) and (count := len(known & cells)):
                     score = count, not _counts_lines(columns[column])
                     yield score, _Key(field, column, form, known)
+
+
+def _is_no_accident(key: _Key, lines: list[Line]) -> bool:
+    """The label B does not name the file b.h5ad."""
+    named = [value for value in map(key.of, lines) if value in key.known]
+    return 2 * len(named) > len(lines) or key.known == set(named)
 
 
 def _header(

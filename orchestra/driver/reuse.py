@@ -38,7 +38,7 @@ ANY_BATCH = 1 << 30
 def as_layer(settings: Overrides) -> Layer:
     """With dotted keys only."""
     layer = settings if isinstance(settings, Layer) else Layer(dict(settings or {}))
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in layer.values.items():
         nested = isinstance(value, dict) and "." not in key
         values |= {f"{key}.{name}": v for name, v in value.items()} if nested else {key: value}
@@ -89,7 +89,7 @@ def with_batch_size(workload: Workload, rows: int) -> Workload:
 
 
 def require_input_is_read(saved: Saved, make: Callable[[Workload], object]) -> None:
-    """A workload that finds its own data would give that data's results under the new one's name."""
+    """A workload that finds its own data would give that data's results in the new one's name."""
     workload = saved.workload
     path = workload.config.data.path
     if is_built_in(type(workload)) or not path or saved.record.settings.get("data.path"):

@@ -18,7 +18,7 @@ _CHUNK_CELLS = 1024
 
 
 def write_h5ad(inputs: Sequence[InputFile], path: Path, tables: Iterable[pa.Table]) -> None:
-    """One `.h5ad` input is copied, with all that it holds. Any other gives a file with no matrix."""
+    """One `.h5ad` input is copied with all that it holds. Any other gives a file with no matrix."""
     copied = len(inputs) == 1 and _can_extend(inputs[0])
     if copied:
         shutil.copyfile(inputs[0].local(), path)
