@@ -9,7 +9,7 @@ from orchestra.checks.facts import CPU, Gpu
 from orchestra.config.schema import AUTO
 from orchestra.contract.workload import Workload
 from orchestra.driver.faults import Fault, Kind
-from orchestra.training.work import is_long
+from orchestra.training.work import has_large_steps, is_long
 
 # So many tokens' activations stay in a CPU's cache, and still fill its multipliers.
 _CPU_TOKENS = 4096
@@ -39,7 +39,7 @@ def choose(
     asked = [train.micro_batch_size, train.precision, train.compile]
     size, precision, compiled = asked
     if size == AUTO:
-        size = _rows_at_once(workload, long and not hardware.gpus)
+        size = _rows_at_once(workload, has_large_steps(workload) and not hardware.gpus)
     if precision == AUTO:
         on_cpus = "bf16" if long and hardware.cpus_have_bf16 else "fp32"
         precision = common_precision(AUTO, hardware.gpus) if hardware.gpus else on_cpus

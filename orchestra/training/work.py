@@ -10,8 +10,14 @@ _LONG_RUN = {"cpu": 2**28, "cuda": 2**31}
 _LARGE_STEP = 2**15
 
 
+def has_large_steps(workload: Workload) -> bool:
+    return _values_each_step(workload) >= _LARGE_STEP
+
+
 def is_long(workload: Workload, steps: int, device: str) -> bool:
-    """By the values that it reads from its widest column, and never by a timing."""
+    return has_large_steps(workload) and steps * _values_each_step(workload) >= _LONG_RUN[device]
+
+
+def _values_each_step(workload: Workload) -> int:
     widest = max(math.prod(shape) for shape in workload.dataset.shapes.values())
-    each_step = workload.config.train.batch_size * widest
-    return bool(each_step >= _LARGE_STEP and each_step * steps >= _LONG_RUN[device])
+    return workload.config.train.batch_size * widest

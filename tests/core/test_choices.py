@@ -37,8 +37,8 @@ def gist(choices):
 @pytest.mark.parametrize(
     ("hardware", "long", "short"),
     [
-        (AVX2, ("fp32", True, 4), ("fp32", False, 256)),
-        (AMX, ("bf16", True, 4), ("fp32", False, 256)),
+        (AVX2, ("fp32", True, 4), ("fp32", False, 4)),
+        (AMX, ("bf16", True, 4), ("fp32", False, 4)),
         (Hardware("A100", [A100], True), ("bf16", True, 256), ("bf16", False, 256)),
         (Hardware("A100, T4", [A100, T4]), ("fp16", False, 256), ("fp16", False, 256)),
     ],
@@ -71,10 +71,10 @@ def test_what_is_asked_for_is_given():
 
 
 def test_a_choice_stands_until_the_hardware_or_its_setting_changes():
-    first = chosen("hyenadna", GENOME, AMX, train__steps=100) | {"micro_batch_size": 64}
+    first = chosen("hyenadna", GENOME, AMX, train__steps=100) | {"micro_batch_size": 2}
     first = json.loads(json.dumps(first))
     assert chosen("hyenadna", GENOME, AMX, first) == first
-    assert gist(chosen("hyenadna", GENOME, AMX, first, train__compile=True)) == ("fp32", True, 64)
+    assert gist(chosen("hyenadna", GENOME, AMX, first, train__compile=True)) == ("fp32", True, 2)
     assert gist(chosen("hyenadna", GENOME, AVX2, first)) == ("fp32", True, 4)
 
 
@@ -173,12 +173,13 @@ import orchestra
 from orchestra.training import work
 
 work._LONG_RUN["cpu"] = work._LARGE_STEP = 1
-storage, name, steps, compiled = sys.argv[1:]
-settings = {"cluster.address": "none", "run.storage": storage, "run.name": name}
-settings |= {"cluster.scratch_dir": f"{storage}/scratch", "train.precision": "fp32"}
-settings |= {"train.steps": int(steps), "optim.decay_steps": 6, "eval.max_rows": 16}
-settings |= {"train.compile": compiled == "auto" and compiled, "model.layers": 1}
-orchestra.pretrain("demo", settings | {"objective.reverse_complement": True})
+storage, *runs = sys.argv[1:]
+for name, steps in (run.split(":") for run in runs):
+    settings = {"cluster.address": "none", "run.storage": storage, "run.name": name}
+    settings |= {"cluster.scratch_dir": f"{storage}/scratch", "train.precision": "fp32"}
+    settings |= {"train.steps": int(steps), "optim.decay_steps": 6, "eval.max_rows": 16}
+    settings |= {"model.layers": 1, "data.length": 65, "objective.reverse_complement": True}
+    orchestra.pretrain("demo", settings | ({"train.compile": False} if name == "eager" else {}))
 """
 
 
@@ -187,19 +188,21 @@ def test_a_compiled_run_learns_as_an_eager_one_and_resumes_exactly_from_its_cach
     program("g++")
     environment = {k: v for k, v in os.environ.items() if k != "TORCHINDUCTOR_CACHE_DIR"}
 
-    def run(name, steps, compiled="auto"):
-        command = [sys.executable, "-c", COMPILED_RUN, tmp_path, name, str(steps), compiled]
+    def run(*runs):
+        command = [sys.executable, "-c", COMPILED_RUN, tmp_path, *runs]
         subprocess.run(command, cwd=ROOT, env=environment, check=True)
+
+    def loss(name):
         return json.loads(Path(tmp_path, name, "summary.json").read_text())["valid"]["loss"]
 
     def built():
         return {path: path.stat().st_mtime_ns for path in (tmp_path / "scratch").rglob("*.so")}
 
-    loss, cache = run("whole", 6), built()
-    run("broken", 3)
-    run("broken", 6)
+    run("eager:6", "broken:3", "whole:6")
+    cache = built()
+    run("broken:6")
     assert [e["compile"] for e in journal(tmp_path / "broken", event="group_started")] == [True] * 2
     assert final_weights(tmp_path / "broken") == final_weights(tmp_path / "whole")
     assert cache
     assert built() == cache
-    assert loss == pytest.approx(run("eager", 6, "no"), abs=1e-4)
+    assert loss("whole") == pytest.approx(loss("eager"), abs=1e-4)

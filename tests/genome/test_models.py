@@ -195,3 +195,14 @@ def test_compilation_leaves_the_scan_alone():
 
     torch.testing.assert_close(torch.compile(model, backend=backend)(tokens), model(tokens))
     assert 0 < max(sizes) < 70
+
+
+def test_the_forms_for_the_compiler_give_the_same_logits_and_gradients():
+    model = filled(architecture="hyenadna", layers=1, activation_checkpointing=True)
+    trained = [one for one in model.parameters() if one.requires_grad]
+    found, expected = (
+        [logits, *torch.autograd.grad(logits.sin().mean(), trained)]
+        for form in (torch.compile(model, backend="aot_eager", fullgraph=True), model)
+        for logits in [form(rows(2, 70))]
+    )
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)

@@ -48,6 +48,11 @@ def test_the_portable_scan_matches_a_plain_loop(length, steps):
     assert_matches_the_loop(scan.selective_scan, 3, length, 10, 5, steps)
 
 
+def test_the_portable_scan_matches_it_a_few_rows_at_a_time(monkeypatch):
+    monkeypatch.setattr(scan, "_CACHED_STATES", 2 * 10 * 5)
+    assert_matches_the_loop(scan.selective_scan, 5, 40, 10, 5)
+
+
 def test_the_portable_scan_never_holds_every_state():
     batch, length, width, states = 2, 1024, 16, 16
     inputs = problem(batch, length, width, states)

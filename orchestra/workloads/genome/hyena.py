@@ -124,13 +124,19 @@ class _LongFilter(nn.Module):
             return long_conv(signal.mT, taps.T).mT
 
     def _taps(self, length: int) -> Tensor:
-        network = self.implicit_filter
-        hidden = self.pos_emb.get_parameter("z")[:, :length]
+        network, hidden = self.implicit_filter, self.pos_emb.get_parameter("z")[:, :length]
+        if hidden.is_cuda:  # There single precision may be TF32, which has no more bits than half.
+            hidden = hidden.double()
         for name in "024":
-            hidden = network["1"](network[name](hidden))
+            hidden = network["1"](_in_type_of(hidden, network[name]))
         time = self.pos_emb.get_parameter("t")[:, :length]
         decay = torch.exp(-time * self.modulation.get_parameter("deltas").abs())
-        return torch.mul(network["6"](hidden), decay + self.shift)
+        return _in_type_of(hidden, network["6"]) * (decay + self.shift)
+
+
+def _in_type_of(hidden: Tensor, linear: nn.Module) -> Tensor:
+    weight, *bias = (one.to(hidden.dtype) for one in linear.parameters())
+    return nn.functional.linear(hidden, weight, *bias)
 
 
 class _Sine(nn.Module):

@@ -20,6 +20,8 @@ from torch.autograd.function import once_differentiable
 logger = logging.getLogger(__name__)
 
 CHUNK = 32
+# A CPU takes only so many rows at once that a chunk of their states stays in its cache.
+_CACHED_STATES = 1 << 14
 Scan = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
@@ -40,8 +42,10 @@ def _scan(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, triton: boo
 
 
 def portable_scan(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor) -> Tensor:
-    y: Tensor = _PortableScan.apply(u, delta, A, B, C)  # type: ignore[no-untyped-call]
-    return y
+    rows = max(1, _CACHED_STATES // A.numel()) if u.is_cpu else len(u)
+    groups = zip(*(one.split(rows) for one in (u, delta, B, C)), strict=True)
+    parts = [_PortableScan.apply(u, delta, A, B, C) for u, delta, B, C in groups]  # type: ignore[no-untyped-call]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def check_kernel(device: torch.device, width: int, state_size: int) -> str:
