@@ -16,7 +16,8 @@ from orchestra.config.merge import flat_settings, to_yaml
 from orchestra.config.schema import NO_CLUSTER
 from orchestra.contract.workload import Workload
 from orchestra.driver import resume
-from orchestra.driver.input import Input, repair_block
+from orchestra.driver.arrivals import working_nodes
+from orchestra.driver.input import Input, repair_block, warn_of_small_cache
 from orchestra.driver.ledger import Ledger
 from orchestra.driver.origin import inherited_by, initial_weights
 from orchestra.driver.progress import Progress, notices_shown
@@ -111,6 +112,7 @@ def _train(
         manifest = Input(workload, inherited_by(workload.config)).blocks(cluster, progress, stop)
     workload.dataset = manifest.dataset
     record = _write_record(run, workload, manifest, record)
+    warn_of_small_cache(manifest, workload.config, len(working_nodes(cluster)) or 1)
     roster.rehearse(manifest.directory)
     ledger = Ledger(run, workload, manifest, record.steps, journal, progress)
     repair = partial(repair_block, workload, manifest, cluster=cluster, progress=progress)

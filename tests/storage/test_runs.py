@@ -60,6 +60,14 @@ def test_a_run_resumes_past_a_damaged_and_an_unfinished_checkpoint(
     assert not any(key.encode() in written + caplog.text.encode() for key in KEYS.values())
 
 
+def test_a_cache_that_is_too_small_changes_nothing_and_draws_a_warning(settings, tmp_path, caplog):
+    settings |= {"train.steps": 3}
+    roomy = orchestra.pretrain(Toy(), {**settings, "run.storage": str(tmp_path)})
+    tight = orchestra.pretrain(Toy(), {**settings, "cluster.cache_gb": 1e-6})
+    assert Checkpoint.at(Location(tight.path), 3).read(WEIGHTS) == final_weights(roomy.path)
+    assert caplog.text.count("fetched again and again") == 1
+
+
 class Unnamed(ToySource):
     def identity(self):
         return None
