@@ -13,6 +13,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.harness import Row, alternate, at_least, seconds
+from benchmarks.plain.genome import LiteralHyenaDNA
 from benchmarks.published import CASES, answers, backpropagate, require_agreement
 from orchestra.checks import gather
 from orchestra.checks.facts import Needs
@@ -39,8 +40,8 @@ def contender(title, form, tuned_process):
         tune_process(plan, CPU)
     workload = case.workload()
     model, columns = build_model(workload, CPU), case.columns(workload, case.rows)
-    if form == "plain":
-        return workload.step, case.plain(model), columns, case.plain_rows
+    if plain := {"plain": case.plain, "literal": LiteralHyenaDNA}.get(form):
+        return workload.step, plain(model), columns, case.plain_rows
     forward = make_forward(workload, CPU, plan.precision, plan.compile and form == "tuned")
     return forward, model, columns, plan.micro_batch_size
 
@@ -82,6 +83,8 @@ def compare(case, stock, tuned, quick):
     }
     if case.shows_allocator:
         sides["allocator"] = tuned, title, "plain", True
+    if case.recipe == "hyenadna":
+        sides["literal"] = stock, title, "literal", False
     plan = plan_for(case)
     if plan.compile:
         sides["eager"] = tuned, title, "eager", True
@@ -108,6 +111,8 @@ def compare(case, stock, tuned, quick):
         yield row("what keeping freed memory gives", "allocator", "The plain form", "plain")
     if plan.compile:
         yield row("what compiling gives", "tuned", "The same, eager", "eager")
+    if "literal" in sides:
+        yield row("what the FFT's size gives", "plain", "Twice the length, as published", "literal")
     if case.shows_limit:
         yield row("the limit, multiplying only", "limit", "The plain form", "plain")
 

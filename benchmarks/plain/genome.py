@@ -30,10 +30,13 @@ class HyenaDNA(nn.Module):
     def mix(self, mixer, hidden):
         a, b, v = causal_conv(mixer.short_filter, mixer.in_proj(hidden).mT).chunk(3, dim=1)
         g, length = b * v, hidden.shape[1]
-        size = 1 << (2 * length - 1).bit_length()
+        size = self.fft_size(length)
         taps = torch.fft.rfft(self.taps(mixer.filter_fn, length).mT, size)
         y = torch.fft.irfft(torch.fft.rfft(g, size) * taps, size)[..., :length]
         return mixer.out_proj((a * (y + mixer.filter_fn.bias[:, None] * g)).mT)
+
+    def fft_size(self, length):
+        return 1 << (2 * length - 1).bit_length()
 
     def taps(self, long, length):
         network, hidden = long.implicit_filter, long.pos_emb.z[:, :length]
@@ -41,6 +44,13 @@ class HyenaDNA(nn.Module):
             hidden = torch.sin(network["1"].freq * network[name](hidden))
         decay = torch.exp(-long.pos_emb.t[:, :length] * long.modulation.deltas.abs())
         return network["6"](hidden) * (decay + long.shift)
+
+
+class LiteralHyenaDNA(HyenaDNA):
+    """With the original's transforms, of exactly twice the row's length."""
+
+    def fft_size(self, length):
+        return 2 * length
 
 
 def loop_scan(u, delta, A, B, C):

@@ -88,7 +88,7 @@ def _compiled(workload: Workload) -> Forward:
     )
     limits = torch._dynamo.config.patch(fail_on_recompile_limit_hit=train.compile == AUTO)
     # The step's number is an input, and not a constant to compile each step for.
-    numbered = torch.compiler.config.patch(dynamic_sources=r"L\[.*\]\.step")
+    numbered = torch.compiler.config.patch(dynamic_sources=r"L\[.*\]\.step$")  # type: ignore[attr-defined]
     compiled: Forward = limits(numbered(step))
     return compiled
 

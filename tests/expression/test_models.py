@@ -208,3 +208,14 @@ def test_encoding_some_positions_equals_encoding_all(kind):
     at = torch.randint(30, (3, 5))
     expected = model.encode(tokens).take_along_dim(at[..., None], 1)
     torch.testing.assert_close(model.encode(tokens, at), expected, atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["performer", "bert"])
+def test_bfloat16_stays_close_on_long_rows(kind):
+    model, tokens = small(kind, 300, dropout=1e-9), torch.randint(1, 7, (2, 300))
+    trained, gradients = [one for one in model.parameters() if one.requires_grad], []
+    for half in (False, True):
+        with torch.autocast("cpu", torch.bfloat16, enabled=half):
+            parts = torch.autograd.grad(model(tokens).float().square().sum(), trained)
+        gradients.append(torch.cat([part.flatten() for part in parts]))
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.99

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp.autocast_mode import custom_bwd, custom_fwd
 from torch.autograd.function import once_differentiable
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
@@ -31,7 +32,7 @@ class GRU(nn.GRU):
     def _packed(self, input: Tensor, length: Tensor) -> Tensor:
         frames, (weight_ih, weight_hh, bias_ih, bias_hh) = input.shape[1], self.parameters()
         packed = pack_padded_sequence(input, length.clamp(1, frames), True, enforce_sorted=False)
-        drive = nn.functional.linear(packed.data, weight_ih, bias_ih).to(weight_hh.dtype)
+        drive = nn.functional.linear(packed.data, weight_ih, bias_ih)
         states = _Recurrence.apply(drive, weight_hh, bias_hh, packed.batch_sizes.tolist())  # type: ignore[no-untyped-call]
         return pad_packed_sequence(packed._replace(data=states), True, total_length=frames)[0]
 
@@ -40,7 +41,7 @@ class _Recurrence(torch.autograd.Function):
     """On packed frames: time-major, with `rows[t]` rows at frame t, the longest first."""
 
     @staticmethod
-    @torch.autocast("cpu", enabled=False)
+    @custom_fwd(device_type="cpu", cast_inputs=torch.float32)  # type: ignore[untyped-decorator]
     def forward(ctx: Any, drive: Tensor, weight: Tensor, bias: Tensor, rows: list[int]) -> Tensor:
         width = weight.shape[1]
         gates, states = torch.empty_like(drive), drive.new_empty(len(drive), width)
@@ -59,8 +60,8 @@ class _Recurrence(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    @torch.autocast("cpu", enabled=False)
-    def backward(ctx: Any, dstates: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    @custom_bwd(device_type="cpu")  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, dstates: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
         weight, gates, candidates, previous = ctx.saved_tensors
         width, slope = weight.shape[1], torch.ops.aten.sigmoid_backward
         dgates, dcandidates = torch.empty_like(gates), torch.empty_like(candidates)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.amp.autocast_mode import custom_bwd, custom_fwd
 from torch.autograd.function import once_differentiable
 
 _SHORT_ROW = 256
@@ -29,9 +30,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, dropout: 
 
 
 def _in_chunks(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, rate: float) -> Tensor:
-    parts = (one.to(torch.promote_types(one.dtype, torch.float32)) for one in (query, key, value))
-    mixed: Tensor = _Attention.apply(*parts, visible, rate, int(torch.randint(2**62, ())))  # type: ignore[no-untyped-call]
-    return mixed.to(query.dtype)
+    seed = int(torch.randint(2**62, ()))
+    mixed: Tensor = _Attention.apply(query, key, value, visible, rate, seed)  # type: ignore[no-untyped-call]
+    return mixed
 
 
 def dropped(random: np.random.Generator, size: int, rate: float) -> Tensor:
@@ -61,7 +62,7 @@ class _Attention(torch.autograd.Function):
     """In base 2, whose powers a CPU finds in half the time."""
 
     @staticmethod
-    @torch.autocast("cpu", enabled=False)
+    @custom_fwd(device_type="cpu", cast_inputs=torch.float32)  # type: ignore[untyped-decorator]
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, visible: Tensor, rate: float, seed: int
     ) -> Tensor:
@@ -84,8 +85,8 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    @torch.autocast("cpu", enabled=False)
-    def backward(ctx: Any, dmixed: Tensor) -> tuple[Tensor | None, ...]:
+    @custom_bwd(device_type="cpu")  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, dmixed: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         query, key, value, visible, mixed, log_totals = ctx.saved_tensors
         random, scale = np.random.default_rng(ctx.seed), query.shape[-1] ** -0.5
         dquery, dkey, dvalue = (torch.zeros_like(one) for one in (query, key, value))
