@@ -36,7 +36,7 @@ SETTINGS = {
     "log.every": LOG_EVERY,
 }
 # A recipe, the rows of a batch, and the steps between checkpoints: about five seconds' worth.
-MODELS = {"HyenaDNA tiny": ("hyenadna", 8, 30), "the demo's model": ("demo", 16, 200)}
+MODELS = {"HyenaDNA tiny": ("hyenadna", 8, 20), "the demo's model": ("demo", 16, 150)}
 PEERS = {
     "torchrun": ("Bare torchrun DDP, data in RAM", at_least(0.98)),
     "lightning": ("Lightning", above(1)),
@@ -81,9 +81,15 @@ def start(folder, recipe, settings, peers, stack):
     return contenders
 
 
-def waits(job, run):
-    """Each wait as a percentage of a stretch that is not interrupted, and holds a checkpoint."""
-    since = time.time()
+def overhead_s(job, run):
+    """The CPU time so far of the driver and of Ray: of everything but the workers."""
+    workers = {event["pid"] for event in journal(run, event="worker_started")}
+    return sum(sum(one.cpu_times()[:2]) for one in job.processes() if one.pid not in workers)
+
+
+def costs(model, job, run):
+    """Over a stretch that is not interrupted, and holds a checkpoint."""
+    before, since = overhead_s(job, run), time.time()
     job.resume()
     time.sleep(ALONE_S)
 
@@ -93,10 +99,11 @@ def waits(job, run):
 
     first, *records = job.wait_for(stretch)
     seconds = records[-1]["time"] - first["time"]
-    return {
-        what: 100 * sum(record[key] for record in records) / seconds
-        for what, key in {"data": "data_wait_s", "checkpoints": "save_wait_s"}.items()
-    }
+    overhead = 100 * (overhead_s(job, run) - before) / (time.time() - since)
+    yield Row(f"The driver and Ray's daemons, {model}", "% of a core", [overhead])
+    for what, key in {"data": "data_wait_s", "checkpoints": "save_wait_s"}.items():
+        share = 100 * sum(record[key] for record in records) / seconds
+        yield Row(f"Waiting for {what}, {model}", "% of the time", [share], target=below(1))
 
 
 def compare(model, rounds, peers=PEERS):
@@ -110,9 +117,8 @@ def compare(model, rounds, peers=PEERS):
         ours = rates["orchestra"]
         for name, (beside, target) in peers.items():
             yield Row(f"Training {model}", "steps/s", ours, beside, rates[name], target)
-        job, run = contenders["orchestra"].job, Path(scratch, "run")
-        for what, share in waits(job, run).items():
-            yield Row(f"Waiting for {what}, {model}", "% of the time", [share], target=below(1))
+        run = Path(scratch, "run")
+        yield from costs(model, contenders["orchestra"].job, run)
         if faults := journal(run, event="fault"):
             raise RuntimeError(f"Orchestra's run was not undisturbed: {faults[0]}")
 

@@ -20,12 +20,15 @@ class Mailbox:
         return self._group
 
     async def exchange(
-        self, group: int, rank: int, reports: bytes, seen: int
+        self, group: int, rank: int, reports: bytes, seen: int, urgent: bool
     ) -> list[bytes] | None:
-        """A worker's call. It gets the commands it has not seen, or None if its group is over."""
+        """A worker's call. It gets the commands it has not seen, or None if its group is over.
+
+        What is not urgent waits for the end of the driver's call, which saves it a wake-up.
+        """
         if group != self._group:
             return None
-        self._post(rank, reports)
+        self._post(rank, reports, urgent)
         return self._commands[seen:]
 
     async def receive(self, timeout_s: float) -> list[tuple[int, bytes]]:
@@ -66,6 +69,7 @@ class Mailbox:
         self._group, self._closed = -1, True
         await self.release(False)
 
-    def _post(self, rank: int, reports: bytes) -> None:
+    def _post(self, rank: int, reports: bytes, urgent: bool = True) -> None:
         self._reports.append((rank, reports))
-        self._arrived.set()
+        if urgent:
+            self._arrived.set()

@@ -14,6 +14,19 @@ from orchestra.errors import OrchestraError
 
 # Ray adds up to 64 bytes to this path for its sockets, which may have 103 in all.
 _LONGEST_TEMPORARY_ROOT = 18
+# Ray's daemons share the workers' cores. A user's own values win.
+_FRUGAL = {
+    # Spare workers would lack the job's environment, and never be used.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    # With no dashboard, nothing reads these figures.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    # Look for new log files twice a second, not ten times.
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+}
 
 
 def usable_cores() -> int:
@@ -42,6 +55,7 @@ class PrivateRay:
         Path(directory, "ray_bootstrap_config.yaml").write_text("{}")
         self.worker_environment = {"HOME": str(Path.home())}
         environment = {
+            **_FRUGAL,
             **os.environ,
             "HOME": directory,
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),

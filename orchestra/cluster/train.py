@@ -5,6 +5,7 @@ had one of them save. If the next group is placed alike, Ray's own retry starts 
 starting a controller; otherwise that `fit()` is ended and another begins.
 """
 
+import gc
 import os
 import secrets
 import shutil
@@ -13,14 +14,15 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from datetime import timedelta
+from functools import partial
+from importlib import import_module
 from typing import Any, TypeVar
 
 import ray
 import ray.train
-import ray.train.torch
-import torch.distributed as dist
 from ray import cloudpickle
-from ray.train.backend import Backend
+from ray.train.backend import Backend, BackendConfig
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestra.cluster.base import NO_RANK, Group, Placement
@@ -28,7 +30,7 @@ from orchestra.cluster.in_process import in_thread
 from orchestra.cluster.mailbox import Mailbox
 from orchestra.cluster.ray_cluster import among
 from orchestra.cluster.shipping import dumps, dumps_whole
-from orchestra.training.messages import Command, Lost, Quit, Report
+from orchestra.training.messages import Beat, Command, Lost, Quit, Report, Trained
 
 # Ray picks its Train API when it is imported, and type checkers see the older one.
 train: Any = ray.train
@@ -42,13 +44,14 @@ class Launcher(Group):
     """Also stands for the latest group."""
 
     def __init__(self, private_directory: str | None) -> None:
-        self._private_directory = private_directory
+        name = secrets.token_hex(4)
+        self._meeting_place = private_directory and f"{private_directory}/group-{name}"
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._mailbox: Any = (
             ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
         )
         # Ray Train wants a place for its own notes. Checkpoints do not go there.
-        self._notes = os.path.join(tempfile.gettempdir(), f"orchestra-train-{secrets.token_hex(4)}")
+        self._notes = os.path.join(tempfile.gettempdir(), f"orchestra-train-{name}")
         self._placement: Placement | None = None
         self._fit: Future[Any] | None = None
 
@@ -56,9 +59,9 @@ class Launcher(Group):
         alike = placement == self._placement
         if self._release(retry=alike) and alike:
             return self
-        if self._fit:
+        if self._fit:  # A new mailbox is open already, and starts while the controller does.
             wait([self._fit], _TEARDOWN_S)
-        ray.get(self._mailbox.open.remote())
+            ray.get(self._mailbox.open.remote())
         self._placement, self._fit = placement, in_thread(self._trainer(placement).fit)
         return self
 
@@ -92,11 +95,15 @@ class Launcher(Group):
 
     def _trainer(self, placement: Placement) -> Any:
         on_gpu, mailbox = placement.device == "cuda", self._mailbox
-        meeting_place = self._private_directory
-        backend = _NoStoreConfig if meeting_place else train.torch.TorchConfig
-        return train.torch.TorchTrainer(
+        trainer: Callable[..., Any]
+        if meeting_place := self._meeting_place:
+            trainer = partial(DataParallelTrainer, backend_config=_NoStoreConfig())
+        else:
+            ray_torch = import_module("ray.train.torch")
+            config = ray_torch.TorchConfig(timeout_s=_COLLECTIVE_TIMEOUT_S)
+            trainer = partial(ray_torch.TorchTrainer, torch_config=config)
+        return trainer(
             lambda: _work(mailbox, meeting_place),
-            torch_config=backend(timeout_s=_COLLECTIVE_TIMEOUT_S),
             scaling_config=train.ScalingConfig(
                 num_workers=placement.workers,
                 use_gpu=on_gpu,
@@ -122,10 +129,15 @@ class _NoStore(Backend):
     share_cuda_visible_devices = True
 
 
-class _NoStoreConfig(train.torch.TorchConfig):  # type: ignore[misc]
-    """torch's TCP store listens on every interface, so a private group meets through a file."""
+class _NoStoreConfig(BackendConfig):
+    """torch's TCP store listens on every interface, so a private group meets through a file.
 
-    backend_cls = _NoStore
+    Neither the driver nor Ray's controller then has to import torch, which takes seconds.
+    """
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _NoStore
 
 
 class _HoldTeardown(train.UserCallback):  # type: ignore[misc]
@@ -138,18 +150,34 @@ class _HoldTeardown(train.UserCallback):  # type: ignore[misc]
             raise RuntimeError("Orchestra has ended this group of workers.")
 
 
+def _import_torch() -> None:
+    """A quarter of the time would go to the collector, walking objects that never die."""
+    gc.disable()
+    try:
+        import_module("torch._dynamo")  # Any optimiser imports it.
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _work(mailbox: Any, meeting_place: str | None) -> None:
+    _import_torch()
+    import torch
+    import torch.distributed as dist
+
     from orchestra.training.worker import work
 
     context, group, seen = train.get_context(), ray.get(mailbox.join.remote()), 0
     rank, workers = context.get_world_rank(), context.get_world_size()
-    device = train.torch.get_device()
+    device = import_module("ray.train.torch").get_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
     def meet() -> None:
         if meeting_place:
             dist.init_process_group(
                 "nccl" if device.type == "cuda" else "gloo",
-                f"file://{meeting_place}/group-{group}",
+                f"file://{meeting_place}-{group}",
                 timedelta(seconds=_COLLECTIVE_TIMEOUT_S),
                 workers,
                 rank,
@@ -162,7 +190,8 @@ def _work(mailbox: Any, meeting_place: str | None) -> None:
             # Through the object store. An object dies with its worker, so the mailbox must have
             # its value before this call returns.
             packed = ray.put(packed)
-        commands = ray.get(mailbox.exchange.remote(group, rank, packed, seen))
+        urgent = not all(isinstance(report, Beat | Trained) for report in reports)
+        commands = ray.get(mailbox.exchange.remote(group, rank, packed, seen, urgent))
         if commands is None:
             return [Quit()]
         seen += len(commands)

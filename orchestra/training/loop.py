@@ -35,6 +35,7 @@ from orchestra.training.saver import Saver
 from orchestra.training.state import TrainingState
 from orchestra.training.step import Outcome, Stepper
 from orchestra.training.tracing import traced
+from orchestra.training.tuning import tune_process
 from orchestra.training.weights import initialize
 
 _LONG_STREAK = 10
@@ -53,6 +54,7 @@ class Loop:
         self._valid = Reader(self._manifest, "valid", link.tick)
         self._train = Reader(self._manifest, "train", link.tick)
         _configure_torch(plan)
+        tune_process(plan, device)
         peak = peak_rows_per_s(plan, self._train, workers, device)
         model = build_model(plan.workload, device).train()
         if plan.initial_weights:
