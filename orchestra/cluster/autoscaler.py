@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 from ray.autoscaler.v2.utils import is_autoscaler_v2
-from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+from ray.core.generated import autoscaler_pb2
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from ray.util.placement_group import PlacementGroup
 
@@ -66,7 +66,8 @@ class Autoscaler:
 
 
 def _status() -> Any:
-    return GetClusterStatusReply.FromString(internal_kv_get_gcs_client().get_cluster_status())
+    reply = autoscaler_pb2.GetClusterStatusReply  # type: ignore[attr-defined]
+    return reply.FromString(internal_kv_get_gcs_client().get_cluster_status())
 
 
 def _is_among(group: PlacementGroup, requests: Iterable[Any]) -> bool:
