@@ -60,4 +60,4 @@ def flops_per_row(workload: Workload, share: Share, precision: str, device: torc
     # The counter cannot see into cuDNN's recurrent layers.
     with torch.backends.cudnn.flags(enabled=False), FlopCounterMode(display=False) as counter:
         forward(model, share.batch(device, 0, True, 0))
-    return 3 * counter.get_total_flops() / len(share.ids)
+    return 3 * int(counter.get_total_flops()) / len(share.ids)
