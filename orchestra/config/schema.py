@@ -32,8 +32,8 @@ class RunSettings:
     )
     init_from: str | None = setting(
         None,
-        "A run to start from: its last weights, model settings and metadata, "
-        "with a fresh optimiser.",
+        "A run, export or Hugging Face release to start from: its last weights, model settings "
+        "and metadata, with a fresh optimiser.",
         path=True,
     )
     init_partial: bool = setting(
