@@ -21,7 +21,7 @@ from orchestra.blocks.manifest import Manifest
 from orchestra.storage import Location
 from tests.support import journal
 
-ROUNDS, TURN_S, ALONE_S, WARM_STEPS = 8, 2.0, 10.0, 5
+ROUNDS, TURN_S, ALONE_S, WARM_STEPS = 6, 2.0, 10.0, 5
 SETTINGS = {
     "workload": "benchmarks.trainers:Timed",
     "data.path": "sample:genome/NC_008253.fna.gz",

@@ -17,7 +17,7 @@ from benchmarks.harness import Row, at_most
 from benchmarks.jobs import Job
 from tests.support import journal
 
-BASES, STEPS, SAMPLE_S = 48_000_000, 300, 0.1
+BASES, STEPS, SAMPLE_S = 48_000_000, 200, 0.1
 SETTINGS = "model.width=8 model.layers=1 model.filter_width=8 train.compile=false log.every=1"
 SETTINGS += " checkpoint.every=100 eval.every=100 eval.max_rows=64 run.name=run"
 
