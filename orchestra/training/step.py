@@ -98,8 +98,8 @@ class Stepper:
         step, scaled = state.step + 1, self._plan.precision == "fp16"
         nominal = state.guards.nominal_count or self._first_nominal
         weight = (state.guards.loss_scale if scaled else 1.0) / nominal
-        sums = self._accumulate(share, step, epoch, weight)
-        total, count, raw_norm, connected = self._confirm(sums)
+        tally = self._accumulate(share, step, epoch, weight)
+        total, count, connected, raw_norm = self._confirm(tally)
         if count and not connected:
             raise ConfigError(
                 f"The loss from {where(self._plan.workload.step)} has no gradient. "
@@ -130,7 +130,8 @@ class Stepper:
         key = derive_key(seed, _DATA_STREAM, epoch)
         for parameter in self._parameters:
             parameter.grad = None
-        sums = torch.zeros(3, dtype=torch.float64, device=self._device)
+        tally = torch.zeros(5, dtype=torch.float64, device=self._device)
+        totals, counts, with_gradient, _, _ = tally.unbind()
         for start in range(0, rows, size):
             self._link.proceed(Stage.COMPUTE)
             batch = share.batch(self._device, step, True, key, slice(start, start + size))
@@ -138,17 +139,17 @@ class Stepper:
             with ddp.no_sync() if ddp and start + size < rows else nullcontext():
                 total, count, connected = self._module(batch)
                 (total * weight).backward()
-            sums[0] += total.detach()
-            sums[1] += count
-            sums[2] += connected
-        return sums
+            totals += total.detach()
+            counts += count
+            with_gradient += connected
+        return tally
 
-    def _confirm(self, sums: torch.Tensor) -> list[float]:
+    def _confirm(self, tally: torch.Tensor) -> list[float]:
         """The step's one synchronisation. Nothing advances unless every rank's 1 arrives."""
-        norm = torch.nn.utils.get_total_norm(self._gradients()).to(sums).view(1)
         # Rank 0's norm serves all, so unlike devices cannot round to different decisions.
-        own_norm = norm if self._link.rank == 0 else torch.zeros_like(norm)
-        tally = torch.cat([sums[:2], own_norm, sums[2:], torch.ones_like(norm)])
+        if self._link.rank == 0:
+            tally[-2] = torch.nn.utils.get_total_norm(self._gradients())
+        tally[-1].fill_(1)
         if self._workers > 1:
             self._state.buffers.take_from_rank_zero()
             dist.all_reduce(tally)
