@@ -1,4 +1,4 @@
-"""Shuffled genome rows into batches, on one core. Every contender has its files in the page cache."""
+"""Shuffled genome rows into batches, on one core. All files are in the page cache."""
 
 import os
 import tempfile

@@ -95,6 +95,8 @@ class Attempt:
             return Ending.UNSAVED
         evidence.since = time.time()
         if evidence.failures or evidence.lost:
+            # A node that is cut off falls silent long before Ray gives it up.
+            evidence.since -= max(map(self._watchdog.silence_s, evidence.beats), default=0.0)
             return Ending.FAULT
         if not self._cluster.isolated:
             return None

@@ -25,7 +25,9 @@ class Host:
     def __init__(self, name, address, disk):
         self.name, self.address, self.disk = name, address, disk
         self._started = []
-        self._keeper = subprocess.Popen([program("unshare"), *_UNSHARE, "sleep", "infinity"])
+        self._keeper = subprocess.Popen(
+            [program("unshare"), *_UNSHARE, "sleep", "infinity"], stderr=subprocess.DEVNULL
+        )
         keeper = psutil.Process(self._keeper.pid)
         (first,) = wait_until(lambda: [c for c in keeper.children() if c.name() == "sleep"])
         self.pid = first.pid

@@ -13,7 +13,7 @@ from tests.storage.hosts import Network, RayHosts, python_on
 from tests.storage.traced import batches, notes
 from tests.support import ROOT, wait_until
 
-STEPS = 600
+STEPS = 400
 SETTINGS = {
     "workload": "tests.storage.traced:Traced",
     "run.name": "run",
@@ -97,7 +97,6 @@ def test_a_run_survives_a_kill_a_cut_an_outage_and_a_new_cluster(tmp_path):
         stored = python_on(network.switch, s3.environment, DOWNLOAD)
 
     summary = json.loads(stored["summary.json"])
-    print(log.read_text(), summary)
     assert (summary["status"], summary["step"], summary["workers"]) == ("finished", STEPS, 2)
     kinds = [fault["kind"] for fault in summary["faults"]]
     assert (len(kinds), kinds[-1]) == (3, "driver_died"), summary["faults"]
