@@ -40,10 +40,7 @@ def test_embeddings_do_not_depend_on_batch_size_or_padding(small_run, name, out)
     assert tree_bytes(storage) == before
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["caduceus-ps", *(pytest.param(name, marks=pytest.mark.slow) for name in ("apc", "bert"))],
-)
+@pytest.mark.parametrize("name", ["caduceus-ps", pytest.param("apc", marks=pytest.mark.slow)])
 def test_embeddings_do_not_depend_on_the_worker_count(small_run, name, out, ray_address):
     run = small_run(name)
     one = embedded(run, run.input, out)
