@@ -132,7 +132,7 @@ def warn_of_small_cache(manifest: Manifest, config: Config, nodes: int) -> None:
         return
     sizes = [block.size for block in manifest.blocks["train"]]
     order = training_order(manifest, config.run.seed, config.train.batch_size)
-    needed = sum(sizes)
+    needed: float = sum(sizes)
     if order.in_lanes:
         needed = min(needed / 10, _ROOM_TO_FETCH_AHEAD * order.open_blocks * max(sizes) / nodes)
     if needed > config.cluster.cache_gb * 1e9:

@@ -34,9 +34,8 @@ class Disk(Store):
         return os.stat(uri).st_size
 
     def free_bytes(self, uri: str) -> int:
-        return shutil.disk_usage(
-            next(p for p in (uri, *Path(uri).parents) if os.path.exists(p))
-        ).free
+        places = Path(uri), *Path(uri).parents
+        return shutil.disk_usage(next(filter(os.path.exists, places))).free
 
     def names(self, uri: str) -> list[str]:
         return [name for name in os.listdir(uri) if not name.startswith(_PARTIAL)]

@@ -112,4 +112,4 @@ def _calls_for_refresh(record: Record) -> bool:
 
 def _outdates(event: Record, history: History) -> bool:
     rewound = event["event"] == "resumed" and history.step > event["step"]
-    return rewound or event["event"] == "behind"
+    return bool(rewound or event["event"] == "behind")

@@ -18,7 +18,8 @@ _SEVERITY = {"fail": 0, "warn": 1, "pass": 2}
 
 def incidents(events: Sequence[Record], faults: Sequence[Record], clock: Timeline) -> list[Record]:
     """Faults, restarts and all else that disturbed the run, oldest first."""
-    found, costs, step = [], iter(faults), 0
+    found: list[Record] = []
+    costs, step = iter(faults), 0
     for event in events:
         name, time, cost_s = event["event"], event["time"], None
         step = event.get("step", step)
