@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from orchestra.blocks.format import Block, cache_key, local_copy
-from orchestra.errors import StorageError
 from orchestra.storage import Location
 from orchestra.storage.cache import node_cache
 
@@ -39,7 +38,7 @@ class Fetcher:
 
     def _work(self) -> None:
         while block := self._next():
-            with suppress(StorageError), local_copy(self._directory, block):
+            with suppress(Exception), local_copy(self._directory, block):
                 self._on_fetch()
 
     def _next(self) -> Block | None:

@@ -90,15 +90,18 @@ def training_batches(
     look = max(1, order.window_steps // _LOOKS_PER_WINDOW)
     if reader.is_remote:  # Or one gather could need more blocks than the cache holds.
         stride = min(stride, look)
-    while step < steps.stop:
-        next_epoch = (order.epoch(step) + 1) * order.steps_per_epoch + 1
-        end = min(steps.stop, next_epoch, step + stride)
-        rows = order.rows(range(step, end), slots).ravel()
-        if reader.is_remote:
-            soon = order.blocks_open_at(min(end + look, steps[-1]), slots)
-            reader.fetch_ahead([reader.blocks_of(rows), soon])
-        yield _cut(rows, reader.gather(rows), len(slots))
-        step = end
+    try:
+        while step < steps.stop:
+            next_epoch = (order.epoch(step) + 1) * order.steps_per_epoch + 1
+            end = min(steps.stop, next_epoch, step + stride)
+            rows = order.rows(range(step, end), slots).ravel()
+            if reader.is_remote:
+                soon = order.blocks_open_at(min(end + look, steps[-1]), slots)
+                reader.fetch_ahead([reader.blocks_of(rows), soon])
+            yield _cut(rows, reader.gather(rows), len(slots))
+            step = end
+    finally:
+        reader.fetch_ahead([])
 
 
 def held_out_batches(

@@ -19,7 +19,7 @@ from orchestra.config.fields import Rule, leaves, rule_of
 from orchestra.config.recipes import Layer, parse_yaml
 from orchestra.config.schema import CORE_GROUPS, Config
 from orchestra.errors import ConfigError
-from orchestra.storage.location import refuse_credentials
+from orchestra.storage.location import require_sound_address
 
 SAMPLE_PREFIX = "sample:"
 _CLEARS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
@@ -201,7 +201,7 @@ def _literal(value: Any) -> Any:
 def _absolute(path: Any) -> Any:
     if isinstance(path, list):
         return [_absolute(item) for item in path]
-    refuse_credentials(path)
+    require_sound_address(path)
     if "://" in path or path.startswith(SAMPLE_PREFIX):
         return path
     return os.path.abspath(os.path.expanduser(path))

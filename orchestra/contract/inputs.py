@@ -10,7 +10,7 @@ from typing import Any
 from orchestra.config.merge import SAMPLE_PREFIX
 from orchestra.config.recipes import PACKAGE
 from orchestra.contract.remote_inputs import fetched_path, matching_objects
-from orchestra.errors import InputError, StorageError
+from orchestra.errors import InputError
 from orchestra.storage import Location
 from orchestra.storage.stream import ObjectStream
 
@@ -35,7 +35,7 @@ class InputFile:
     def local(self) -> str:
         """A path to open now. From a bucket, the whole file is fetched into the node's cache."""
         if (location := Location(self.uri)).is_remote:
-            return fetched_path(location, self.size, location.tag())
+            return fetched_path(location, self.size)
         return self.uri
 
     def stamp(self) -> str:
@@ -79,10 +79,7 @@ def _expand(entry: str, suffixes: tuple[str, ...], key: str) -> list[InputFile]:
 
 
 def _in_bucket(location: Location, entry: str, key: str) -> list[InputFile]:
-    try:
-        root, found = matching_objects(location)
-    except StorageError as error:
-        raise InputError(str(error)) from None
+    root, found = matching_objects(location)
     if not found:
         raise _nothing_at(entry, location.uri, key)
     return [InputFile(o.uri, o.uri.removeprefix(f"{root}/"), o.size, o.modified_ns) for o in found]

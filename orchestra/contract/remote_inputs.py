@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from itertools import takewhile
-from typing import Any
+from typing import Any, BinaryIO
 
 import xxhash
 
+from orchestra.errors import InputError
 from orchestra.storage import Location
 from orchestra.storage.buckets import Listed
 from orchestra.storage.cache import configure, node_cache
@@ -53,21 +54,24 @@ def _matches(pattern: Sequence[str], parts: Sequence[str]) -> bool:
     return visible and fnmatchcase(parts[0], pattern[0]) and _matches(pattern[1:], parts[1:])
 
 
-def fetched_path(location: Location, size: int, stamp: str) -> str:
+def fetched_path(location: Location, size: int) -> str:
     """A copy in the node's cache. The latest few stay there until `release_fetched`."""
+    tag = location.tag()
+
+    def fetch(file: BinaryIO) -> None:
+        if location.size() == size:
+            shutil.copyfileobj(ObjectStream(location, size), file, PAGE_BYTES)
+        if file.tell() != size or location.tag() != tag:
+            raise InputError(f"{location} changed while it was being read. Run again.")
+
     # Readers may go by a file's ending.
-    key = xxhash.xxh3_128_hexdigest(f"{location} {stamp}".encode(errors="surrogatepass"))
+    key = xxhash.xxh3_128_hexdigest(f"{location} {size} {tag}".encode(errors="surrogatepass"))
     key += f"-{location.name[-40:]}"
     with _lock:
         if key not in _held:
             while len(_held) >= _HELD_AT_ONCE:
                 _held.popitem(last=False)[1][1].close()
-            entry = node_cache().holding(
-                key,
-                size,
-                lambda file: shutil.copyfileobj(ObjectStream(location, size), file, PAGE_BYTES),
-                keep=size >= _WORTH_KEEPING,
-            )
+            entry = node_cache().holding(key, size, fetch, keep=size >= _WORTH_KEEPING)
             stack = ExitStack()
             _held[key] = str(stack.enter_context(entry)), stack
         _held.move_to_end(key)

@@ -12,7 +12,7 @@ from orchestra.blocks.manifest import Manifest
 from orchestra.contract.metrics import MetricState
 from orchestra.contract.workload import Workload
 from orchestra.driver.progress import Progress
-from orchestra.errors import users_code
+from orchestra.errors import StorageError, users_code
 from orchestra.runs.checkpoints import checkpoint_to_resume, prune
 from orchestra.runs.journal import Journal
 from orchestra.storage import Location
@@ -139,7 +139,10 @@ class Ledger:
             self._journal.metric(record)
 
     def _prune(self) -> None:
-        prune(self._run, self._config.checkpoint.keep, self._journal.valid_losses)
+        try:
+            prune(self._run, self._config.checkpoint.keep, self._journal.valid_losses)
+        except StorageError as error:
+            log.warning("Old checkpoints are kept for now. %s", error)
 
 
 def _computed(parts: list[dict[str, MetricState]]) -> dict[str, Any]:

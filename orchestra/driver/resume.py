@@ -14,7 +14,7 @@ from orchestra.contract.workload import Workload
 from orchestra.driver.input import Input, blocks_root, cluster_for_source
 from orchestra.driver.origin import inherited_by
 from orchestra.driver.progress import Progress
-from orchestra.errors import ConfigError, InputError
+from orchestra.errors import ConfigError, InputError, StorageError
 from orchestra.runs.journal import EVENTS, METRICS
 from orchestra.runs.record import RECORD, RunRecord
 from orchestra.runs.summary import SUMMARY
@@ -112,6 +112,6 @@ def blocks_to_resume(
 def _input_if_any(workload: Workload, record: RunRecord) -> Input | None:
     try:
         return Input(workload, inherited_by(workload.config, record))
-    except InputError as error:
+    except (InputError, StorageError) as error:
         log.warning("The input is gone, so the run keeps to its own blocks. (%s)", error)
         return None

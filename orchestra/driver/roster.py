@@ -147,9 +147,12 @@ class Roster:
                 self._exclude(node, reason)
 
     def _shortfall(self) -> Shortfall | None:
-        """A node that failed counts until the autoscaler finds it idle, and is then replaced."""
-        nodes = self._gate.nodes
-        missing = (self._settings.workers or self._fewest) - sum(map(self._offered, nodes))
+        """What failed its checks is asked for again, but once: the fault may be in every node."""
+        nodes, wanted = self._gate.nodes, self._settings.workers or self._fewest
+        offered = sum(map(self._offered, nodes))
+        judged = [n for n in nodes if n.id in self._gate.reports or n.id in self._excluded]
+        failed = sum(map(self._offered, judged)) - self._capacity(self._usable())
+        missing = wanted - offered + min(failed, wanted)
         if missing <= 0 or self._cluster.fixed:
             return None
         return Shortfall(missing, self.device, frozenset(node.id for node in nodes))

@@ -8,7 +8,9 @@ import errno
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,8 +85,7 @@ class Buckets(Store):
             return bytes(file.read_at(size, start))
 
     def write(self, uri: str, data: Bytes, durable: bool) -> None:
-        with self._writing(uri) as stream:
-            stream.write(data)
+        self._upload(uri, lambda stream: stream.write(data))
 
     @contextmanager
     def staging(self, uri: str) -> Iterator[Path]:
@@ -92,8 +93,8 @@ class Buckets(Store):
             yield Path(directory, "staged")
 
     def take(self, uri: str, staged: Path) -> None:
-        with staged.open("rb") as file, self._writing(uri) as stream:
-            shutil.copyfileobj(file, stream, _PART_BYTES)
+        with staged.open("rb") as file:
+            self._upload(uri, lambda stream: shutil.copyfileobj(file, stream, _PART_BYTES))
 
     def publish(self, uri: str, files: Sequence[tuple[str, Bytes]]) -> None:
         self.remove(uri, files[-1][0])
@@ -121,8 +122,8 @@ class Buckets(Store):
             elif info.type.name == "Directory":
                 system.delete_dir(path)
 
-    def remove_unpublished(self, uri: str, seal: str) -> None:
-        for entry in (f"{uri}/{name}" for name in self.names(uri)):
+    def remove_unpublished(self, uri: str, names: str, seal: str) -> None:
+        for entry in (f"{uri}/{name}" for name in self.names(uri) if re.fullmatch(names, name)):
             if not self._info(entry).is_file and not self.is_published(entry, seal):
                 self.remove(entry, None)
 
@@ -149,19 +150,28 @@ class Buckets(Store):
         except FileNotFoundError:
             raise _missing(uri) from None
 
-    @contextmanager
-    def _writing(self, uri: str) -> Iterator[Any]:
+    def _upload(self, uri: str, fill: Callable[[Any], object]) -> None:
+        """pyarrow cannot abandon an upload: a dropped one replaces the object with what it has.
+
+        So it runs on a thread, where no signal can interrupt it, and leaving waits for that.
+        """
         system, path = self._split(uri)
-        stream = system.open_output_stream(path, compression=None)
-        try:
-            yield stream
-        except BaseException:
-            # pyarrow cannot abandon an upload, and would publish the part that it has.
-            with suppress(OSError):
-                stream.close()
-                system.delete_file(path)
-            raise
-        stream.close()
+
+        def upload() -> None:
+            stream = system.open_output_stream(path, compression=None)
+            try:
+                fill(stream)
+            except OSError:
+                with suppress(OSError):
+                    stream.close()
+                    system.delete_file(path)
+                raise
+            stream.close()
+
+        if threading.current_thread() is not threading.main_thread():
+            return upload()
+        with ThreadPoolExecutor(1) as shielded:
+            shielded.submit(upload).result()
 
 
 def _missing(uri: str) -> FileNotFoundError:

@@ -52,4 +52,4 @@ def _client(scheme: str, bucket: str, variables: tuple[tuple[str, str], ...]) ->
 
 def _endpoint(url: str, default_scheme: str) -> dict[str, Any]:
     scheme, _, host = url.rpartition("://")
-    return {"scheme": scheme or default_scheme, "endpoint_override": host.rstrip("/")}
+    return {"scheme": scheme.lower() or default_scheme, "endpoint_override": host.rstrip("/")}

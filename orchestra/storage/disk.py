@@ -97,7 +97,7 @@ class Disk(Store):
         with suppress(FileNotFoundError):
             _delete(Path(uri).rename(_partial(uri)))
 
-    def remove_unpublished(self, uri: str, seal: str) -> None:
+    def remove_unpublished(self, uri: str, names: str, seal: str) -> None:
         for path in Path(uri).glob(f"{_PARTIAL}*"):
             _delete(path)
 

@@ -23,8 +23,13 @@ log = logging.getLogger(__name__)
 _DISK = Disk()
 _BUCKETS = {"s3": Buckets("s3"), "gs": Buckets("gs")}
 _URI = re.compile(r"(\w+)://(.*)", re.DOTALL)
-_OPTION = re.compile(r"\?(\w+=[^&]*&)*(endpoint_override|scheme|region|access_key|secret_key)=")
+_OPTION = re.compile(
+    r"\?([\w-]+=[^&]*&)*(endpoint_override|scheme|region|access_key|secret_key|X-\w+-\w+)="
+)
 _QUIET_S = 3.0
+_RETRIES_AFTER_GIVING_UP = 3
+_given_up: set[Store] = set()
+"""Not waited for again until they answer, so that a long outage is not sat out for each file."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +41,9 @@ class Location:
     @classmethod
     def of(cls, where: str | os.PathLike[str]) -> "Location":
         text = os.fspath(where).removeprefix("file://")
+        require_sound_address(text)
         if not (match := _URI.fullmatch(text)):
             return cls(os.path.abspath(os.path.expanduser(text)))
-        refuse_credentials(text)
         scheme, path = match[1].lower(), posixpath.normpath(f"/{match[2]}").lstrip("/")
         if scheme not in _BUCKETS or not path:
             raise ConfigError(
@@ -131,9 +136,12 @@ class Location:
         """Delete the file or directory, so that none takes a half of it for the whole."""
         self._retry("remove", self._store.remove, seal)
 
-    def remove_unpublished(self, seal: str) -> None:
-        """Delete what interrupted writes left in this directory. Nothing else may be writing."""
-        self._retry("remove", self._store.remove_unpublished, seal)
+    def remove_unpublished(self, names: str, seal: str) -> None:
+        """Delete what interrupted `publish` calls left here; `names` is a pattern of their names.
+
+        Nothing else may be writing.
+        """
+        self._retry("remove", self._store.remove_unpublished, names, seal)
 
     def append(self, data: bytes) -> None:
         """Only on a disk."""
@@ -163,14 +171,25 @@ class Location:
         started, failures, told = time.monotonic(), 0, not self.is_remote
         while True:
             try:
-                return action(self.uri, *arguments)
+                result = action(self.uri, *arguments)
+                _given_up.discard(self._store)
+                return result
+            except ValueError as error:  # An endpoint or a name that the client cannot parse.
+                if not self.is_remote:
+                    raise
+                reason = self._store.explain(OSError(str(error)))
+                raise ConfigError(f"Cannot {verb} {self}: {reason}") from None
             except OSError as error:
                 if isinstance(error, FileNotFoundError) and verb in ("read", "list"):
                     raise
                 delays, waited_s = self._store.retry_delays_s(error), time.monotonic() - started
                 message = f"Cannot {verb} {self}: {self._store.explain(error)}"
+            if self._store in _given_up:
+                delays = delays[:_RETRIES_AFTER_GIVING_UP]
             # A server that is silent, rather than down, makes each try long.
             if failures >= len(delays) or (failures and waited_s > sum(delays)):
+                if delays and self.is_remote:
+                    _given_up.add(self._store)
                 raise StorageError(message)
             if waited_s > _QUIET_S and not told:
                 log.warning("%s Trying again for %.0f s.", message, sum(delays) - waited_s)
@@ -179,13 +198,20 @@ class Location:
             failures += 1
 
 
-def refuse_credentials(uri: str) -> None:
-    """A URI is written to the config and the journal. So the message does not quote it."""
-    if re.match(r"\w+://[^/@]*:[^@]*@", uri) or (_URI.match(uri) and _OPTION.search(uri)):
+def require_sound_address(text: str) -> None:
+    """An address is written to the config and the journal, so one with a secret is not quoted."""
+    if re.match(r"\w+://[^/@]*:[^@]*@", text) or (_URI.match(text) and _OPTION.search(text)):
         raise ConfigError(
-            f"A {uri.partition(':')[0]}:// address has credentials or options in it. Take them "
+            f"A {text.partition(':')[0]}:// address has credentials or options in it. Take them "
             "out, and set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and "
             "AWS_ENDPOINT_URL in every node's environment instead."
+        )
+    if re.match(r"(?i)(s3|gs):/(?!/)", text):
+        raise ConfigError(f"{text} lacks a slash. Write it with two, and as text, not as a Path.")
+    if re.match(r"(?i)(s3|gs)://(?![\w.-]+(/|$))", text):
+        raise ConfigError(
+            f"{text} does not begin with a bucket's name. Write s3://BUCKET/PATH or "
+            "gs://BUCKET/PATH, and name a server of your own in AWS_ENDPOINT_URL."
         )
 
 

@@ -15,6 +15,7 @@ WEIGHTS = "model.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 STATE = "state.json"
 _INDEX = "checkpoint.json"
+_NAME = r"step-\d+"
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,13 @@ class Checkpoint:
     def all_of(cls, run: Location) -> list["Checkpoint"]:
         """Oldest first."""
         entries = (run / "checkpoints").children()
-        named = [entry for entry in entries if re.fullmatch(r"step-\d+", entry.name)]
+        named = [entry for entry in entries if re.fullmatch(_NAME, entry.name)]
         found = [cls(entry) for entry in named if entry.is_published(_INDEX)]
         return sorted(found, key=lambda checkpoint: checkpoint.step)
 
     @staticmethod
     def remove_unfinished(run: Location) -> None:
-        (run / "checkpoints").remove_unpublished(_INDEX)
+        (run / "checkpoints").remove_unpublished(_NAME, _INDEX)
 
     @property
     def step(self) -> int:

@@ -108,11 +108,15 @@ def test_text_stays_text_through_config_yaml(tmp_path_factory, text):
     assert flat_settings(again) == flat_settings(config)
 
 
-def test_the_default_name_follows_only_what_shapes_the_result():
+def test_the_default_name_follows_only_what_shapes_the_result(tmp_path):
     name = typed().run.name
     assert typed("cluster.workers=2", "log.every=3", "run.storage=/elsewhere").run.name == name
     assert typed("optim.lr=0.5").run.name != name
-    first, second = (f"data.path=/tmp/ray/working_dir_files/_ray_pkg_{n}/g.fa" for n in "12")
+    uploads = [tmp_path / f"working_dir_files/_ray_pkg_{n}/g.fa" for n in "12"]
+    for upload in uploads:
+        upload.parent.mkdir(parents=True)
+        upload.touch()
+    first, second = (f"data.path={upload}" for upload in uploads)
     assert typed(first).run.name == typed(second).run.name
 
 

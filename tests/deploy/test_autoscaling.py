@@ -17,6 +17,7 @@ from orchestra.driver.stopping import StopRequest
 from orchestra.runs.journal import Journal
 from orchestra.storage import Location
 from tests.checks.recorded import RecordedCluster, device, node
+from tests.checks.test_roster import BUSY
 from tests.deploy.clusters import Head
 from tests.support import ROOT, journal, wait_until
 from tests.workloads import Toy
@@ -109,6 +110,12 @@ def test_waiting_has_a_limit(roster_of, tmp_path, stock, words):
     roster = roster_of(Scaling(*stock), {"cluster.workers": 4, "cluster.wait_s": 0.5})
     with pytest.raises(NodeCheckError, match=words):
         placed(roster, tmp_path)
+
+
+def test_a_bad_gpu_is_replaced(roster_of, tmp_path):
+    cluster = Scaling(GPUS, half=node(device((8, 0)), BUSY))
+    assert placed(roster_of(cluster, {"cluster.workers": 2}), tmp_path).workers == 2
+    assert Shortfall(1, "cuda", {"half"}) in cluster.asked
 
 
 def test_the_time_limit_ends_the_wait(roster_of):

@@ -1,7 +1,9 @@
+import os
 import secrets
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -15,6 +17,9 @@ def s3_server(tmp_path_factory):
     directory = tmp_path_factory.mktemp("s3")
     with S3Server(directory) as server:
         server.wait()
+        with mock.patch.dict(os.environ, server.environment):
+            for number in range(8):  # One of a new server's first writes stalls for 15 s.
+                Location(f"s3://bucket/warm-{number}").write_bytes(b"warm")
         yield server
     shutil.rmtree(directory)
 
@@ -46,5 +51,4 @@ def bucket(s3_server, monkeypatch, tmp_path):
     for name, value in s3_server.environment.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(cache, "_settings", (str(tmp_path / "scratch"), 1.0))
-    (Location("s3://bucket") / "made").write_bytes(b"")
     return Location(f"s3://bucket/{secrets.token_hex(4)}")

@@ -1,6 +1,8 @@
 """A bucket does what a directory does."""
 
+import signal
 import socket
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -106,6 +108,31 @@ def test_an_object_reads_as_a_file_and_a_changed_one_is_fetched_again(bucket):
                 assert stream.read(size) == content[start : start + size]
 
 
+def test_an_object_that_changes_after_it_was_listed_is_not_kept(bucket):
+    (bucket / "x").write_bytes(b"short")
+    (stale,) = orchestra.find_files(str(bucket))
+    (bucket / "x").write_bytes(b"rather longer")
+    with pytest.raises(orchestra.InputError, match="changed while"):
+        stale.local()
+    with open(orchestra.find_files(str(bucket))[0].local(), "rb") as copy:
+        assert copy.read() == b"rather longer"
+
+
+def test_an_interrupt_never_empties_the_object_that_is_being_replaced(bucket):
+    (file := bucket / "record").write_bytes(b"old")
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for delay_s in np.linspace(0.0005, 0.01, 20):
+            with suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, delay_s)
+                while True:
+                    file.write_bytes(b"new")
+            assert file.read_bytes() in (b"old", b"new")
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+
+
 def test_a_wrong_key_is_refused_at_once_and_not_shown(bucket, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-secret")
     monkeypatch.setattr("time.sleep", lambda _: pytest.fail("it waited"))
@@ -114,7 +141,7 @@ def test_a_wrong_key_is_refused_at_once_and_not_shown(bucket, monkeypatch):
     ) as told:
         (bucket / "x").write_bytes(b"x")
     assert "wrong-secret" not in str(told.value)
-    with pytest.raises(orchestra.InputError, match="Cannot list s3://"):
+    with pytest.raises(orchestra.StorageError, match="Cannot list s3://"):
         orchestra.find_files(str(bucket))
 
 
@@ -144,6 +171,20 @@ def test_credentials_in_an_address_are_refused_and_not_repeated(key, uri):
     assert "hunter" not in str(told.value)
 
 
-def test_another_scheme_is_refused():
-    with pytest.raises(orchestra.ConfigError, match="s3://BUCKET/PATH"):
-        Location.of("ftp://host/runs")
+@pytest.mark.parametrize(
+    ("text", "remedy"),
+    [
+        ("ftp://host/runs", "s3://BUCKET/PATH"),
+        ("s3://minio:9000/bucket", "AWS_ENDPOINT_URL"),
+        ("s3:/bucket/runs", "lacks a slash"),
+    ],
+)
+def test_a_malformed_address_is_refused(text, remedy):
+    with pytest.raises(orchestra.ConfigError, match=remedy):
+        orchestra.pretrain("demo", {"run.storage": text})
+
+
+def test_a_malformed_endpoint_is_refused(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "htp://127.0.0.1:1")
+    with pytest.raises(orchestra.ConfigError, match="AWS_ENDPOINT_URL"):
+        bucket.exists()

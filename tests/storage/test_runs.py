@@ -45,6 +45,7 @@ def test_a_run_resumes_past_a_damaged_and_an_unfinished_checkpoint(
     run = bucket / "run"
     (run / "checkpoints/step-20" / WEIGHTS).write_bytes(b"damaged")
     (run / "checkpoints/step-22" / WEIGHTS).write_bytes(b"its writer died")
+    (run / "checkpoints/mine" / WEIGHTS).write_bytes(b"a user's own")
     assert [checkpoint.step for checkpoint in Checkpoint.all_of(run)] == [15, 20]
 
     resumed = orchestra.pretrain(Toy(), {**settings, "train.steps": 30})
@@ -52,6 +53,7 @@ def test_a_run_resumes_past_a_damaged_and_an_unfinished_checkpoint(
     assert Checkpoint.at(run, 30).read(WEIGHTS) == final_weights(calm.path)
     assert [fault["kind"] for fault in resumed.summary["faults"]] == ["damaged_checkpoint"]
     assert not (run / "checkpoints/step-22").exists()
+    assert (run / "checkpoints/mine").exists()
     records = read_records(run / "metrics.jsonl")
     assert [r["step"] for r in records if r["split"] == "train"] == list(range(1, 31))
     assert current_status(run)["status"] == "finished"
