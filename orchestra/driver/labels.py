@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from orchestra.contract.inputs import InputFile
+from orchestra.driver.label_intervals import holds_ends
 from orchestra.driver.label_tables import Line, readings
 from orchestra.errors import InputError
 
 log = logging.getLogger(__name__)
 Origins = Mapping[str, Sequence[str]]
-"""The items' `file`, `name` and `start`, as text."""
+"""The items' `file`, `name`, `start` and `end`, as text."""
 
 _LABEL_NAMES = ("label", "labels", "class")
 _MISSING = re.compile(r"na|#?n/a|nan|null|<na>|#[a-z/0]+[!?]")  # The last is a spreadsheet's error.
@@ -57,20 +58,35 @@ class LabelTable:
     def __init__(self, file: InputFile) -> None:
         self._file, self._readings = file, readings(file)
 
+    def may_have(self, column: str) -> bool:
+        """Before the items are known. A word that is on several different lines is a label."""
+        for lines in self._readings:
+            cells = {cell for line in lines for cell in line.cells}
+            spellings = {cell for cell in cells if _plain(cell) == _plain(column)}
+            if len({tuple(line.cells) for line in lines if spellings & set(line.cells)}) == 1:
+                return True
+        return False
+
     def columns(
         self, origins: Origins, label: str | None, group: str | None
     ) -> tuple[list[str], list[str] | None]:
-        """Each item's label and group. They are empty for an item that the table lacks."""
+        """Each item's label and group. They are empty for an item that the table lacks.
+
+        The groups are None if the table has no such column.
+        """
         lines, keys = self._layout(origins)
         first = next(n for n, line in enumerate(lines) if keys[0].of(line) in keys[0].known)
         above, rows = lines[:first], lines[first:]
         matching = [line for line in rows if keys[0].of(line) in keys[0].known]
         others = [c for c in _filled(matching) if c not in {key.column for key in keys}]
-        wanted = {name.casefold() for name in (label, group) if name} or set(_LABEL_NAMES)
+        wanted = ({label} if label else set(_LABEL_NAMES)) | ({group} if group else set())
         header = _header(above, matching, others, wanted)
-        groups = self._named(group, header, others) if group else None
+        groups = _headed(group, header, _filled(matching)) if group else None
         others = [column for column in others if column != groups]
-        labels = self._named(label, header, others) if label else self._guess(header, rows, others)
+        if label:
+            labels = self._named(label, header, others)
+        else:
+            labels = self._guess(header, rows, others, _places(matching, keys, origins, others))
 
         def values(column: int) -> list[str]:
             by_key = self._by_key(matching, keys, column)
@@ -104,28 +120,34 @@ class LabelTable:
                 for score, other in _keys(own, origins, (field,))
                 if other.column not in taken and _is_no_accident(other, own)
             ]
+            if field == "start":
+                ends = _ends({other.column for _, other in found}, lines, key, origins)
+                found = [(score, other) for score, other in found if other.column not in ends]
             if not found:
                 raise InputError(
                     f"Some items share a name and differ in their {field}, which {self._file} "
-                    f"does not give. Add a column '{field}', as `orchestra embed` writes it."
+                    f"does not give. Add a column '{field}', as `orchestra embed` writes it"
+                    + (": starts count from 0, as in a BED file." if field == "start" else ".")
                 )
             keys.append(max(found, key=lambda option: option[0])[1])
         return lines, keys
 
     def _named(self, name: str, header: Mapping[int, str], others: Sequence[int]) -> int:
-        for column in others:
-            if _plain(header.get(column, "")) == _plain(name):
-                return column
+        if (column := _headed(name, header, others)) is not None:
+            return column
         known = ", ".join(header[column] for column in others if header.get(column))
         raise InputError(
             f"{self._file} has no column '{name}' of labels. "
             + (f"Choose among {known}." if known else "Give it a header line that names one.")
         )
 
-    def _guess(self, header: Mapping[int, str], rows: list[Line], others: Sequence[int]) -> int:
+    def _guess(
+        self, header: Mapping[int, str], rows: list[Line], others: Sequence[int], places: set[int]
+    ) -> int:
         for column in others:
             if header.get(column, "").casefold() in _LABEL_NAMES:
                 return column
+        others = [column for column in others if column not in places]
         if not others:
             raise InputError(f"{self._file} has names but no labels. Add a column of them.")
         # Row numbers and other identifiers never repeat, and a constant is no label.
@@ -183,6 +205,30 @@ def _is_no_accident(key: _Key, lines: list[Line]) -> bool:
     """The label B does not name the file b.h5ad."""
     named = [value for value in map(key.of, lines) if value in key.known]
     return 2 * len(named) > len(lines) or key.known == set(named)
+
+
+def _ends(columns: set[int], lines: list[Line], key: _Key, origins: Origins) -> set[int]:
+    named = [(name, line) for line in lines if (name := key.of(line)) in key.known]
+    above = [line for line in lines if line.number < named[0][1].number]
+    items = list(zip(map(key.form, origins["name"]), origins["start"], origins["end"], strict=True))
+    return {column for column in columns if holds_ends(column, above, named, items)}
+
+
+def _places(
+    lines: list[Line], keys: list[_Key], origins: Origins, columns: Sequence[int]
+) -> set[int]:
+    """The columns that only repeat the items' `start` or `end`."""
+    items = list(zip(*(map(key.form, origins[key.field]) for key in keys), strict=True))
+    known, found = set(items), set()
+    own = [(item, line) for line in lines if (item := tuple(k.of(line) for k in keys)) in known]
+    for field in ("start", "end") if own else ():
+        places = {pair for pair in zip(items, origins[field], strict=True) if pair[1]}
+        found |= {c for c in columns if all((item, line.cell(c)) in places for item, line in own)}
+    return found
+
+
+def _headed(name: str, header: Mapping[int, str], columns: Sequence[int]) -> int | None:
+    return next((c for c in columns if _plain(header.get(c, "")) == _plain(name)), None)
 
 
 def _header(

@@ -72,7 +72,9 @@ def run_probe(
 ) -> dict[str, Any]:
     saved, size = open_for_input(path, layers, checkpoint, given)
     workload, table = saved.workload, _table(labels)
-    asked = [] if table else [name for name in (labels.where, labels.groups) if name]
+    asked = [] if table else [labels.where]
+    if labels.groups and not (table and table.may_have(labels.groups)):
+        asked.append(labels.groups)
     kinds: tuple[str, ...] = (PRETRAINED, UNTRAINED)
     if type(workload).simple_features is not Workload.simple_features:
         kinds += (SIMPLE,)
@@ -122,6 +124,11 @@ def _labelled(items: pa.Table, table: LabelTable | None, labels: Labels, seed: i
         known = [found for found in (f"obs.{name}", name) if found in items.column_names]
         if not known:
             others = ", ".join(found for found in items.column_names if found != REASON)
+            if table:
+                raise InputError(
+                    f"'{name}' is a column neither of {labels.where} nor of the input, which has "
+                    f"{others}. Correct --groups."
+                )
             raise InputError(
                 f"'{name}' is neither a file nor a column of the input, which has {others}. "
                 "Name one of those, or give --labels a table."
@@ -129,10 +136,12 @@ def _labelled(items: pa.Table, table: LabelTable | None, labels: Labels, seed: i
         return ["" if value is None else str(value) for value in items[known[0]].to_pylist()]
 
     if table:
-        origins = {name: text(name) for name in ("file", "name", "start")}
+        origins = {name: text(name) for name in ("file", "name", "start", "end")}
         classes, groups = table.columns(origins, labels.column, labels.groups)
     else:
-        classes, groups = text(labels.where), text(labels.groups) if labels.groups else None
+        classes, groups = text(labels.where), None
+    if labels.groups and groups is None:
+        groups = text(labels.groups)
     return choose_sample(classes, groups, items[REASON].to_pylist(), seed)
 
 

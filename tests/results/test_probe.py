@@ -10,8 +10,9 @@ import orchestra
 from orchestra.cli import main
 from orchestra.driver.labels import LabelTable, class_of
 from orchestra.driver.linear import choose_sample, make_splits
+from tests.expression import matrices
 from tests.results import own
-from tests.results.small_runs import HERE, embedded, fasta, vectors
+from tests.results.small_runs import HERE, cells, embedded, fasta, vectors
 
 NAMES = ["s1/é.wav", "s1/b c.wav", "s2/c.wav", "s2/d.wav"]
 ORIGINS = {"name": NAMES, "file": NAMES, "start": ["0"] * 4}
@@ -40,6 +41,7 @@ SAVED = {
 def read(tmp_path, content, origins=ORIGINS, label=None, group=None):
     path = tmp_path / "labels.csv"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
+    origins = {"end": [""] * len(origins["name"]), **origins}
     found = LabelTable(orchestra.find_files(path)[0]).columns(origins, label, group)
     return [values and list(map(class_of, values)) for values in found]
 
@@ -63,6 +65,49 @@ def test_items_of_one_name_are_told_apart_by_file(tmp_path):
     assert read(tmp_path, "a.h5,sick\nb.h5,well\n", origins)[0] == ["sick", "well", "well"]
     with pytest.raises(orchestra.InputError, match="Add a column 'file'"):
         read(tmp_path, "AC-1,T\nGT-1,B\n", origins)
+
+
+TILES = [(name, start, start + 100) for name in ("chr1", "chr2") for start in range(0, 600, 100)]
+TILED = {
+    field: [str(tile[place]) for tile in TILES]
+    for place, field in enumerate(("name", "start", "end"))
+} | {"file": ["g.fa"] * 12}
+KINDS = list("aab" * 4)
+
+
+def bed(first=0, kept=range(12)):
+    return "".join(
+        f"{TILES[n][0]}\t{TILES[n][1] + first}\t{TILES[n][2]}\t{KINDS[n]}\n" for n in kept
+    )
+
+
+@pytest.mark.parametrize("header", ["", "chrom\tstart\tend\tlabel\n", "c\tfrom\tto\tkind\n"])
+@pytest.mark.parametrize("kept", [range(12), (1, 2, 3, 7, 8, 9)])
+def test_an_end_is_neither_a_start_nor_a_label(tmp_path, header, kept):
+    expected = [kind if n in kept else "" for n, kind in enumerate(KINDS)]
+    assert read(tmp_path, header + bed(0, kept), TILED)[0] == expected
+    with pytest.raises(orchestra.InputError, match="starts count from 0"):
+        read(tmp_path, header + bed(1, kept), TILED)
+
+
+def test_a_column_headed_stop_is_no_start(tmp_path):
+    with pytest.raises(orchestra.InputError, match="Add a column 'start'"):
+        read(tmp_path, "chrom,Stop,label\nchr1,100,a\nchr1,200,b\n", TILED)
+
+
+def test_groups_may_be_the_column_that_names_the_items(tmp_path):
+    content = "chrom\tstart\tend\tkind\n" + bed()
+    assert read(tmp_path, content, TILED, group="chrom") == [KINDS, TILED["name"]]
+
+
+def test_groups_may_be_the_inputs_while_labels_are_a_tables(small_run, tmp_path):
+    run, table, kinds = small_run("bert"), tmp_path / "labels.csv", ["donor", "host"] * 30
+    obs = {"kind": kinds, "donor": list("xyz") * 20}
+    path = matrices.h5ad(tmp_path / "cells.h5ad", cells(), obs=obs)
+    table.write_text("".join(f"{a},{b}\n" for a, b in zip(cells().index, kinds, strict=True)))
+    found = orchestra.probe(run.path, path, table, HERE, groups="donor")
+    assert found["splits"] == 3
+    assert found == orchestra.probe(run.path, path, "kind", HERE, groups="donor")
 
 
 def test_row_numbers_are_not_taken_for_names(tmp_path):
