@@ -20,6 +20,7 @@ def tune_process(plan: Plan, device: torch.device) -> None:
     if device.type == "cuda":
         # For the parts that leave autocast. Whoever asks for fp32 gets all its bits.
         torch.backends.cuda.matmul.allow_tf32 = plan.precision != "fp32"
+        torch.backends.cudnn.allow_tf32 = plan.precision != "fp32"
     elif is_long(plan.workload, plan.steps, device.type):
         keep_freed_memory()
     if plan.compile:

@@ -21,13 +21,20 @@ class GRU(nn.GRU):
     ) -> tuple[Tensor, Tensor | None]:
         """The final state is returned only without `length`."""
         if length is None:
-            return super().forward(input, hx)
+            return self._stock(input, hx)
         if not input.is_cpu or hx is not None:  # cuDNN's time goes by frames, not by rows.
-            return super().forward(input, hx)[0], None
+            return self._stock(input, hx)[0], None
         run = (
             torch.compiler.disable(self._packed) if torch.compiler.is_compiling() else self._packed
         )
         return run(input, length), None
+
+    def _stock(self, input: Tensor, hx: Tensor | None) -> tuple[Tensor, Tensor]:
+        if torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") == torch.bfloat16:
+            # Autocast would run cuDNN in fp16, whose gradients underflow with no loss scaling.
+            with torch.autocast("cuda", enabled=False):
+                return super().forward(input.float(), None if hx is None else hx.float())
+        return super().forward(input, hx)
 
     def _packed(self, input: Tensor, length: Tensor) -> Tensor:
         frames, (weight_ih, weight_hh, bias_ih, bias_hh) = input.shape[1], self.parameters()

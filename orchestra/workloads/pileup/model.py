@@ -1,5 +1,7 @@
 """The variant model of PEPPER r0.7."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 
@@ -25,8 +27,11 @@ class Pepper(nn.Module):
         self.base_head = nn.Linear(linear, _ALLELE_PAIRS)
 
     def encode(self, images: Tensor) -> Tensor:
+        # In bf16, autocast would run cuDNN in fp16, whose gradients underflow with no loss scaling.
+        in_bf16 = torch.get_autocast_dtype("cuda") == torch.bfloat16
+        on_cuda = torch.autocast("cuda", enabled=False) if in_bf16 else nullcontext()
         # oneDNN has a half-precision LSTM for some CPUs only.
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast("cpu", enabled=False), on_cuda:
             states, final = self.encoder(images.float())
             states, _ = self.decoder(states, final)
         features: Tensor = self.linears(states.flatten(1))
