@@ -225,3 +225,25 @@ def test_an_input_is_never_overwritten(genome_run, scored, tmp_path):
         with pytest.raises(InputError, match="would be overwritten"):
             score(*inputs, out)
     assert (tree_bytes(tmp_path), tree_bytes(inputs[0])) == before
+
+
+def test_only_a_table_is_replaced(genome_run, scored, tmp_path):
+    scored(CLEAN)
+    inputs = genome_run(), tmp_path / "g.fa", tmp_path / "v.vcf"
+    others = {
+        "other.fa": b">a\nAC\n",
+        "g.fa.fai": b"chr1\t9\n",
+        "v.vcf.gz.tbi": b"\0",
+        "empty": b"",
+    }
+    for name, content in {**others, "OLD.TSV": b"old"}.items():
+        (tmp_path / name).write_bytes(content)
+    before = tree_bytes(tmp_path)
+    for name in others:
+        with pytest.raises(InputError, match="exists, and only"):
+            score(*inputs, tmp_path / name)
+    with pytest.raises(InputError, match=r"Leave out the \.gz"):
+        score(*inputs, tmp_path / "scores.parquet.gz")
+    assert tree_bytes(tmp_path) == before
+    for name in ("OLD.TSV", "new.txt"):
+        assert read(score(*inputs, tmp_path / name).path) == read(tmp_path / "out.tsv")

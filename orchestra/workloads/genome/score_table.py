@@ -2,14 +2,17 @@
 
 import csv
 import gzip
+import os
+import re
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestra import InputError
+from orchestra import InputError, find_files
 
 _ROW_GROUP = 1 << 16
+_TABLE = re.compile(r"\.([tc]sv(\.gz)?|parquet|pq)$", re.IGNORECASE)
 
 
 class ScoreRow(NamedTuple):
@@ -22,9 +25,27 @@ class ScoreRow(NamedTuple):
     reason: str | None
 
 
+def is_table_name(name: str) -> bool:
+    return bool(_TABLE.search(name))
+
+
 def require_table_name(name: str) -> None:
     if name.lower().removesuffix(".gz").endswith((".vcf", ".bcf", ".bgz", ".xlsx", ".json")):
         raise InputError(f"{name}: scores are a table. End its name in .tsv, .csv or .parquet.")
+    if name.lower().endswith((".parquet.gz", ".pq.gz")):
+        raise InputError(f"{name}: Parquet is compressed already. Leave out the .gz.")
+    if not is_table_name(name) and _exists(name):
+        raise InputError(
+            f"{name} exists, and only a .tsv, .csv or .parquet file is replaced. "
+            "Give the output another name."
+        )
+
+
+def _exists(name: str) -> bool:
+    try:  # It may be in a bucket.
+        return os.path.isfile(name) or bool(find_files(name))
+    except InputError:
+        return False
 
 
 def write_table(rows: Iterable[ScoreRow], path: Path, name: str) -> None:

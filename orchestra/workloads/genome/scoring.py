@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 import os
-import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -14,7 +13,12 @@ from typing import TYPE_CHECKING
 
 import orchestra
 from orchestra import ConfigError, InputError, InputFile, StorageError, Workload
-from orchestra.workloads.genome.score_table import ScoreRow, require_table_name, write_table
+from orchestra.workloads.genome.score_table import (
+    ScoreRow,
+    is_table_name,
+    require_table_name,
+    write_table,
+)
 from orchestra.workloads.genome.vcf import Record, read_vcf
 from orchestra.workloads.genome.workload import Genome
 
@@ -33,7 +37,6 @@ DEVICES = ("auto", "cpu", "cuda")
 _BATCH_BASES = {"cpu": 1 << 13, "cuda": 1 << 18}
 _MAX_BATCH_RECORDS = 10_000
 _NOTICE_EVERY_S = 10.0
-_TABLE = re.compile(r"\.(tsv|csv|parquet)(\.gz)?$")
 
 Where = str | os.PathLike[str]
 
@@ -85,7 +88,7 @@ def score(
     scorer = Scorer(model, genome.config.model.architecture, window, chosen)
     reasons: Counter[str | None] = Counter()
     # A table in a run's directory is an earlier result, not one of the run's own files.
-    own = [] if _TABLE.search(out) else [run]
+    own = [] if is_table_name(out) else [run]
     with orchestra.output_file(out, [fasta_file, vcf_file, *own]) as path:
         require_table_name(out)
         next(read_vcf(vcf_file), None)  # A wrong file is refused before a long scan.
