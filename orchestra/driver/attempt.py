@@ -61,7 +61,9 @@ class Attempt:
         roster: Roster,
         ledger: Ledger,
         stop: StopRequest,
+        after_reports: Callable[[], None],
     ) -> None:
+        self._after_reports = after_reports
         self._cluster, self._placement, self._plan = cluster, placement, plan
         self._roster, self._ledger, self._stop = roster, ledger, stop
         self._watchdog = Watchdog(plan.workload.config.cluster.stall_timeout_s, plan.compile)
@@ -152,6 +154,7 @@ class Attempt:
                     self._ledger.reach(step)
                 case Lost(detail):
                     self._evidence.lost[rank] = detail
+        self._after_reports()
 
     def _wind_down(self) -> None:
         halts = self._evidence.halts

@@ -128,7 +128,8 @@ def _without_local_details(saved: Saved) -> RunRecord:
         if key.startswith(_SHARED_SETTINGS) and key not in paths
     }
     dataset = replace(record.dataset, skipped_names={})
-    return replace(record, settings=settings, dataset=dataset, choices={})
+    choices = {"eval_micro_batch_size": record.rows_at_once} if record.rows_at_once else {}
+    return replace(record, settings=settings, dataset=dataset, choices=choices)
 
 
 def _model_settings(record: RunRecord) -> dict[str, Any]:

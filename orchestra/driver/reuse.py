@@ -50,7 +50,7 @@ def reconfigure(saved: Saved, directory: Location, layers: Sequence[Layer], new_
 
     For a `new_input`, what the run's settings say of the old one and its split is dropped.
     """
-    workload, choices = saved.workload, saved.record.choices
+    workload = saved.workload
     before = flat_settings(workload.config)
     dropped = {f"data.{key}" for key in (*_SPLIT_KEYS, *workload.input_keys)} | {"eval.max_rows"}
     kept = {
@@ -63,7 +63,7 @@ def reconfigure(saved: Saved, directory: Location, layers: Sequence[Layer], new_
     given = {key for layer in layers for key in layer.values}
     if "train.batch_size" in given:
         kept["train.micro_batch_size"] = AUTO
-    elif size := choices.get("eval_micro_batch_size"):
+    elif size := saved.record.rows_at_once:
         kept["train.micro_batch_size"] = size
 
     def merged(last: dict[str, Any]) -> Any:

@@ -49,6 +49,8 @@ class Supervisor:
         self._fruitless = self._furthest = 0
         self._repaired: set[str] = set()
         self._busy_s = 0.0
+        self._eager_trial: int | None = None
+        """The step that failed when compiled, until it has been completed eagerly."""
 
     def supervise(self, stop: StopRequest) -> str:
         while True:
@@ -58,7 +60,11 @@ class Supervisor:
             if (placement := self._roster.place(stop)) is None:
                 return STOPPED
             plan, launched = self._plan(placement, checkpoint), time.monotonic()
-            match Attempt(self._cluster, placement, plan, self._roster, self._ledger, stop).run():
+            ending = Attempt(
+                self._cluster, placement, plan, self._roster, self._ledger, stop, self._judge_trial
+            ).run()
+            self._judge_trial()
+            match ending:
                 case Ending.FINISHED:
                     return FINISHED
                 case Ending.STOPPED:
@@ -72,14 +78,20 @@ class Supervisor:
                 case Fault() as fault:
                     self._respond(fault, plan, placement)
 
+    def _judge_trial(self) -> None:
+        """A step that fails eagerly too says nothing against the compiler."""
+        if self._eager_trial is not None and self._ledger.step >= self._eager_trial:
+            self._eager_trial, self._record.choices["compile"] = None, False
+            self._record.write(self._run)
+
     def _plan(self, placement: Placement, checkpoint: Checkpoint | None) -> Plan:
         train, record, roster = self._config.train, self._record, self._roster
         hardware = Hardware(roster.hardware(), roster.gpus(), roster.cpus_have_bf16())
-        choices = choose(self._workload, record.steps, hardware, record.choices)
+        share = math.ceil(train.batch_size / placement.workers)
+        choices = choose(self._workload, record.steps, hardware, record.choices) | {"share": share}
         if choices != record.choices:
             record.choices = choices
             record.write(self._run)
-        share = math.ceil(train.batch_size / placement.workers)
         initial = None if checkpoint else initial_weights(self._config)
         plan = Plan(
             workload=self._workload,
@@ -90,7 +102,7 @@ class Supervisor:
             micro_batch_size=min(share, record.choices["micro_batch_size"]),
             eval_micro_batch_size=min(share, record.choices["eval_micro_batch_size"]),
             precision=record.choices["precision"],
-            compile=record.choices["compile"],
+            compile=record.choices["compile"] and self._eager_trial is None,
             threads=placement.threads,
             checkpoint=checkpoint.directory if checkpoint else None,
             initial_weights=initial.directory if initial else None,
@@ -129,8 +141,7 @@ class Supervisor:
         log.warning("%s, at step %d", fault.detail.rstrip("."), fault.step)
         block = fault.failure.block if fault.kind is Kind.DAMAGED_BLOCK and fault.failure else None
         if gives_up:
-            self._record.choices["compile"] = False
-            self._record.write(self._run)
+            self._eager_trial = max(fault.step, self._ledger.saved_step + 1)
             log.warning("Going on without torch.compile. train.compile=true shows the whole error.")
         elif fault.kind is Kind.OUT_OF_MEMORY:
             self._halve(fault, plan)

@@ -33,6 +33,12 @@ class RunRecord:
     choices: dict[str, Any] = field(default_factory=dict)
     """What each `auto` came to, and on what hardware."""
 
+    @property
+    def rows_at_once(self) -> int | None:
+        """What one worker evaluated at a time. Releases and older exports do not say."""
+        sizes = (self.choices.get(name) for name in ("eval_micro_batch_size", "share"))
+        return min(filter(None, sizes), default=None)
+
     def write(self, run: Location, file: str = RECORD, **more: Any) -> None:
         """An export keeps the same fields in another `file`, with `more` of its own."""
         fields = {name: value for name, value in vars(self).items() if name != "dataset"}

@@ -134,6 +134,34 @@ def test_auto_goes_on_without_a_compiler_and_keeps_to_that(with_backend, tmp_pat
         train(Toy, tmp_path, "insists", train__compile=True)
 
 
+def test_a_first_step_that_fails_eagerly_too_leaves_compilation_on(with_backend, tmp_path):
+    class Faulty(Toy):
+        @torch.compiler.disable
+        def step(self, model, batch):
+            if (tmp_path / "broken").exists():
+                raise ValueError("Not the compiler's doing")
+            return super().step(model, batch)
+
+    with_backend(lambda graph, inputs: graph)
+    (tmp_path / "broken").touch()
+    with pytest.raises(orchestra.TrainingError, match="Not the compiler's doing"):
+        train(Faulty, tmp_path)
+    (tmp_path / "broken").unlink()
+    assert compiled_groups(train(Faulty, tmp_path)) == [True, False, True]
+
+
+def test_giving_up_is_recorded_while_the_run_goes_on(with_backend, tmp_path):
+    recorded = []
+
+    class Watching(Toy):
+        def after_evaluation(self, step, metrics):
+            recorded.append(json.loads((tmp_path / "run/orchestra.json").read_text())["choices"])
+
+    with_backend(refuses)
+    train(Watching, tmp_path, eval__every=4)
+    assert recorded[-1]["compile"] is False
+
+
 class Numbered(orchestra.Workload):
     def source(self):
         return Toy.source(self)

@@ -128,3 +128,19 @@ def test_a_runs_files_choose_neither_the_cluster_nor_the_storage(copied, tmp_pat
     config = saved.workload.config
     assert (config.cluster.address, config.cluster.scratch_dir) == (None, None)
     assert config.run.storage == str(copied.parent)
+
+
+@pytest.mark.parametrize(
+    ("choices", "rows"), [({"eval_micro_batch_size": 3}, 3), ({"share": 2}, 2), ({}, 4)]
+)
+def test_a_run_and_its_export_take_the_rows_that_one_worker_took(copied, tmp_path, choices, rows):
+    from orchestra.driver.load import open_saved
+    from orchestra.driver.reuse import reconfigure
+    from orchestra.storage import Location
+
+    record = json.loads((copied / "orchestra.json").read_text())
+    assert record["choices"]["share"] == 4
+    record["choices"] = record["choices"] | choices if choices else {}
+    (copied / "orchestra.json").write_text(json.dumps(record))
+    for path in (copied, orchestra.export(copied, tmp_path / "export").path):
+        assert reconfigure(open_saved(path), Location.of(path), [], new_input=True) == rows
