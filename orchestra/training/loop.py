@@ -28,7 +28,7 @@ from orchestra.training.messages import (
     Trained,
     UpdateSkipped,
 )
-from orchestra.training.meter import DATA_WAIT, SAVE_WAIT, Meter
+from orchestra.training.meter import DATA_WAIT, SAVE_WAIT, Meter, tokens_in_a_row
 from orchestra.training.odometer import Odometer
 from orchestra.training.optimizer import build_optimizer
 from orchestra.training.saver import Saver
@@ -68,7 +68,8 @@ class Loop:
         self._stepper = Stepper(self._state, forward, plan, link, workers, device)
         self._saver = link.rescuable = Saver(self._state, plan, link)
         link.step = self._state.step
-        self._meter = Meter(link.step, self._order.batch_size, self._config.data.length, peak)
+        length = self._config.data.length or tokens_in_a_row(self._manifest.dataset)
+        self._meter = Meter(link.step, self._order.batch_size, length, peak)
         link.send(Built(sum(p.numel() for p in model.parameters() if p.requires_grad)))
 
     def run(self) -> None:

@@ -4,7 +4,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from orchestra.contract.dataset import Dataset
+
 DATA_WAIT, SAVE_WAIT = "data_wait_s", "save_wait_s"
+
+
+def tokens_in_a_row(dataset: Dataset) -> int | None:
+    """Only a column like that of `token_rows` is known to hold tokens."""
+    shape, kind = dataset.shapes.get("tokens", ()), dataset.dtypes.get("tokens", "")
+    return shape[0] if len(shape) == 1 and kind.startswith(("int", "uint")) else None
 
 
 class Meter:

@@ -15,7 +15,7 @@ from orchestra.training import loop
 from orchestra.training.checkpoint import Checkpoint
 from orchestra.training.feed import Share
 from orchestra.training.flops import flops_per_row, peak_flops
-from orchestra.training.meter import DATA_WAIT, SAVE_WAIT, Meter
+from orchestra.training.meter import DATA_WAIT, SAVE_WAIT, Meter, tokens_in_a_row
 from tests.ddp import train_on_processes
 from tests.support import final_weights, journal
 from tests.workloads import Toy
@@ -39,6 +39,19 @@ def test_a_reading_covers_the_time_since_the_last():
     meter.restart(15)
     clock.now += 1
     assert meter.read(16) == {**rates, "data_wait_s": 0, "save_wait_s": 7}
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "kind", "tokens"),
+    [
+        ("tokens", (9,), "uint8", 9),
+        ("x", (9,), "int64", None),
+        ("tokens", (9,), "float32", None),
+        ("tokens", (9, 2), "int32", None),
+    ],
+)
+def test_only_tokens_are_counted_as_tokens(name, shape, kind, tokens):
+    assert tokens_in_a_row(orchestra.Dataset({name: shape}, {name: kind})) == tokens
 
 
 def test_waits_are_journalled_with_the_step_that_they_held_up(tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ from tests.audio import sounds
 from tests.expression import matrices
 from tests.pileup.simulate import write_region
 from tests.results.small_runs import HERE, bases, cells, column, embedded, fasta, vectors
+from tests.support import journal
 
 
 @pytest.fixture
@@ -176,6 +177,21 @@ def test_other_inputs_give_an_h5ad_with_no_matrix(small_run, tmp_path, out, coun
     assert list(zip(data.obs_names, data.obs["file"], strict=True)) == column(rows, "name", "file")
     assert set(data.obs["donor"]) == {"d"}
     np.testing.assert_allclose(data.obsm["X_orchestra"], vectors(rows), atol=1e-6)
+
+
+def test_an_obs_column_called_file_does_not_hide_the_source(small_run, tmp_path):
+    halves, obs = {"a.h5ad": cells()[:30], "b.h5ad": cells()[30:]}, {"file": ["lane"] * 30}
+    paths = [matrices.h5ad(tmp_path / name, half, obs=obs) for name, half in halves.items()]
+    settings = HERE | {"data.obs": ["file"]}
+    orchestra.embed(small_run("bert").path, paths, tmp_path / "new.h5ad", settings)
+    found = anndata.read_h5ad(tmp_path / "new.h5ad").obs
+    assert list(found["file"]) == ["a.h5ad"] * 30 + ["b.h5ad"] * 30
+    assert set(found["obs.file"]) == {"lane"}
+
+
+def test_a_row_of_bins_has_a_token_for_each_gene_and_one_more(small_run):
+    record = journal(small_run("performer").path, "metrics", split="train")[-1]
+    assert record["tokens_per_s"] == pytest.approx((40 + 1) * record["rows_per_s"])
 
 
 def test_candidates_need_no_label(small_run, tmp_path, out):

@@ -63,7 +63,11 @@ def _start(root: Any) -> None:
 
 def _described_cells(table: pa.Table) -> dict[str, Any]:
     kept = [name for name in table.column_names if name.startswith("obs.")]
-    names = {"_index": "name", "file": "file"} | {name[len("obs.") :]: name for name in kept}
+    names = {"_index": "name", "file": "file"}
+    taken = {*names, REASON, *kept}
+    for column in kept:
+        short = column.removeprefix("obs.")
+        names[column if short in taken else short] = column
     return {name: table[column].to_numpy() for name, column in names.items()}
 
 
