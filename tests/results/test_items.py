@@ -32,8 +32,8 @@ def tokens(sequence):
 
 @pytest.mark.parametrize("piece_rows", [2, 1000])
 def test_a_sequence_is_the_mean_over_its_bases(small_run, tmp_path, out, monkeypatch, piece_rows):
-    monkeypatch.setattr(genome_rows, "PIECE_ROWS", piece_rows)
     run, long = small_run("hyenadna"), bases(64) + "N" * 32 + bases(45)
+    monkeypatch.setattr(genome_rows, "PIECE_ROWS", piece_rows)
     records = [("void", ""), ("z", long), ("gap", "N" * 70), ("z", "ACG"), ("last", "")]
     rows = embedded(run, fasta(tmp_path / "new.fa", records), out)
     assert column(rows, "file", "name", "start", "end", "reason") == [
