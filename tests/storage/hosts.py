@@ -100,6 +100,9 @@ class Network:
         """Its packets vanish. Nobody is told, and its processes live on."""
         self.switch.shell(f"ip link set {host.name} nomaster")
 
+    def reconnect(self, host):
+        self.switch.shell(f"ip link set {host.name} master bridge0")
+
     def __exit__(self, *_):
         for host in self._hosts:
             host.kill()

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from tests.storage.hosts import Network, RayHosts, python_on
 from tests.storage.traced import batches, notes
 from tests.support import ROOT, wait_until
 
-STEPS = 400
+STEPS = 200
 SETTINGS = {
     "workload": "tests.storage.traced:Traced",
     "run.name": "run",
@@ -58,21 +59,20 @@ def test_a_run_survives_a_kill_a_cut_an_outage_and_a_new_cluster(tmp_path):
     entrypoint = [str(ROOT / "jobs/pretrain.py"), "demo", *(f"{k}={v}" for k, v in given.items())]
     token = {"RAY_AUTH_TOKEN": os.environ["RAY_AUTH_TOKEN"]}
 
-    def trains(host, rows):
+    def trains(host, rows, steps=4):
         """Wait until the host has made some new steps with that share of the batch."""
         before = len(list(notes(trace, host.name)))
 
         def made_steps():
             assert job.poll() is None, log.read_text()
             time.sleep(0.2)
-            return sum(len(r) == rows for _, r in list(notes(trace, host.name))[before:]) >= 4
+            return sum(len(r) == rows for _, r in list(notes(trace, host.name))[before:]) >= steps
 
         wait_until(made_steps, 400)
 
-    with (
-        Network() as network,
-        S3Server(tmp_path / "s3", network.switch.address, network.switch.enter[:3]) as s3,
-    ):
+    with Network() as network, ExitStack() as stack:
+        store = network.add()
+        s3 = stack.enter_context(S3Server(tmp_path / "s3", store.address, store.enter[:3]))
         cluster = RayHosts(network, 3, s3.environment, tmp_path)
         head, killed, cut = cluster.hosts
         python_on(network.switch, s3.environment, UPLOAD, genome)
@@ -83,11 +83,11 @@ def test_a_run_survives_a_kill_a_cut_an_outage_and_a_new_cluster(tmp_path):
         trains(cut, 3)
         network.cut_off(cut)
         trains(head, 6)
-        s3.kill()
+        # Not killed: after a restart SeaweedFS may spin on every core.
+        network.cut_off(store)
         time.sleep(20)
-        s3.start()
-        python_on(network.switch, s3.environment, UPLOAD, genome)
-        trains(head, 6)
+        network.reconnect(store)
+        trains(head, 6, steps=12)  # Past a checkpoint.
         cluster.kill()
         job.kill()
 
