@@ -68,7 +68,7 @@ def test_a_run_survives_a_kill_a_cut_an_outage_and_a_new_cluster(tmp_path):
             time.sleep(0.2)
             return sum(len(r) == rows for _, r in list(notes(trace, host.name))[before:]) >= steps
 
-        wait_until(made_steps, 400)
+        wait_until(made_steps, 900)  # Ray takes minutes to give up a silent node.
 
     with Network() as network, ExitStack() as stack:
         store = network.add()
