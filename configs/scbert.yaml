@@ -11,6 +11,7 @@ model:
   head_width: 64
   feed_forward: 800
   dropout: 0.0
+  recompute: true
   redraw_every: 17  # 1,001 forward passes, at 60 to a step
 objective:
   warm_restarts: true

@@ -180,3 +180,7 @@ def test_importing_the_workload_is_light():
     heavy = "{'torch', 'scipy', 'h5py', 'pandas', 'pyarrow'} & set(sys.modules)"
     code = f"import sys, orchestra.workloads.expression; sys.exit(str({heavy}) if {heavy} else 0)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_scbert_recomputes_to_stay_under_four_gigabytes():
+    assert configure("scbert").config.model.recompute
