@@ -19,7 +19,7 @@ from benchmarks import table
 from benchmarks.harness import Row, alternate, at_least, seconds
 from benchmarks.published import CASES, answers, backpropagate, require_agreement
 from orchestra.checks import gather
-from orchestra.driver.choices import Hardware
+from orchestra.driver.supervision.choices import Hardware
 from orchestra.training.forward import build_model, make_forward
 from orchestra.training.tuning import tune_process
 from orchestra.workloads.genome.scan import portable_scan

@@ -17,7 +17,7 @@ from benchmarks.plain.genome import LiteralHyenaDNA
 from benchmarks.published import CASES, answers, backpropagate, require_agreement
 from orchestra.checks import gather
 from orchestra.checks.facts import Needs
-from orchestra.driver.choices import Hardware
+from orchestra.driver.supervision.choices import Hardware
 from orchestra.training.forward import build_model, make_forward
 from orchestra.training.tuning import tune_process
 

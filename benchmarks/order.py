@@ -40,9 +40,9 @@ def enter(directory, seed):
 
 def driver_microseconds(directory):
     """What the driver does for a step when every step is logged."""
-    from orchestra.driver.ledger import Ledger
-    from orchestra.driver.progress import Progress
-    from orchestra.driver.settings import configure
+    from orchestra.driver.job.progress import Progress
+    from orchestra.driver.job.settings import configure
+    from orchestra.driver.supervision.ledger import Ledger
     from orchestra.runs.journal import Journal
     from orchestra.training.messages import Trained
 

@@ -3,8 +3,8 @@
 from unittest.mock import Mock
 
 from orchestra.cli import main
-from orchestra.driver.examination import Examination
-from orchestra.driver.visit import Visit
+from orchestra.driver.nodes.examination import Examination
+from orchestra.driver.nodes.visit import Visit
 
 
 def pass_all(self, packed):

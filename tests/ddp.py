@@ -12,7 +12,7 @@ from pathlib import Path
 import cloudpickle
 
 import orchestra
-from orchestra.driver.settings import configure
+from orchestra.driver.job.settings import configure
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
 from orchestra.training.messages import (

@@ -47,7 +47,7 @@ def recipe_and_settings(options: Namespace) -> tuple[str | None, list[str]]:
 def configured(options: Namespace) -> Workload:
     from orchestra.config.merge import command_line_layer
     from orchestra.contract.registry import import_workload
-    from orchestra.driver.settings import configure
+    from orchestra.driver.job.settings import configure
 
     recipe, settings = recipe_and_settings(options)
     layer = command_line_layer(settings)

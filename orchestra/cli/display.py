@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from orchestra.driver.progress import Progress
+from orchestra.driver.job.progress import Progress
 
 _PIPED_WIDTH = 200
 

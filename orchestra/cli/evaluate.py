@@ -19,7 +19,7 @@ def _run(options: Namespace) -> Result:
 
 def _show(fields: Mapping[str, Any]) -> None:
     from orchestra.cli.display import print_table
-    from orchestra.driver.progress import number
+    from orchestra.driver.job.progress import number
 
     step = "" if fields["step"] is None else f", step {fields['step']:,}"
     lines = [("Model", f"{fields['path']}{step}"), ("Rows", f"{fields['rows']:,}")]

@@ -24,7 +24,7 @@ def _run(options: Namespace) -> Result:
 
 def show_summary(summary: Mapping[str, Any]) -> None:
     from orchestra.cli.display import print_table
-    from orchestra.driver.progress import number
+    from orchestra.driver.job.progress import number
     from orchestra.runs.summary import REPORT
     from orchestra.storage import Location
 

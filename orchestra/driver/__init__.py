@@ -1,1 +1,1 @@
-"""The verbs, a file each, and the supervisor that keeps a run going."""
+"""A file for each verb. What the verbs stand on is in the packages beside them."""

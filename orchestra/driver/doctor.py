@@ -10,12 +10,12 @@ from orchestra.checks.findings import Finding, NodeReport, Status
 from orchestra.cluster.base import Cluster
 from orchestra.cluster.connect import open_cluster
 from orchestra.contract.workload import Workload
-from orchestra.driver.arrivals import await_first_node, expects_nodes, working_nodes
-from orchestra.driver.examination import Examination
-from orchestra.driver.input import blocks_root
-from orchestra.driver.needs import needs_of
-from orchestra.driver.progress import notices_shown
-from orchestra.driver.settings import Overrides, Subject, configure
+from orchestra.driver.job.input import blocks_root
+from orchestra.driver.job.progress import notices_shown
+from orchestra.driver.job.settings import Overrides, Subject, configure
+from orchestra.driver.nodes.arrivals import await_first_node, expects_nodes, working_nodes
+from orchestra.driver.nodes.examination import Examination
+from orchestra.driver.nodes.needs import needs_of
 from orchestra.errors import StorageError
 from orchestra.storage import Location
 

@@ -16,14 +16,14 @@ from orchestra.contract.inputs import InputFile, find_files
 from orchestra.contract.outputs import output_file
 from orchestra.contract.registry import is_built_in
 from orchestra.contract.workload import Workload
-from orchestra.driver.crew import open_crew
-from orchestra.driver.items import ItemInput, Paths, count_reasons, open_for_input
-from orchestra.driver.listing import REASON
+from orchestra.driver.job.progress import Progress, notices_shown
+from orchestra.driver.job.settings import Overrides
 from orchestra.driver.load import GivenWorkload
-from orchestra.driver.pooling import Items
-from orchestra.driver.progress import Progress, notices_shown
-from orchestra.driver.reuse import as_layer
-from orchestra.driver.settings import Overrides
+from orchestra.driver.reuse.crew import open_crew
+from orchestra.driver.reuse.items import ItemInput, Paths, count_reasons, open_for_input
+from orchestra.driver.reuse.listing import REASON
+from orchestra.driver.reuse.pooling import Items
+from orchestra.driver.reuse.settings import as_layer
 from orchestra.errors import ConfigError, InputError, StorageError
 from orchestra.storage import Location
 from orchestra.training.tasks import PRETRAINED

@@ -13,13 +13,18 @@ from orchestra.blocks.manifest import MANIFEST, Manifest
 from orchestra.config.merge import flat_settings
 from orchestra.config.recipes import Layer
 from orchestra.contract.metrics import MetricState
-from orchestra.driver.crew import Crew, open_crew
-from orchestra.driver.input import Input, blocks_root, repair_block
+from orchestra.driver.job.input import Input, blocks_root, repair_block
+from orchestra.driver.job.origin import Inherited
+from orchestra.driver.job.progress import Progress, notices_shown
+from orchestra.driver.job.settings import Overrides
 from orchestra.driver.load import GivenWorkload, Saved, open_saved
-from orchestra.driver.origin import Inherited
-from orchestra.driver.progress import Progress, notices_shown
-from orchestra.driver.reuse import as_layer, reconfigure, require_input_is_read, with_batch_size
-from orchestra.driver.settings import Overrides
+from orchestra.driver.reuse.crew import Crew, open_crew
+from orchestra.driver.reuse.settings import (
+    as_layer,
+    reconfigure,
+    require_input_is_read,
+    with_batch_size,
+)
 from orchestra.errors import DamagedBlockError, InputError, users_code
 from orchestra.runs.journal import json_safe
 from orchestra.storage import Location

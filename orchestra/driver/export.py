@@ -10,9 +10,9 @@ import torch
 
 from orchestra.blocks.format import checksum
 from orchestra.config.fields import leaves
+from orchestra.driver.job.progress import notices_shown
 from orchestra.driver.load import GivenWorkload, Saved, open_saved
-from orchestra.driver.model_card import model_card
-from orchestra.driver.progress import notices_shown
+from orchestra.driver.reuse.model_card import model_card
 from orchestra.errors import ConfigError, InputError, users_code
 from orchestra.runs.journal import METRICS, read_records
 from orchestra.runs.record import RunRecord

@@ -16,8 +16,8 @@ from orchestra.contract.registry import (
     settings_groups,
 )
 from orchestra.contract.workload import Workload
-from orchestra.driver.saved import find_weights, read_record
-from orchestra.driver.settings import as_workload
+from orchestra.driver.job.saved import find_weights, read_record
+from orchestra.driver.job.settings import as_workload
 from orchestra.runs.record import RunRecord
 from orchestra.storage import Location
 

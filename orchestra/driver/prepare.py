@@ -8,11 +8,11 @@ from orchestra.cluster.connect import open_cluster
 from orchestra.contract.dataset import Dataset
 from orchestra.contract.registry import is_built_in
 from orchestra.contract.workload import Workload
-from orchestra.driver.gate import Gate
-from orchestra.driver.input import Input, blocks_root
-from orchestra.driver.origin import inherited_by
-from orchestra.driver.progress import Progress, notices_shown
-from orchestra.driver.settings import Overrides, Subject, configure
+from orchestra.driver.job.input import Input, blocks_root
+from orchestra.driver.job.origin import inherited_by
+from orchestra.driver.job.progress import Progress, notices_shown
+from orchestra.driver.job.settings import Overrides, Subject, configure
+from orchestra.driver.nodes.gate import Gate
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,16 @@ from orchestra.cluster.shipping import require_picklable
 from orchestra.config.merge import flat_settings, to_yaml
 from orchestra.config.schema import NO_CLUSTER
 from orchestra.contract.workload import Workload
-from orchestra.driver import resume
-from orchestra.driver.arrivals import working_nodes
-from orchestra.driver.input import Input, repair_block, warn_of_small_cache
-from orchestra.driver.ledger import Ledger
-from orchestra.driver.origin import inherited_by, initial_weights
-from orchestra.driver.progress import Progress, notices_shown
-from orchestra.driver.roster import Roster
-from orchestra.driver.settings import Overrides, Subject, configure, storage_of
-from orchestra.driver.stopping import StopRequest
-from orchestra.driver.supervisor import FAILED, FINISHED, STOPPED, Supervisor
+from orchestra.driver.job import resume
+from orchestra.driver.job.input import Input, repair_block, warn_of_small_cache
+from orchestra.driver.job.origin import inherited_by, initial_weights
+from orchestra.driver.job.progress import Progress, notices_shown
+from orchestra.driver.job.settings import Overrides, Subject, configure, storage_of
+from orchestra.driver.job.stopping import StopRequest
+from orchestra.driver.nodes.arrivals import working_nodes
+from orchestra.driver.nodes.roster import Roster
+from orchestra.driver.supervision.ledger import Ledger
+from orchestra.driver.supervision.supervisor import FAILED, FINISHED, STOPPED, Supervisor
 from orchestra.errors import StorageError
 from orchestra.runs.claim import claim
 from orchestra.runs.followers import followed

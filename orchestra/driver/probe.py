@@ -16,15 +16,15 @@ from orchestra.config.recipes import Layer
 from orchestra.contract.inputs import find_files
 from orchestra.contract.registry import is_built_in
 from orchestra.contract.workload import Workload
-from orchestra.driver.crew import open_crew
-from orchestra.driver.items import ItemInput, Paths, Staged, open_for_input
-from orchestra.driver.labels import LabelTable
-from orchestra.driver.linear import Sample, choose_sample, cross_validate, make_splits
-from orchestra.driver.listing import REASON
+from orchestra.driver.job.progress import Progress, notices_shown
+from orchestra.driver.job.settings import Overrides
 from orchestra.driver.load import GivenWorkload
-from orchestra.driver.progress import Progress, notices_shown
-from orchestra.driver.reuse import as_layer
-from orchestra.driver.settings import Overrides
+from orchestra.driver.probing.labels import LabelTable
+from orchestra.driver.probing.linear import Sample, choose_sample, cross_validate, make_splits
+from orchestra.driver.reuse.crew import open_crew
+from orchestra.driver.reuse.items import ItemInput, Paths, Staged, open_for_input
+from orchestra.driver.reuse.listing import REASON
+from orchestra.driver.reuse.settings import as_layer
 from orchestra.errors import ConfigError, InputError
 from orchestra.storage import Location
 from orchestra.training.tasks import PRETRAINED, SIMPLE, UNTRAINED

@@ -10,9 +10,9 @@ import pytest
 import orchestra
 from orchestra.cluster.connect import open_cluster
 from orchestra.cluster.fence import Fence
-from orchestra.driver.roster import Roster
-from orchestra.driver.settings import configure
-from orchestra.driver.stopping import StopRequest
+from orchestra.driver.job.settings import configure
+from orchestra.driver.job.stopping import StopRequest
+from orchestra.driver.nodes.roster import Roster
 from orchestra.runs.journal import Journal
 from orchestra.storage import Location
 from tests.checks.nodes import Nodes

@@ -13,7 +13,7 @@ import torch
 from orchestra.checks import mounts, probe
 from orchestra.checks.child import Child
 from orchestra.checks.facts import CPU, CRASHED, HUNG, OPERATORS
-from orchestra.driver.needs import sample_input
+from orchestra.driver.nodes.needs import sample_input
 from orchestra.storage import Location
 from tests.support import ROOT, wait_until
 

@@ -7,10 +7,10 @@ import pytest
 
 from orchestra import ConfigError, NodeCheckError
 from orchestra.checks.facts import CPU, KILLED, Outcome
-from orchestra.driver import gate
-from orchestra.driver.roster import Roster
-from orchestra.driver.settings import configure
-from orchestra.driver.stopping import StopRequest
+from orchestra.driver.job.settings import configure
+from orchestra.driver.job.stopping import StopRequest
+from orchestra.driver.nodes import gate
+from orchestra.driver.nodes.roster import Roster
 from orchestra.runs.journal import Journal
 from orchestra.storage import Location
 from tests.checks.recorded import CU130, GIB, NO_KERNEL, RecordedCluster, device, node

@@ -13,8 +13,8 @@ import torch
 import orchestra
 from orchestra.checks import gather
 from orchestra.checks.facts import Gpu, Needs
-from orchestra.driver.choices import Hardware, choose
-from orchestra.driver.settings import configure
+from orchestra.driver.job.settings import configure
+from orchestra.driver.supervision.choices import Hardware, choose
 from orchestra.storage import Location
 from tests.support import ROOT, final_weights, journal, program
 from tests.workloads import Toy
@@ -99,7 +99,7 @@ def with_backend(monkeypatch):
             return real(step, dynamic=dynamic, backend=backend)
 
         monkeypatch.setattr(torch, "compile", compile_with)
-        monkeypatch.setattr("orchestra.driver.choices.is_long", lambda *_: True)
+        monkeypatch.setattr("orchestra.driver.supervision.choices.is_long", lambda *_: True)
         monkeypatch.setattr("orchestra.training.loop.tune_process", lambda *_: None)
         monkeypatch.setattr(gather, "_BF16_FLAGS", frozenset())
 

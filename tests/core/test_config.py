@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import orchestra
 from orchestra.config.merge import command_line_layer, flat_settings, to_yaml
 from orchestra.config.recipes import recipe_names
-from orchestra.driver.settings import configure
+from orchestra.driver.job.settings import configure
 from tests.workloads import Toy
 
 
@@ -135,7 +135,7 @@ def test_a_setting_with_no_default_is_asked_for():
 
 def test_every_recipe_is_read_without_torch_or_ray():
     code = (
-        "import sys; from orchestra.driver.settings import configure\n"
+        "import sys; from orchestra.driver.job.settings import configure\n"
         f"for name in {recipe_names()}: configure(name)\n"
         "print(sorted({'torch', 'ray', 'pyarrow', 'scipy', 'h5py'} & set(sys.modules)))"
     )

@@ -1,7 +1,7 @@
 import pytest
 
-from orchestra.driver.faults import Evidence, classify, diagnose
-from orchestra.driver.watchdog import Watchdog
+from orchestra.driver.supervision.faults import Evidence, classify, diagnose
+from orchestra.driver.supervision.watchdog import Watchdog
 from orchestra.training.messages import Beat, Failed, Halted, Stage
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import orchestra
-from orchestra.driver.settings import configure
+from orchestra.driver.job.settings import configure
 from orchestra.training import loop
 from orchestra.training.checkpoint import Checkpoint
 from orchestra.training.feed import Share

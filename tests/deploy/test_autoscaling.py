@@ -10,10 +10,10 @@ from orchestra import NodeCheckError
 from orchestra.checks.facts import Outcome
 from orchestra.cluster.base import Shortfall
 from orchestra.cluster.connect import open_cluster
-from orchestra.driver.arrivals import await_first_node, working_nodes
-from orchestra.driver.roster import Roster
-from orchestra.driver.settings import configure
-from orchestra.driver.stopping import StopRequest
+from orchestra.driver.job.settings import configure
+from orchestra.driver.job.stopping import StopRequest
+from orchestra.driver.nodes.arrivals import await_first_node, working_nodes
+from orchestra.driver.nodes.roster import Roster
 from orchestra.runs.journal import Journal
 from orchestra.storage import Location
 from tests.checks.recorded import RecordedCluster, device, node

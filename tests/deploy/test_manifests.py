@@ -6,7 +6,7 @@ import tomllib
 
 import pytest
 
-from orchestra.driver.settings import configure
+from orchestra.driver.job.settings import configure
 from tests.deploy.manifests import OVERLAYS, Manifests, environment, overlay, ray_container, render
 from tests.support import ROOT
 

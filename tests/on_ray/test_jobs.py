@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from orchestra import ConfigError, InputError
-from orchestra.driver.settings import configure
+from orchestra.driver.job.settings import configure
 from tests.deploy.clusters import Head, python_without_orchestra
 from tests.support import ROOT, journal, wait_until
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import orchestra
 from orchestra.cli import main
-from orchestra.driver.progress import Progress
+from orchestra.driver.job.progress import Progress
 from orchestra.runs import feed
 from orchestra.runs.journal import Journal
 from orchestra.runs.report import page, refresher

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import orchestra
 from orchestra.cli import main
-from orchestra.driver.pooling import NOT_FINITE, pooled
+from orchestra.driver.reuse.pooling import NOT_FINITE, pooled
 from orchestra.training.exported import EXPORT_RECORD
 from tests.audio import sounds
 from tests.results import own

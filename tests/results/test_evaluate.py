@@ -100,7 +100,7 @@ def test_blocks_that_are_damaged_or_gone_are_made_again(small_run, copied):
 
 
 def test_a_live_run_may_clear_its_checkpoint_meanwhile(small_run, copied, monkeypatch):
-    from orchestra.driver.roster import Roster
+    from orchestra.driver.nodes.roster import Roster
 
     (copied / "summary.json").unlink()
     admit = Roster.admit
@@ -116,7 +116,7 @@ def test_a_live_run_may_clear_its_checkpoint_meanwhile(small_run, copied, monkey
 
 def test_a_runs_files_choose_neither_the_cluster_nor_the_storage(copied, tmp_path):
     from orchestra.driver.load import open_saved
-    from orchestra.driver.reuse import reconfigure
+    from orchestra.driver.reuse.settings import reconfigure
     from orchestra.storage import Location
 
     record = json.loads((copied / "orchestra.json").read_text())
@@ -135,7 +135,7 @@ def test_a_runs_files_choose_neither_the_cluster_nor_the_storage(copied, tmp_pat
 )
 def test_a_run_and_its_export_take_the_rows_that_one_worker_took(copied, tmp_path, choices, rows):
     from orchestra.driver.load import open_saved
-    from orchestra.driver.reuse import reconfigure
+    from orchestra.driver.reuse.settings import reconfigure
     from orchestra.storage import Location
 
     record = json.loads((copied / "orchestra.json").read_text())

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import orchestra
 from orchestra.cli import main
-from orchestra.driver.labels import LabelTable, class_of
-from orchestra.driver.linear import choose_sample, make_splits
+from orchestra.driver.probing.labels import LabelTable, class_of
+from orchestra.driver.probing.linear import choose_sample, make_splits
 from tests.expression import matrices
 from tests.results import own
 from tests.results.small_runs import HERE, cells, embedded, fasta, vectors

@@ -88,7 +88,7 @@ def _arguments(workload: Workload) -> str:
 
 def _inherit_model_settings(config: Config, layers: list[Layer], workload: Workload) -> None:
     """They overrule the recipes beneath the place that names the earlier run, and not that one."""
-    from orchestra.driver.origin import inherited_model_settings
+    from orchestra.driver.job.origin import inherited_model_settings
 
     own, earlier = flat_settings(config), inherited_model_settings(config, workload)
     inherited = {key: value for key, value in earlier.items() if key in own}

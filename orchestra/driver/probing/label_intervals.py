@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from orchestra.driver.label_tables import Line
+from orchestra.driver.probing.label_tables import Line
 
 _END = re.compile(r"(chrom|tx|seg|segment)?[\W_]*(end|stop)([\W_]*(pos|position|time|bp|s))?")
 

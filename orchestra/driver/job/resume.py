@@ -11,9 +11,9 @@ from orchestra.config.identity import forbidden_changes
 from orchestra.config.schema import Config
 from orchestra.contract.dataset import Dataset
 from orchestra.contract.workload import Workload
-from orchestra.driver.input import Input, blocks_root, cluster_for_source
-from orchestra.driver.origin import inherited_by
-from orchestra.driver.progress import Progress
+from orchestra.driver.job.input import Input, blocks_root, cluster_for_source
+from orchestra.driver.job.origin import inherited_by
+from orchestra.driver.job.progress import Progress
 from orchestra.errors import ConfigError, InputError, StorageError
 from orchestra.runs.journal import EVENTS, METRICS
 from orchestra.runs.record import RECORD, RunRecord

@@ -6,7 +6,7 @@ import time
 from orchestra.checks.facts import CPU
 from orchestra.cluster.base import Cluster, Node, Shortfall
 from orchestra.config.schema import AUTO, ClusterSettings
-from orchestra.driver.stopping import StopRequest
+from orchestra.driver.job.stopping import StopRequest
 from orchestra.errors import NodeCheckError
 
 log = logging.getLogger(__name__)

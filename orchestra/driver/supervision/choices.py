@@ -8,7 +8,7 @@ from orchestra.checks.devices import common_precision, compiles_well
 from orchestra.checks.facts import CPU, Gpu
 from orchestra.config.schema import AUTO
 from orchestra.contract.workload import Workload
-from orchestra.driver.faults import Fault, Kind
+from orchestra.driver.supervision.faults import Fault, Kind
 from orchestra.training.work import has_large_steps, is_long
 
 # So many tokens' activations stay in a CPU's cache, and still fill its multipliers.

@@ -24,10 +24,10 @@ from orchestra.contract.remote_inputs import release_fetched, with_cache
 from orchestra.contract.source import Source
 from orchestra.contract.workload import Workload
 from orchestra.contract.workspace import Workspace
-from orchestra.driver.origin import Inherited
-from orchestra.driver.progress import Progress
-from orchestra.driver.settings import storage_of
-from orchestra.driver.stopping import StopRequest
+from orchestra.driver.job.origin import Inherited
+from orchestra.driver.job.progress import Progress
+from orchestra.driver.job.settings import storage_of
+from orchestra.driver.job.stopping import StopRequest
 from orchestra.errors import ConfigError, DamagedBlockError, InputError, StorageError, users_code
 from orchestra.storage import Location, cache
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestra.config.schema import Config
 from orchestra.contract.workload import Workload
-from orchestra.driver.saved import find_weights, is_release, read_record
+from orchestra.driver.job.saved import find_weights, is_release, read_record
 from orchestra.runs.record import RECORD, RunRecord
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint

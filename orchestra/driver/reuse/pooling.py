@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from orchestra.driver.listing import REASON
+from orchestra.driver.reuse.listing import REASON
 from orchestra.errors import ConfigError
 
 Vectors = dict[str, NDArray[Any]]

@@ -13,8 +13,8 @@ from orchestra.checks.facts import Gpu
 from orchestra.checks.findings import explain
 from orchestra.cluster.base import Cluster, Node, Placement, Shortfall
 from orchestra.contract.workload import Workload
-from orchestra.driver.gate import Gate
-from orchestra.driver.stopping import StopRequest
+from orchestra.driver.job.stopping import StopRequest
+from orchestra.driver.nodes.gate import Gate
 from orchestra.errors import ConfigError, NodeCheckError
 from orchestra.runs.journal import Journal
 from orchestra.storage import Location

@@ -10,7 +10,14 @@ from orchestra.checks.facts import CPU, Needs, Outcome
 from orchestra.checks.findings import Finding, Status, size
 from orchestra.checks.locate import locate
 from orchestra.cluster.in_process import in_thread
-from orchestra.driver.visit import SLACK_S, Visit, answers, outcome_of, unfinished, wait_for_any
+from orchestra.driver.nodes.visit import (
+    SLACK_S,
+    Visit,
+    answers,
+    outcome_of,
+    unfinished,
+    wait_for_any,
+)
 
 T = TypeVar("T")
 Rank = tuple[Visit, str]

@@ -11,7 +11,7 @@ from orchestra.blocks.loader import training_order
 from orchestra.blocks.manifest import Manifest
 from orchestra.contract.metrics import MetricState
 from orchestra.contract.workload import Workload
-from orchestra.driver.progress import Progress
+from orchestra.driver.job.progress import Progress
 from orchestra.errors import StorageError, users_code
 from orchestra.runs.checkpoints import checkpoint_to_resume, prune
 from orchestra.runs.journal import Journal

@@ -14,9 +14,9 @@ from orchestra.checks.gather import core_versions, installed_versions
 from orchestra.checks.mounts import Token
 from orchestra.checks.verdicts import judge, standard_versions
 from orchestra.cluster.base import Cluster, Node
-from orchestra.driver.faults import Kind, classify
-from orchestra.driver.links import Links
-from orchestra.driver.visit import SLACK_S, Visit, answers
+from orchestra.driver.nodes.links import Links
+from orchestra.driver.nodes.visit import SLACK_S, Visit, answers
+from orchestra.driver.supervision.faults import Kind, classify
 from orchestra.storage import Location
 from orchestra.training.messages import Failed, Stage
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from orchestra.contract.inputs import InputFile
-from orchestra.driver.label_intervals import holds_ends
-from orchestra.driver.label_tables import Line, readings
+from orchestra.driver.probing.label_intervals import holds_ends
+from orchestra.driver.probing.label_tables import Line, readings
 from orchestra.errors import InputError
 
 log = logging.getLogger(__name__)

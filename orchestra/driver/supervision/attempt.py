@@ -13,11 +13,11 @@ from contextlib import suppress
 from enum import Enum, auto
 
 from orchestra.cluster.base import NO_RANK, Cluster, Placement
-from orchestra.driver.faults import Evidence, Fault, diagnose
-from orchestra.driver.ledger import Ledger
-from orchestra.driver.roster import Roster
-from orchestra.driver.stopping import StopRequest
-from orchestra.driver.watchdog import Watchdog
+from orchestra.driver.job.stopping import StopRequest
+from orchestra.driver.nodes.roster import Roster
+from orchestra.driver.supervision.faults import Evidence, Fault, diagnose
+from orchestra.driver.supervision.ledger import Ledger
+from orchestra.driver.supervision.watchdog import Watchdog
 from orchestra.training.messages import (
     Beat,
     Begin,

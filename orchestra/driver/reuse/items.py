@@ -17,12 +17,12 @@ from orchestra.config.recipes import Layer
 from orchestra.contract.inputs import InputFile
 from orchestra.contract.source import Source
 from orchestra.contract.workload import Workload
-from orchestra.driver.crew import Crew, temporary_directory
-from orchestra.driver.input import Input, blocks_root
-from orchestra.driver.listing import REASON, Listing
+from orchestra.driver.job.input import Input, blocks_root
 from orchestra.driver.load import GivenWorkload, Saved, open_saved
-from orchestra.driver.pooling import Items, pooled
-from orchestra.driver.reuse import reconfigure, require_input_is_read
+from orchestra.driver.reuse.crew import Crew, temporary_directory
+from orchestra.driver.reuse.listing import REASON, Listing
+from orchestra.driver.reuse.pooling import Items, pooled
+from orchestra.driver.reuse.settings import reconfigure, require_input_is_read
 from orchestra.errors import ConfigError, users_code
 from orchestra.storage import Location
 from orchestra.training.tasks import Embedding

@@ -12,12 +12,12 @@ from orchestra.cluster.base import Cluster
 from orchestra.cluster.connect import open_cluster
 from orchestra.cluster.shipping import require_picklable
 from orchestra.config.schema import NO_CLUSTER
-from orchestra.driver.input import blocks_root
+from orchestra.driver.job.input import blocks_root
+from orchestra.driver.job.progress import Progress
+from orchestra.driver.job.stopping import StopRequest
 from orchestra.driver.load import Saved
-from orchestra.driver.progress import Progress
-from orchestra.driver.reuse import ANY_BATCH, with_batch_size
-from orchestra.driver.roster import Roster
-from orchestra.driver.stopping import StopRequest
+from orchestra.driver.nodes.roster import Roster
+from orchestra.driver.reuse.settings import ANY_BATCH, with_batch_size
 from orchestra.runs.journal import Journal
 from orchestra.runs.record import RECORD
 from orchestra.runs.summary import SUMMARY

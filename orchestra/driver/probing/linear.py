@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestra.driver.labels import class_of
+from orchestra.driver.probing.labels import class_of
 from orchestra.errors import InputError
 
 log = logging.getLogger(__name__)

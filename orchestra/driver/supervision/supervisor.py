@@ -8,13 +8,13 @@ from collections.abc import Callable
 from orchestra.cluster.base import Cluster, Placement
 from orchestra.config.schema import AUTO
 from orchestra.contract.workload import Workload
-from orchestra.driver.attempt import Attempt, Ending
-from orchestra.driver.choices import Hardware, blames_compiler, choose
-from orchestra.driver.faults import Fault, Kind
-from orchestra.driver.ledger import Ledger
-from orchestra.driver.origin import initial_weights
-from orchestra.driver.roster import Roster
-from orchestra.driver.stopping import StopRequest
+from orchestra.driver.job.origin import initial_weights
+from orchestra.driver.job.stopping import StopRequest
+from orchestra.driver.nodes.roster import Roster
+from orchestra.driver.supervision.attempt import Attempt, Ending
+from orchestra.driver.supervision.choices import Hardware, blames_compiler, choose
+from orchestra.driver.supervision.faults import Fault, Kind
+from orchestra.driver.supervision.ledger import Ledger
 from orchestra.errors import ConfigError, InputError, StorageError, TrainingError
 from orchestra.runs.journal import Journal
 from orchestra.runs.record import RunRecord

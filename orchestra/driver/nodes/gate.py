@@ -13,11 +13,11 @@ from orchestra.checks.findings import NodeReport, Status, explain
 from orchestra.cluster.base import Cluster, Node
 from orchestra.cluster.in_process import in_thread
 from orchestra.contract.workload import Workload
-from orchestra.driver.arrivals import await_first_node, expects_nodes, working_nodes
-from orchestra.driver.examination import Examination, Precedent, Rehearsal
-from orchestra.driver.needs import needs_of
-from orchestra.driver.stopping import StopRequest
-from orchestra.driver.visit import wait_for_any
+from orchestra.driver.job.stopping import StopRequest
+from orchestra.driver.nodes.arrivals import await_first_node, expects_nodes, working_nodes
+from orchestra.driver.nodes.examination import Examination, Precedent, Rehearsal
+from orchestra.driver.nodes.needs import needs_of
+from orchestra.driver.nodes.visit import wait_for_any
 from orchestra.errors import ConfigError, NodeCheckError
 from orchestra.storage import Location
 

@@ -14,8 +14,8 @@ from orchestra.contract.inputs import find_files
 from orchestra.contract.registry import is_built_in, settings_groups
 from orchestra.contract.source import Source
 from orchestra.contract.workload import Workload
+from orchestra.driver.job.settings import Overrides
 from orchestra.driver.load import Saved
-from orchestra.driver.settings import Overrides
 from orchestra.errors import ConfigError
 from orchestra.storage import Location, cache
 

@@ -14,7 +14,7 @@ from orchestra.config.recipes import PACKAGE
 from orchestra.config.schema import AUTO
 from orchestra.contract.remote_inputs import fixed_part
 from orchestra.contract.workload import Check, Workload
-from orchestra.driver.settings import storage_of
+from orchestra.driver.job.settings import storage_of
 from orchestra.errors import ConfigError, StorageError
 from orchestra.storage import Location
 

@@ -1,0 +1,1 @@
+"""Which nodes a job may use: waiting for them, checking them, and leaving them out."""

@@ -1,0 +1,1 @@
+"""The parts of `probe`: label tables, and the classifier."""

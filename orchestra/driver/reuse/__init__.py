@@ -1,0 +1,1 @@
+"""A saved model put to use: evaluated, embedding new input, or described for export."""
