@@ -11,7 +11,7 @@ model:
   width: 32
   layers: 2
   heads: 2
-  feed_forward: 64
+  feed_forward_width: 64
   dropout: 0.0
 train:
   steps: 2000

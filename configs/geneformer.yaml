@@ -7,7 +7,7 @@ model:
   width: 256
   layers: 6
   heads: 4
-  feed_forward: 512
+  feed_forward_width: 512
   dropout: 0.02
 train:
   epochs: 3

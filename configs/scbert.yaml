@@ -9,9 +9,9 @@ model:
   layers: 6
   heads: 10
   head_width: 64
-  feed_forward: 800
+  feed_forward_width: 800
   dropout: 0.0
-  recompute: true
+  activation_checkpointing: true
   redraw_every: 17  # 1,001 forward passes, at 60 to a step
 objective:
   warm_restarts: true

@@ -138,7 +138,7 @@ def test_damage_anywhere_is_skipped_or_read_and_never_raises(prepare, tmp_path, 
         for at in random.integers(0, min(len(damaged), 64 if index % 4 < 2 else 10**6), 2):
             damaged[at] = random.integers(256)
         save(tmp_path / f"{index}.{kind}", bytes(damaged))
-    blocks = prepare(tmp_path, max_skipped=1)
+    blocks = prepare(tmp_path, max_skipped_fraction=1)
     assert len(blocks.names()) + sum(blocks.dataset.skipped.values()) == 41
     assert np.isfinite(blocks.features()).all()
 

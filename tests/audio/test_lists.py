@@ -82,7 +82,7 @@ def test_a_glob_of_lists_and_a_kaldi_directory(prepare, corpus, tmp_path):
 
 def test_missing_and_repeated_entries_are_counted(prepare, corpus):
     file = write(corpus / "a.txt", "\n".join([*NAMES, "gone.wav", NAMES[0]]))
-    assert prepare(file, max_skipped=0.5).dataset.skipped_names == {
+    assert prepare(file, max_skipped_fraction=0.5).dataset.skipped_names == {
         "missing recordings": ["gone.wav"],
         "repeated entries": [NAMES[0]],
     }
@@ -101,7 +101,7 @@ def test_segments_equal_the_same_sound_cut_by_hand(prepare, tmp_path, kind):
     write(tmp_path / "wav.scp", f"talk talk.{kind}\nidle talk.{kind}x\n")
     spans = {"late": "2 -1", "early": "0.5 1.5 0", "over": "1 3.4", "far": "1 3.6", "out": "4 5"}
     write(tmp_path / "segments", "".join(f"{name} talk {span}\n" for name, span in spans.items()))
-    blocks = prepare(tmp_path / "wav.scp", normalize="none", max_skipped=0.5)
+    blocks = prepare(tmp_path / "wav.scp", normalize="none", max_skipped_fraction=0.5)
     for name, frames in {"late": whole[200:], "early": whole[50:148], "over": whole[100:]}.items():
         np.testing.assert_allclose(blocks.features(name), frames, atol=1e-3)
     early = next(row for row in blocks.rows() if row["name"] == "early")

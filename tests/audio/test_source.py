@@ -67,7 +67,7 @@ def with_faults(tmp_path):
 
 
 def test_unusable_recordings_are_skipped_counted_and_named(prepare, with_faults, caplog):
-    blocks = prepare(with_faults, max_skipped=0.7)
+    blocks = prepare(with_faults, max_skipped_fraction=0.7)
     expected = {
         "unreadable recordings": ["cut.flac", "phone.m4a", "text.mp3"],
         "empty recordings": ["header.wav", "nothing.wav"],
@@ -87,14 +87,15 @@ def test_unusable_recordings_are_skipped_counted_and_named(prepare, with_faults,
 @pytest.mark.parametrize(("share", "count"), [(0.25, 3), (0.69, 7)])
 def test_too_many_unusable_recordings_fail(prepare, with_faults, share, count):
     """What the headers show fails at once; the rest after decoding."""
-    with pytest.raises(InputError, match=rf"{count} of 10 .*text\.mp3.*raise data\.max_skipped"):
-        prepare(with_faults, max_skipped=share)
+    message = rf"{count} of 10 .*text\.mp3.*raise data\.max_skipped_fraction"
+    with pytest.raises(InputError, match=message):
+        prepare(with_faults, max_skipped_fraction=share)
 
 
 def test_a_dangling_link_is_missing_and_the_limit_holds_for_ready_blocks(prepare, tmp_path):
     save(tmp_path / "a.wav")
     (tmp_path / "b.wav").symlink_to(tmp_path / "gone")
-    blocks = prepare(tmp_path, max_skipped=0.5)
+    blocks = prepare(tmp_path, max_skipped_fraction=0.5)
     assert blocks.dataset.skipped_names == {"missing recordings": ["b.wav"]}
     with pytest.raises(InputError, match="1 of 2 recordings"):
         prepare(tmp_path)
@@ -181,13 +182,16 @@ def test_an_unknown_speaker_is_refused(prepare, voices):
 def test_input_too_small_to_split_gets_a_fallback(prepare, tmp_path, caplog):
     save(tmp_path / "a.wav", speech(3))
     save(tmp_path / "broken.wav", b"")
-    assert prepare(tmp_path, max_skipped=1).dataset.rows == {"train": 3, "valid": 0}
+    assert prepare(tmp_path, max_skipped_fraction=1).dataset.rows == {"train": 3, "valid": 0}
     assert "only one recording" in caplog.text
     save(tmp_path / "b.wav", speech(3))
     for settings in ({"valid_fraction": 1e-6}, {"valid_fraction": 0.9999}, {"split_by": "folder"}):
-        assert prepare(tmp_path, max_skipped=1, **settings).dataset.rows == {"train": 3, "valid": 3}
+        assert prepare(tmp_path, max_skipped_fraction=1, **settings).dataset.rows == {
+            "train": 3,
+            "valid": 3,
+        }
     assert "only one folder" in caplog.text
-    assert prepare(tmp_path, max_skipped=1, valid_fraction=0).dataset.rows["valid"] == 0
+    assert prepare(tmp_path, max_skipped_fraction=1, valid_fraction=0).dataset.rows["valid"] == 0
 
 
 def test_a_held_out_folder_inside_the_input_is_not_trained_on(prepare, voices):

@@ -11,7 +11,14 @@ from orchestra.workloads.expression import ExpressionModel, attention, bert, fav
 from orchestra.workloads.expression.bert import Bert
 from orchestra.workloads.expression.performer import Performer, draw_features, favor_attention
 
-SMALL = {"width": 16, "layers": 2, "heads": 2, "feed_forward": 24, "head_width": 8, "dropout": 0}
+SMALL = {
+    "width": 16,
+    "layers": 2,
+    "heads": 2,
+    "feed_forward_width": 24,
+    "head_width": 8,
+    "dropout": 0,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -142,7 +149,7 @@ def test_recomputing_saves_memory_and_keeps_the_gradients(kind):
     results = []
     for recompute in (False, True):
         torch.manual_seed(0)
-        model = small(kind, 300, recompute=recompute, dropout=0.1)
+        model = small(kind, 300, activation_checkpointing=recompute, dropout=0.1)
         model(torch.randint(1, 7, (2, 300))).square().sum().backward()
         gradients = [parameter.grad for parameter in model.parameters() if parameter.requires_grad]
         results.append((gradients, saved_for_backward(model, 300)))

@@ -183,4 +183,4 @@ def test_importing_the_workload_is_light():
 
 
 def test_scbert_recomputes_to_stay_under_four_gigabytes():
-    assert configure("scbert").config.model.recompute
+    assert configure("scbert").config.model.activation_checkpointing

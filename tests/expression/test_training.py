@@ -22,7 +22,7 @@ TINY = {
     "model.layers": 1,
     "model.heads": 1,
     "model.head_width": 4,
-    "model.feed_forward": 8,
+    "model.feed_forward_width": 8,
     "model.dropout": 0,
     "model.redraw_every": 2,
     "objective.warm_restarts": False,

@@ -112,7 +112,7 @@ def collect(items):
             origin, columns = item.origin, item.columns
             result.rows += zip(
                 [origin["file"]] * len(item.split),
-                map(str, origin["contig"]),
+                map(str, origin["name"]),
                 *(column.tolist() for column in (origin["start"], origin["end"], item.split)),
                 *(map(bytes, columns[name]) for name in ("tokens", "soft_mask")),
                 strict=True,

@@ -33,7 +33,7 @@ def stored(prepared):
     result = Result(skipped=prepared.dataset.skipped, totals=prepared.dataset.totals)
     for path in sorted(Path(prepared.path).glob("*/*.arrow")):
         table = pa.ipc.open_file(path).read_all()
-        origin = [table[name].to_pylist() for name in ("file", "contig", "start", "end")]
+        origin = [table[name].to_pylist() for name in ("file", "name", "start", "end")]
         columns = [
             map(bytes, np.reshape(table[name].combine_chunks().flatten(), (len(table), -1)))
             for name in ("tokens", "soft_mask")

@@ -27,7 +27,7 @@ NOT_FINITE = "recordings with NaN or infinite samples"
 NO_CHANNEL = "recordings without the chosen channel"
 OUT_OF_RANGE = "segments outside their recording"
 FAULTS = (MISSING, UNREADABLE, EMPTY, TOO_SHORT, NOT_FINITE, NO_CHANNEL, OUT_OF_RANGE)
-"""The reasons that count towards `data.max_skipped`."""
+"""The reasons that count towards `data.max_skipped_fraction`."""
 REPEATED = "repeated entries"
 UNUSED = "recordings with no segment"
 OVERLAPPING = "training recordings that overlap a held-out one"

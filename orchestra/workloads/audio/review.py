@@ -25,16 +25,19 @@ def refuse_too_many_skipped(
     remedy = "Repair or remove them"
     if UNREADABLE in faults:
         remedy += " (WAV, FLAC, Ogg and MP3 can be read; AAC cannot)"
+    if usable:
+        remedy += f", or raise data.max_skipped_fraction from {share:g}"
     raise InputError(
-        f"{skipped:,} of {skipped + usable:,} recordings cannot be used: {details}. {remedy}"
-        + (f", or raise data.max_skipped from {share:g}." if usable else ".")
+        f"{skipped:,} of {skipped + usable:,} recordings cannot be used: {details}. {remedy}."
     )
 
 
 def review_audio(dataset: Dataset, data: AudioData) -> None:
     totals = dataset.totals
     usable = int(totals["recordings"])
-    refuse_too_many_skipped(dataset.skipped, dataset.skipped_names, usable, data.max_skipped)
+    refuse_too_many_skipped(
+        dataset.skipped, dataset.skipped_names, usable, data.max_skipped_fraction
+    )
     for reason, count in dataset.skipped.items():
         log.warning(f"Skipped {_listed(reason, int(count), dataset.skipped_names[reason])}.")
     fill = totals["frames"] / (sum(dataset.rows.values()) * data.length)

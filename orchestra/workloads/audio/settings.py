@@ -18,7 +18,7 @@ class AudioData(DataSettings):
     speaker_pattern: str | None = setting(
         None, "A regular expression whose first group finds the speaker in a file's name."
     )
-    max_skipped: float = setting(
+    max_skipped_fraction: float = setting(
         0.25, "The share of recordings that may be unusable.", minimum=0, maximum=1
     )
     sample_rate: int = setting(

@@ -45,7 +45,7 @@ class AudioSource(Source):
             for recording in planned.recordings:
                 names[recording.problem or ""].append(recording.name)
         counts = {reason: len(found) for reason, found in names.items()}
-        refuse_too_many_skipped(counts, names, counts.get("", 0), self.data.max_skipped)
+        refuse_too_many_skipped(counts, names, counts.get("", 0), self.data.max_skipped_fraction)
         self.workspace.require_space(sum(planned.row_bytes(self.data) for planned in files))
         return list(group_into_pieces(files, self.data))
 

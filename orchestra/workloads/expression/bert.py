@@ -23,8 +23,8 @@ class BertLayer(nn.Module):
         self.value = nn.Linear(width, width)
         self.attention_output = nn.Linear(width, width)
         self.attention_norm = nn.LayerNorm(width, _NORM_EPSILON)
-        self.expand = nn.Linear(width, settings.feed_forward)
-        self.contract = nn.Linear(settings.feed_forward, width)
+        self.expand = nn.Linear(width, settings.feed_forward_width)
+        self.contract = nn.Linear(settings.feed_forward_width, width)
         self.mlp_norm = nn.LayerNorm(width, _NORM_EPSILON)
         self.dropout = nn.Dropout(settings.dropout)
 
@@ -49,7 +49,7 @@ class Bert(nn.Module):
 
     def __init__(self, settings: ExpressionModel, tokens: int, length: int) -> None:
         super().__init__()
-        width, self.recompute = settings.width, settings.recompute
+        width, self.recompute = settings.width, settings.activation_checkpointing
         self.tokens = nn.Embedding(tokens, width, padding_idx=PAD)
         self.positions = nn.Embedding(length, width)
         self.segments = nn.Embedding(2, width)

@@ -33,10 +33,10 @@ class PerformerLayer(nn.Module):
         self.query_key_value = nn.Linear(width, 3 * self.heads * head, bias=False)
         self.attention_output = nn.Linear(self.heads * head, width)
         self.mlp_norm = nn.LayerNorm(width)
-        self.expand = nn.Linear(width, settings.feed_forward)
-        self.contract = nn.Linear(settings.feed_forward, width)
+        self.expand = nn.Linear(width, settings.feed_forward_width)
+        self.contract = nn.Linear(settings.feed_forward_width, width)
         self.dropout = nn.Dropout(settings.dropout)
-        count = settings.features or max(1, int(head * math.log(head)))
+        count = settings.random_features or max(1, int(head * math.log(head)))
         self.register_buffer("features", torch.zeros(count, head))
 
     def forward(self, states: Tensor, at: Tensor | None = None) -> Tensor:
@@ -64,7 +64,7 @@ class Performer(nn.Module):
         self, settings: ExpressionModel, genes: int, seed: int = 0, vectors: Tensor | None = None
     ) -> None:
         super().__init__()
-        self.seed, self.recompute = seed, settings.recompute
+        self.seed, self.recompute = seed, settings.activation_checkpointing
         self.tokens = nn.Embedding(BIN_MASK + 1, settings.width)
         if vectors is None:
             generator = torch.Generator().manual_seed(seed + 1)

@@ -59,7 +59,7 @@ def released_config(config: Config, dataset: Dataset) -> dict[str, Any]:
         "hidden_size": model.width,
         "num_hidden_layers": model.layers,
         "num_attention_heads": model.heads,
-        "intermediate_size": model.feed_forward,
+        "intermediate_size": model.feed_forward_width,
         "hidden_act": "relu",
         "hidden_dropout_prob": model.dropout,
         "attention_probs_dropout_prob": model.dropout,

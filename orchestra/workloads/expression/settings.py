@@ -73,11 +73,13 @@ class ExpressionModel:
     width: int = setting(256, "The size of a position's state.", minimum=1)
     layers: int = setting(6, "Transformer layers.", minimum=1)
     heads: int = setting(4, "Attention heads.", minimum=1)
-    feed_forward: int = setting(512, "The inner size of each layer's MLP.", minimum=1)
+    feed_forward_width: int = setting(512, "The inner size of each layer's MLP.", minimum=1)
     dropout: float = setting(0.02, "On states, and in BERT on attention.", minimum=0, below=1)
-    recompute: bool = setting(False, "Run each layer again in the backward pass, to save memory.")
+    activation_checkpointing: bool = setting(
+        False, "Recompute each layer in the backward pass, to save memory."
+    )
     head_width: int = setting(64, "Performer: the size of a head.", minimum=1)
-    features: int | None = setting(
+    random_features: int | None = setting(
         None, "Performer: random features. Default: d ln d, for heads of size d.", minimum=1
     )
     redraw_every: int = setting(

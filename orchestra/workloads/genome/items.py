@@ -71,7 +71,7 @@ class GenomeItems(GenomeSource):
         tokens, starts, ends = rows.columns["tokens"], rows.origin["start"], rows.origin["end"]
         firsts, sizes = np.repeat(spans["first"], cutting.row_counts(spans, length)), ends - starts
         origin = {
-            "name": rows.origin["contig"],
+            "name": rows.origin["name"],
             "start": starts,
             "end": ends,
             "window_number": (starts - firsts) // length,

@@ -120,7 +120,7 @@ def read_rows(
         rows, tokens, soft_mask = rows[keep], tokens[keep], soft_mask[keep]
     origin = {
         "file": index.file.name,
-        "contig": [index.names[number] for number in rows["contig"].tolist()],
+        "name": [index.names[number] for number in rows["contig"].tolist()],
         "start": rows["start"].copy(),
         "end": rows["end"].copy(),
     }
