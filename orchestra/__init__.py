@@ -1,6 +1,7 @@
 """Pretrain a model on your own files, on a laptop or a Ray cluster.
 
-Every public name lives here, and is imported when it is first used.
+The public names live here, and each is imported when it is first used. The modules below are
+private, but for what each package in `orchestra.workloads` exports.
 """
 
 from importlib import import_module
@@ -16,11 +17,14 @@ if TYPE_CHECKING:
     from orchestra.contract.batch import Batch as Batch
     from orchestra.contract.columns import token_rows as token_rows
     from orchestra.contract.dataset import Dataset as Dataset
+    from orchestra.contract.hdf5 import check_hdf5 as check_hdf5
     from orchestra.contract.inputs import InputFile as InputFile
     from orchestra.contract.inputs import find_files as find_files
     from orchestra.contract.metrics import Confusion as Confusion
     from orchestra.contract.metrics import Mean as Mean
     from orchestra.contract.metrics import MetricState as MetricState
+    from orchestra.contract.origins import distinct_names as distinct_names
+    from orchestra.contract.origins import least_fraction as least_fraction
     from orchestra.contract.outputs import output_file as output_file
     from orchestra.contract.source import Rows as Rows
     from orchestra.contract.source import Skipped as Skipped
@@ -70,12 +74,15 @@ _HOMES = {
     "Totals": "contract.source",
     "TrainingError": "errors",
     "Workload": "contract.workload",
+    "check_hdf5": "contract.hdf5",
+    "distinct_names": "contract.origins",
     "doctor": "driver.doctor",
     "embed": "driver.embed",
     "evaluate": "driver.evaluate",
     "export": "driver.export",
     "find_files": "contract.inputs",
     "held_out": "contract.splits",
+    "least_fraction": "contract.origins",
     "load": "driver.load",
     "load_workload": "driver.load",
     "output_file": "contract.outputs",

@@ -160,7 +160,7 @@ def loads(packed: Any) -> bool:
 
 
 def own_check(packed: Any, index: int, device: str) -> str:
-    detail = list(unpack(packed).checks())[index].run(torch_device(device))
+    detail = list(unpack(packed).checks())[index].function(torch_device(device))
     if isinstance(detail, bool) and not detail:
         raise AssertionError("it returned False")
     return detail if isinstance(detail, str) else ""

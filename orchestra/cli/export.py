@@ -19,7 +19,9 @@ def _run(options: Namespace) -> Result:
     for key in settings.values:
         raise ConfigError(f"An export keeps the run's settings. Remove {key}.")
     with live_progress():
-        made = export(options.run_dir, options.out_dir, options.checkpoint, workload)
+        made = export(
+            options.run_dir, options.out_dir, checkpoint=options.checkpoint, workload=workload
+        )
     lines = [
         ("Export", made.path),
         ("Step", "unknown" if made.step is None else f"{made.step:,}"),

@@ -21,6 +21,8 @@ class Rule:
     above: float | None = None
     below: float | None = None
     path: bool = False
+    per_input: bool = False
+    fixed: bool = False
 
     def enforce(self, key: str, value: Any) -> None:
         if value is None:
@@ -59,12 +61,17 @@ def setting(
     above: float | None = None,
     below: float | None = None,
     path: bool = False,
+    per_input: bool = False,
+    fixed: bool = False,
 ) -> Any:
     """A dataclass field whose value is checked before anything starts.
 
-    With `path=True` the value is made absolute, since workers run in another directory.
+    With `path=True` the value is made absolute, since workers run in another directory. The last
+    two matter when a trained model meets another input, in `evaluate`, `embed` and `probe`: a
+    `per_input` setting then returns to its default, and a `fixed` one cannot be changed.
     """
-    metadata = {_RULE: Rule(doc, choices, minimum, maximum, above, below, path)}
+    rule = Rule(doc, choices, minimum, maximum, above, below, path, per_input, fixed)
+    metadata = {_RULE: rule}
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)

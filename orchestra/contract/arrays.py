@@ -32,7 +32,7 @@ class ArraySource(Source):
     `data.valid_fraction` of the rows are. float64 is stored as float32.
     """
 
-    def __init__(self, columns: Arrays, valid: Arrays | None = None) -> None:
+    def __init__(self, columns: Arrays, *, valid: Arrays | None = None) -> None:
         given = {None: columns} if valid is None else {"train": columns, "valid": valid}
         self._tables = {split: _table(arrays) for split, arrays in given.items()}
         first, *others = (

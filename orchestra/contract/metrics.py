@@ -47,7 +47,7 @@ class Confusion(MetricState):
     """
 
     def __init__(
-        self, predicted: Any, target: Any, classes: int | Sequence[str], mask: Any = None
+        self, predicted: Any, target: Any, classes: int | Sequence[str], *, mask: Any = None
     ) -> None:
         self.classes = list(map(str, range(classes) if isinstance(classes, int) else classes))
         size = len(self.classes)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from orchestra.contract.dataset import Dataset
@@ -32,6 +32,7 @@ class Skipped:
     reason: str
     count: float = 1
     names: Sequence[str] = ()
+    _: KW_ONLY
     origin: Mapping[str, Any] = field(default_factory=dict)
     """Where the rows would have come from, as in `Rows`. `embed` then keeps their places."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from orchestra.config.schema import Config, DataSettings, NoSettings
@@ -25,9 +25,10 @@ class Check:
     """A test that each device must pass before it is used."""
 
     name: str
-    run: Callable[[torch.device], str | None]
+    function: Callable[[torch.device], str | None]
     """Called in a child process on the node. Raise to fail; return a detail to show, or None."""
     remedy: str = ""
+    _: KW_ONLY
     required: bool = True
     """If false, a failure is only a warning."""
 
@@ -41,10 +42,6 @@ class Workload(ABC):
     objective_settings: ClassVar[type] = NoSettings
     packages: ClassVar[Sequence[str]] = ()
     """Modules that every node must be able to import, at the same version."""
-    input_keys: ClassVar[Sequence[str]] = ()
-    """The `data.*` keys that describe one input. For another, they return to their defaults."""
-    fixed_keys: ClassVar[Sequence[str]] = ()
-    """The `data.*` keys that cannot change once the model is trained."""
 
     config: Config
     """The run's settings. Set before any method is called."""

@@ -37,14 +37,15 @@ class Export:
 
 
 def export(
-    run: str | os.PathLike[str],
-    out_dir: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
     checkpoint: str | int = "last",
     workload: GivenWorkload = None,
 ) -> Export:
-    """Write a run's weights, config and model card to `out_dir`, which must be new or empty."""
-    source, target = Location.of(run), Location.of(out_dir)
-    saved = open_saved(run, checkpoint, workload)
+    """Write a run's weights, config and model card to `out`, which must be new or empty."""
+    source, target = Location.of(path), Location.of(out)
+    saved = open_saved(path, checkpoint, workload)
     _require_vacant(target)
     with notices_shown(), tempfile.TemporaryDirectory(prefix="orchestra-") as scratch:
         draft = Location.of(scratch)

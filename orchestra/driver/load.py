@@ -48,7 +48,7 @@ class Saved:
 
 
 def load(
-    path: str | os.PathLike[str], checkpoint: str | int = "last", workload: GivenWorkload = None
+    path: str | os.PathLike[str], *, checkpoint: str | int = "last", workload: GivenWorkload = None
 ) -> torch.nn.Module:
     """The model of a run, an export or a release, on the CPU and in evaluation mode.
 
@@ -58,7 +58,7 @@ def load(
     return open_saved(path, checkpoint, workload).model()
 
 
-def load_workload(path: str | os.PathLike[str], workload: GivenWorkload = None) -> Workload:
+def load_workload(path: str | os.PathLike[str], *, workload: GivenWorkload = None) -> Workload:
     """The workload behind `load`'s model, with the `config` and `dataset` that it trained with."""
     return _restore(Location.of(path), workload)[0]
 

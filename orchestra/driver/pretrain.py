@@ -47,6 +47,9 @@ class Run:
     summary: dict[str, Any]
     """As in `summary.json`."""
 
+    def __fspath__(self) -> str:
+        return self.path
+
 
 def pretrain(recipe: Subject, settings: Overrides = None) -> Run:
     """Train a workload, or a recipe given by name or file. The same call again resumes.

@@ -16,13 +16,13 @@ COMPARISON = "comparison.html"
 _Path = str | os.PathLike[str]
 
 
-def report(run: _Path, *others: _Path, out: _Path | None = None) -> str:
+def report(path: _Path, *others: _Path, out: _Path | None = None) -> str:
     """Write a self-contained page about a run, with `others` overlaid, and return its path.
 
     By default it is the run's `report.html`, or for several runs `comparison.html` in the
     current directory.
     """
-    runs = list(dict.fromkeys(map(Location.of, (run, *others))))
+    runs = list(dict.fromkeys(map(Location.of, (path, *others))))
     default = runs[0] / REPORT if len(runs) == 1 else Location.of(COMPARISON)
     page = default if out is None else Location.of(out)
     if not page.name.lower().endswith((".html", ".htm")):

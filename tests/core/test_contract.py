@@ -37,7 +37,9 @@ def test_uniform_is_uniform_and_each_call_is_independent():
 def test_confusion_states_merge_to_the_plain_count(cases, data):
     cut = data.draw(st.integers(0, len(cases)))
     table = torch.tensor(cases)
-    parts = [Confusion(p[:, 0], p[:, 1], 3, p[:, 2].bool()) for p in (table[:cut], table[cut:])]
+    parts = [
+        Confusion(p[:, 0], p[:, 1], 3, mask=p[:, 2].bool()) for p in (table[:cut], table[cut:])
+    ]
     result = reduce(operator.add, parts)._convert(torch.Tensor.numpy).compute()
     expected = [[cases.count((guess, true, True)) for guess in range(3)] for true in range(3)]
     assert result["matrix"] == expected

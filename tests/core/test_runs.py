@@ -164,12 +164,14 @@ def test_the_best_checkpoint_is_kept_and_a_callback_ends_the_run(train):
     run = train(Worsening, eval__every=4, checkpoint__keep=1)
     assert (run.summary["status"], run.summary["step"]) == ("finished", 16)
     assert sorted(os.listdir(Path(run.path, "checkpoints"))) == ["step-16", "step-8"]
-    best, last, eighth = (orchestra.load(run.path, which) for which in ("best", "last", 8))
+    best, last, eighth = (
+        orchestra.load(run.path, checkpoint=which) for which in ("best", "last", 8)
+    )
     assert torch.equal(best[0].weight, eighth[0].weight)
     assert not torch.equal(best[0].weight, last[0].weight)
     assert not last.training
     with pytest.raises(orchestra.ConfigError, match="one of 8, 16"):
-        orchestra.load(run.path, 4)
+        orchestra.load(run.path, checkpoint=4)
 
 
 def test_loading_runs_nothing_that_the_files_name(train, tmp_path, monkeypatch):

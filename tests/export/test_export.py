@@ -198,7 +198,7 @@ def test_the_command_exports_the_chosen_checkpoint_with_its_own_figures(
     assert main(["export", run, "--checkpoint", "2", str(tmp_path), "--json"]) == 0
     shown = json.loads(capsys.readouterr().out)
     assert (shown["step"], shown["files"]) == (2, sorted(tree_bytes(tmp_path)))
-    assert torch.equal(orchestra.load(tmp_path)(TOKENS), orchestra.load(run, 2)(TOKENS))
+    assert torch.equal(orchestra.load(tmp_path)(TOKENS), orchestra.load(run, checkpoint=2)(TOKENS))
     assert not torch.equal(orchestra.load(tmp_path)(TOKENS), orchestra.load(run)(TOKENS))
     records = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
     (valid,) = (one for one in records if (one["split"], one["step"]) == ("valid", 2))
@@ -206,7 +206,7 @@ def test_the_command_exports_the_chosen_checkpoint_with_its_own_figures(
     assert f"| `loss` | {valid['loss']:.5g} |" in card
     assert f"`markov_2` | {valid['baselines']['markov_2']:.5g} |" in card
     with pytest.raises(ConfigError, match="holds one set of weights"):
-        orchestra.load(tmp_path, 3)
+        orchestra.load(tmp_path, checkpoint=3)
 
 
 def test_an_export_names_no_local_path(exported):

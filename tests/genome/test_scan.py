@@ -159,7 +159,7 @@ def test_a_bad_kernel_fails_its_check_and_is_not_used(with_kernel, caplog, kerne
     (check,) = genome.checks()
     assert not check.required
     with pytest.raises((ImportError, RuntimeError, ArithmeticError), match=cause):
-        check.run(torch.device("cpu"))
+        check.function(torch.device("cpu"))
     with caplog.at_level(logging.WARNING):
         assert torch.equal(model(tokens), expected)
     (notice,) = caplog.messages

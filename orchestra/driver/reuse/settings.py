@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from orchestra.blocks.fingerprint import digest
+from orchestra.config.fields import leaves
 from orchestra.config.merge import flat_settings, merge
 from orchestra.config.recipes import Layer
 from orchestra.config.schema import AUTO
@@ -30,7 +31,7 @@ _OPEN_KEYS = (
     "train.micro_batch_size",
     "train.precision",
 )
-_SPLIT_KEYS = ("path", "valid_path", "valid_fraction")
+_SPLIT_KEYS = ("data.path", "data.valid_path", "data.valid_fraction", "eval.max_rows")
 ANY_BATCH = 1 << 30
 """Workers do not share a batch here, so its size must not limit their number."""
 
@@ -52,7 +53,8 @@ def reconfigure(saved: Saved, directory: Location, layers: Sequence[Layer], new_
     """
     workload = saved.workload
     before = flat_settings(workload.config)
-    dropped = {f"data.{key}" for key in (*_SPLIT_KEYS, *workload.input_keys)} | {"eval.max_rows"}
+    rules = {key: rule for key, rule, _ in leaves(workload.config)}
+    dropped = {*_SPLIT_KEYS, *(key for key, rule in rules.items() if rule.per_input)}
     kept = {
         key: value
         for key, value in before.items()
@@ -75,7 +77,7 @@ def reconfigure(saved: Saved, directory: Location, layers: Sequence[Layer], new_
     after = flat_settings(config)
     for key in sorted(given & after.keys()):
         if after[key] != before[key]:
-            _require_open(key, before[key], workload)
+            _require_open(key, before[key], rules[key].fixed)
     cache.configure(config.cluster.scratch_dir, config.cluster.cache_gb)
     workload.config, train = config, config.train
     return int(train.batch_size if train.micro_batch_size == AUTO else train.micro_batch_size)
@@ -123,8 +125,8 @@ def _storage_beside(directory: Location) -> str | None:
     return directory.parent.uri if usable else None
 
 
-def _require_open(key: str, trained: object, workload: Workload) -> None:
-    if key.startswith("model.") or key in {f"data.{name}" for name in workload.fixed_keys}:
+def _require_open(key: str, trained: object, fixed: bool) -> None:
+    if key.startswith("model.") or fixed:
         raise ConfigError(
             f"{key} cannot change: the model was trained with {key}={trained}. Leave it out."
         )

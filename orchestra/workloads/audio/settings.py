@@ -10,32 +10,47 @@ from orchestra import ConfigError, DataSettings, setting
 class AudioData(DataSettings):
     length: int = setting(1500, "Frames in a row.", minimum=1)
     root: str | None = setting(
-        None, "Where a list's relative paths start. Default: beside the list.", path=True
+        None,
+        "Where a list's relative paths start. Default: beside the list.",
+        path=True,
+        per_input=True,
     )
     split_by: str = setting(
-        "recording", "What is held out as a whole.", choices=("recording", "folder", "speaker")
+        "recording",
+        "What is held out as a whole.",
+        choices=("recording", "folder", "speaker"),
+        per_input=True,
     )
     speaker_pattern: str | None = setting(
-        None, "A regular expression whose first group finds the speaker in a file's name."
+        None,
+        "A regular expression whose first group finds the speaker in a file's name.",
+        per_input=True,
     )
     max_skipped_fraction: float = setting(
         0.25, "The share of recordings that may be unusable.", minimum=0, maximum=1
     )
     sample_rate: int = setting(
-        16000, "Recordings are resampled to this rate, in Hz.", minimum=1, maximum=10_000_000
+        16000,
+        "Recordings are resampled to this rate, in Hz.",
+        minimum=1,
+        maximum=10_000_000,
+        fixed=True,
     )
-    channel: int | None = setting(None, "Which to use, from 0. Default: their mean.", minimum=0)
-    window_ms: float = setting(25.0, "The span of a frame.", above=0, maximum=60_000)
-    hop_ms: float = setting(10.0, "The time from one frame to the next.", above=0)
-    bins: int = setting(80, "Mel bins.", minimum=1, maximum=4096)
-    min_hz: float = setting(20.0, "The lower edge of the first bin.", minimum=0)
+    channel: int | None = setting(
+        None, "Which to use, from 0. Default: their mean.", minimum=0, fixed=True
+    )
+    window_ms: float = setting(25.0, "The span of a frame.", above=0, maximum=60_000, fixed=True)
+    hop_ms: float = setting(10.0, "The time from one frame to the next.", above=0, fixed=True)
+    bins: int = setting(80, "Mel bins.", minimum=1, maximum=4096, fixed=True)
+    min_hz: float = setting(20.0, "The lower edge of the first bin.", minimum=0, fixed=True)
     max_hz: float | None = setting(
-        None, "The upper edge of the last bin. Default: half the sample rate.", above=0
+        None, "The upper edge of the last bin. Default: half the sample rate.", above=0, fixed=True
     )
     normalize: str = setting(
         "recording",
         "Over what each bin gets mean 0 and variance 1. `dataset`: all the training recordings.",
         choices=("recording", "dataset", "none"),
+        fixed=True,
     )
 
     def __post_init__(self) -> None:

@@ -25,17 +25,6 @@ class Audio(Workload):
     model_settings = AudioModel
     objective_settings = AudioObjective
     packages = ("scipy", "soundfile", "soxr")
-    input_keys = ("root", "split_by", "speaker_pattern")
-    fixed_keys = (
-        "sample_rate",
-        "channel",
-        "window_ms",
-        "hop_ms",
-        "bins",
-        "min_hz",
-        "max_hz",
-        "normalize",
-    )
 
     def check_input(self) -> None:
         length, ahead = self.config.data.length, self.config.objective.frames_ahead

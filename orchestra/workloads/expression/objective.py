@@ -82,7 +82,7 @@ class MaskedBins(Objective):
         if not batch.training:
             guessed = self.guess(tokens).argmax(-1)[at]
             metrics["baseline_accuracy"] = _mean(guessed == tokens, hidden)
-            metrics["confusion"] = Confusion(predicted - 1, tokens - 1, _BIN_NAMES, hidden)
+            metrics["confusion"] = Confusion(predicted - 1, tokens - 1, _BIN_NAMES, mask=hidden)
         return metrics
 
     def baseline(self, batch: Batch) -> Mean:

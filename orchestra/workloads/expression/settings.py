@@ -17,43 +17,56 @@ BIN_MASK = BINS
 
 @dataclass
 class ExpressionData(DataSettings):
+    length: int | None = setting(
+        None, "Ranks: the genes kept for each cell. Default: 2,048.", minimum=1, fixed=True
+    )
     encoding: str = setting(
         "ranks",
         "`ranks`: a cell's genes in order of expression, for BERT. "
         "`bins`: a level for every gene, for the Performer.",
         choices=("ranks", "bins"),
+        fixed=True,
     )
     genes: str | None = setting(
         None,
         "The vocabulary, in order: a list of symbols or Ensembl ids, or an HDF5 matrix that has "
         "them. Default: every gene that the training files name.",
         path=True,
+        per_input=True,
+        fixed=True,
     )
     gene_key: str = setting(
         "auto",
         "What names a file's genes: `symbol`, `ensembl` or a column. `auto`: what matches best.",
     )
     gene_vectors: str | None = setting(
-        None, "The Performer's gene table: `.npy` in vocabulary order, or word2vec text.", path=True
+        None,
+        "The Performer's gene table: `.npy` in vocabulary order, or word2vec text.",
+        path=True,
+        per_input=True,
+        fixed=True,
     )
     layer: str = setting("X", "The matrix of an `.h5ad` file: `X`, `raw`, or a layer's name.")
     genome: str | None = setting(None, "The genome to take from a 10x `.h5` file with several.")
     genes_in: str = setting(
-        "auto", "Where a table has its genes.", choices=("auto", "rows", "columns")
+        "auto", "Where a table has its genes.", choices=("auto", "rows", "columns"), per_input=True
     )
     values: str = setting(
         "auto",
         "What a matrix holds, where its numbers do not show it. `counts` stands for any linear "
         "scale; the others are logarithms of 1 + x.",
         choices=("auto", "counts", "log", "log2", "log10"),
+        per_input=True,
     )
     min_genes: int = setting(
         200, "Drop cells in which fewer of the vocabulary's genes are detected.", minimum=1
     )
     split_by: str = setting(
-        "cell", "What is held out whole: `cell`, `file`, or an `obs` column such as a donor."
+        "cell",
+        "What is held out whole: `cell`, `file`, or an `obs` column such as a donor.",
+        per_input=True,
     )
-    obs: list[str] = setting([], "Columns of `obs` to keep with the rows, as text.")
+    obs: list[str] = setting([], "Columns of `obs` to keep with the rows, as text.", per_input=True)
 
     def __post_init__(self) -> None:
         if self.encoding == "bins" and self.length is not None:

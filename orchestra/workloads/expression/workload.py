@@ -31,8 +31,6 @@ class Expression(Workload):
     model_settings = ExpressionModel
     objective_settings = ExpressionObjective
     packages = ("h5py", "scipy")
-    input_keys = ("genes", "gene_vectors", "genes_in", "values", "split_by", "obs")
-    fixed_keys = ("encoding", "length", "genes", "gene_vectors")
 
     def source(self) -> ExpressionSource:
         return ExpressionSource(self.config.data)

@@ -71,7 +71,7 @@ def score(
     from orchestra.workloads.genome.likelihood import Scorer
     from orchestra.workloads.genome.reference import open_reference
 
-    genome = orchestra.load_workload(run, workload)
+    genome = orchestra.load_workload(run, workload=workload)
     if not isinstance(genome, Genome):
         raise InputError(f"{run} holds no genome model. Give a HyenaDNA or Caduceus one.")
     fasta_file, vcf_file, out = (
@@ -79,7 +79,7 @@ def score(
         _one_file(vcf, "VCF"),
         os.fspath(out_file),
     )
-    model, chosen = orchestra.load(run, checkpoint, genome), _device(device)
+    model, chosen = orchestra.load(run, checkpoint=checkpoint, workload=genome), _device(device)
     window = _window(genome.config.data.length if window is None else window, model)
     if batch_size is None:
         batch_size = max(1, _BATCH_BASES[chosen.type] // window)

@@ -13,11 +13,15 @@ class GenomeData(DataSettings):
         "stretch",
         "What `valid_fraction` holds out: long stretches, whole contigs or whole files.",
         choices=("stretch", "contig", "file"),
+        per_input=True,
     )
-    valid_contigs: Any = setting([], "Contigs to hold out, instead of a fraction.")
-    test_contigs: Any = setting([], "Contigs to leave out of both splits.")
+    valid_contigs: Any = setting([], "Contigs to hold out, instead of a fraction.", per_input=True)
+    test_contigs: Any = setting([], "Contigs to leave out of both splits.", per_input=True)
     intervals: str | None = setting(
-        None, "A BED file of the regions to use. A fourth column names their split.", path=True
+        None,
+        "A BED file of the regions to use. A fourth column names their split.",
+        path=True,
+        per_input=True,
     )
     valid_labels: Any = setting(
         ["valid", "validation", "val"], "The labels in that column that are held out."

@@ -24,7 +24,6 @@ class Genome(Workload):
     model_settings = GenomeModel
     objective_settings = GenomeObjective
     packages = ("pyfaidx",)
-    input_keys = ("split_by", "valid_contigs", "test_contigs", "intervals")
 
     @property
     def _masked(self) -> bool:

@@ -10,14 +10,17 @@ GENOTYPES = ("hom_ref", "het_alt", "hom_alt")
 @dataclass
 class PileupData(DataSettings):
     length: int | None = setting(
-        None, "Positions in a window. Default: what the files have.", minimum=1
+        None, "Positions in a window. Default: what the files have.", minimum=1, fixed=True
     )
     split_by: str = setting(
         "stretch",
         "What `valid_fraction` holds out: stretches of a million bases, contigs or files.",
         choices=("stretch", "contig", "file"),
+        per_input=True,
     )
-    valid_contigs: list[str] = setting([], "Contigs to hold out, instead of a fraction.")
+    valid_contigs: list[str] = setting(
+        [], "Contigs to hold out, instead of a fraction.", per_input=True
+    )
 
     def __post_init__(self) -> None:
         names = (name.strip() for entry in self.valid_contigs for name in entry.split(","))

@@ -22,8 +22,6 @@ class Pileup(Workload):
     model_settings = PileupModel
     objective_settings = PileupObjective
     packages = ("h5py",)
-    input_keys = ("split_by", "valid_contigs")
-    fixed_keys = ("length",)
 
     def source(self) -> PileupSource:
         return PileupSource(self.config.data)
