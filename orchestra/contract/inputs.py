@@ -1,15 +1,17 @@
-"""Turning a path setting into a sorted list of files."""
+"""Input files, and turning a path setting into a sorted list of them."""
 
 import glob
 import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from orchestra.config.merge import SAMPLE_PREFIX
 from orchestra.config.recipes import PACKAGE
 from orchestra.contract.remote_inputs import fetched_path, matching_objects
+from orchestra.contract.text import MAX_LINE_BYTES, read_chunks, read_lines
 from orchestra.errors import InputError
 from orchestra.storage import Location
 from orchestra.storage.stream import ObjectStream
@@ -32,10 +34,25 @@ class InputFile:
             return io.BufferedReader(ObjectStream(location, self.size))
         return open(self.uri, "rb")
 
+    def lines(self, max_bytes: int = MAX_LINE_BYTES) -> Generator[str, None, None]:
+        """Its lines without their endings, from UTF-8, UTF-16, UTF-32 or Windows-1252.
+
+        gzip, bzip2 and xz are unpacked. A longer line, or a damaged file, raises `InputError`.
+        """
+        return read_lines(self.uri, self.chunks(), max_bytes)
+
+    def chunks(self) -> Generator[bytes, None, None]:
+        """The text of `lines` as bytes, endings and all, for lines that may be of any length.
+
+        A chunk is a few MiB at most, and ends with a line unless that is longer than 1 MiB.
+        UTF-16 and UTF-32 become UTF-8; other text is as it was saved.
+        """
+        return read_chunks(self.uri, self.open)
+
     def local(self) -> str:
         """A path to open now. From a bucket, the whole file is fetched into the node's cache."""
         if (location := Location(self.uri)).is_remote:
-            return fetched_path(location, self.size)
+            return fetched_path(location, self.size, self._tag)
         return self.uri
 
     def stamp(self) -> str:
@@ -47,6 +64,11 @@ class InputFile:
 
     def __str__(self) -> str:
         return self.uri
+
+    @cached_property
+    def _tag(self) -> str:
+        """Asked for once, as each asking is a request."""
+        return Location(self.uri).tag()
 
 
 def find_files(path: Any, suffixes: Sequence[str] = (), key: str = "data.path") -> list[InputFile]:

@@ -54,9 +54,8 @@ def _matches(pattern: Sequence[str], parts: Sequence[str]) -> bool:
     return visible and fnmatchcase(parts[0], pattern[0]) and _matches(pattern[1:], parts[1:])
 
 
-def fetched_path(location: Location, size: int) -> str:
+def fetched_path(location: Location, size: int, tag: str) -> str:
     """A copy in the node's cache. The latest few stay there until `release_fetched`."""
-    tag = location.tag()
 
     def fetch(file: BinaryIO) -> None:
         if location.size() == size:

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from orchestra import InputError
-from orchestra.workloads.audio import lists
 from tests.audio.sounds import encoded, save, speech
 
 NAMES = ["wav/a b.wav", "wav/café.flac"]
@@ -147,15 +146,13 @@ def test_fairseq_reads_byte_ranges_of_a_zip(prepare, corpus):
         ("a.csv", ",file_path\n0,a.npy\n", "line 2: .* file of features"),
         ("a.csv", "file,size\n,1\n", "line 2 has nothing under 'file'"),
         ("a.csv", 'file,note\na.wav,"x\nb.wav,y\n', "line 2: a quotation mark is never closed"),
-        ("a.csv", "file\na\0.wav\n", "line 2 is not a line of text"),
-        ("a.txt", "x" * 1000, "line 1 is not a line of text"),
+        ("a.csv", "file\na\0.wav\n", "line 2 is not text"),
         ("a.json", '[\n{"audio_filepath": "a.wav"}\n]', "line 1 is not a JSON object"),
         ("a.jsonl", '{"text": "hello"}', "line 1 names no recording"),
         ("a.jsonl", '{"audio_filepath": "a.wav", "offset": -1}', "line 1: the offset is -1"),
     ],
 )
-def test_a_faulty_list_is_refused_with_its_place(prepare, corpus, monkeypatch, name, text, message):
-    monkeypatch.setattr(lists, "MAX_LINE", 1000)
+def test_a_faulty_list_is_refused_with_its_place(prepare, corpus, name, text, message):
     scp = write(corpus / "wav.scp", LISTS["wav.scp"])
     file = write(corpus / name, text)
     with pytest.raises(InputError, match=f"{name}.*{message}"):

@@ -13,7 +13,7 @@ import torch
 import orchestra
 from orchestra import ConfigError, InputError
 from orchestra.cli import main
-from orchestra.workloads.genome import score, text
+from orchestra.workloads.genome import score
 from tests.genome.helpers import IDS, MASK, PAD, bgzf, dna, encode, fasta, parse, write
 from tests.support import shared_file, tree_bytes
 
@@ -146,7 +146,7 @@ def test_a_substitution_beside_a_deletion_is_scored(scored):
 )
 def test_a_vcf_as_people_save_it_gives_the_same_scores(scored, save, monkeypatch):
     expected = [float(row["score"]) for row in scored(CLEAN)]
-    monkeypatch.setattr(text, "CHUNK", 128)
+    monkeypatch.setattr("orchestra.contract.text.CHUNK_BYTES", 128)
     assert [float(row["score"]) for row in scored(save(vcf(CLEAN)))] == expected
 
 

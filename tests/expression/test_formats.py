@@ -201,7 +201,7 @@ def test_a_bad_market_folder_is_refused(prepare, tmp_path, file, change, message
 def test_a_file_cut_short_is_named(prepare, tmp_path, form):
     path = FORMATS[form](tmp_path, COUNTS)
     path.write_bytes(path.read_bytes()[:-300])
-    with pytest.raises(InputError, match=f"{path.name} is damaged"):
+    with pytest.raises(InputError, match=f"{path.name} is (damaged|truncated)"):
         prepare(path)
 
 

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 from orchestra import InputError, find_files
-from orchestra.workloads.genome import GenomeData, GenomeSource, indexed, rows, text
+from orchestra.contract import text
+from orchestra.workloads.genome import GenomeData, GenomeSource, indexed, rows
 from orchestra.workloads.genome.fasta import scan
 from tests.genome.helpers import PAD, UNK, bgzf, collect, dna, fasta, parse, read, write
 from tests.support import ROOT, shared_file
@@ -57,7 +58,7 @@ VARIANTS = {
 def sizes(request, monkeypatch):
     """With small parts, every kind of boundary falls inside these files."""
     if request.param != "whole":
-        monkeypatch.setattr(text, "CHUNK", 53)
+        monkeypatch.setattr(text, "CHUNK_BYTES", 53)
         monkeypatch.setattr(rows, "PIECE_ROWS", 7)
         monkeypatch.setattr(rows, "READ_BASES", 300)
 
@@ -74,7 +75,7 @@ def test_any_layout_of_lines_gives_the_same_letters(tmp_path, monkeypatch):
     random = np.random.default_rng(0)
     in_place = []
     for seed in range(300):
-        monkeypatch.setattr(text, "CHUNK", int(random.integers(24, 90)))
+        monkeypatch.setattr(text, "CHUNK_BYTES", int(random.integers(24, 90)))
         sizes = random.integers(1, 200, random.integers(1, 4))
         contigs = {f"c{n}": dna(size, seed + n, "ACGTacgtN") for n, size in enumerate(sizes)}
         ending = random.choice(["\n", "\r\n", "\r", "\n\n"])

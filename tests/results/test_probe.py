@@ -123,7 +123,7 @@ def test_row_numbers_are_not_taken_for_names(tmp_path):
         ("x.wav,a\ny.wav,b\n", None, "such as 's1/é.wav'"),
         ("s2/c.wav,\ns2/d.wav,\n", None, "no labels"),
         ("", None, "is not a table"),
-        (b"PK\x03\x04...", None, "Save it as CSV"),
+        (b"PK\x03\x04...", None, "save it as CSV"),
     ],
 )
 def test_a_bad_table_is_refused(tmp_path, content, label, message):

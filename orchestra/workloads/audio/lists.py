@@ -1,8 +1,6 @@
 """Reading lists of recordings: Kaldi, NeMo, fairseq, s3prl and other tables."""
 
-import codecs
 import csv
-import io
 import itertools
 import json
 import math
@@ -22,7 +20,6 @@ AUDIO_SUFFIXES = (
     *(".m4a", ".aac", ".wma"),
 )
 LIST_SUFFIXES = (".scp", ".jsonl", ".json", ".csv", ".tsv", ".txt", ".lst")
-MAX_LINE = 1 << 24
 HEADER_WITHIN = 20
 PATH_COLUMNS = ("file_path", "filepath", "audio_filepath", "path", "file", "filename", "file_name")
 SPEAKER_COLUMNS = ("speaker", "speaker_id", "client_id")
@@ -81,24 +78,11 @@ def _beside(file: InputFile, name: str) -> InputFile | None:
     return None
 
 
-def _lines(path: InputFile) -> Iterator[Line]:
-    """The lines that hold anything. Bytes that are not UTF-8 pass through, as in file names."""
-    try:
-        with path.open() as raw:
-            wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        encoding, errors = ("utf-16", "replace") if wide else ("utf-8", "surrogateescape")
-        with io.TextIOWrapper(path.open(), encoding, errors) as file:
-            for number, text in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
-                place = f"{path}, line {number}"
-                if len(text) == MAX_LINE or "\0" in text:
-                    raise InputError(
-                        f"{place} is not a line of text under {MAX_LINE:,} characters. "
-                        "Save the list as UTF-8, with one recording on each line."
-                    )
-                if (text := text.lstrip("\ufeff").rstrip("\n")).strip(" \t\xa0\x1a,;"):
-                    yield place, text
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Repair it.") from None
+def _lines(file: InputFile) -> Iterator[Line]:
+    """The lines that hold anything."""
+    for number, text in enumerate(file.lines(), 1):
+        if text.strip(" \t\xa0,;|"):
+            yield f"{file}, line {number}", text
 
 
 def _seconds(value: Any, place: str, what: str) -> float:

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -195,9 +196,8 @@ def _spellings(path: str) -> Iterator[str]:
     yield os.path.expanduser(path)
     path = path.replace("\\", "/")
     yield from (unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
-    yield re.sub(
-        "[\udc80-\udcff]", lambda byte: os.fsencode(byte[0]).decode("cp1252", "replace"), path
-    )
+    with suppress(UnicodeEncodeError):  # The file's own name may not be UTF-8 either.
+        yield os.fsdecode(path.encode("cp1252"))
 
 
 def _name(path: str, written: str, base: str) -> str | None:

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from orchestra import InputError, InputFile
-from orchestra.workloads.genome import text
 from orchestra.workloads.genome.settings import GenomeData
 
-MAX_LINE = 100_000
+MAX_LINE_BYTES = 100_000
 MAX_TITLE_LINES = 100
 _FORM = "Each line needs a contig, a start, an end and optionally a split, with tabs between."
 _ASIDE = re.compile(r"""["']?(#|(track|browser)\s|sep=)""")
@@ -63,11 +62,7 @@ def _some(labels: set[str]) -> str:
 def listed_intervals(file: InputFile) -> Iterator[Interval]:
     titles = 0
     started = False
-    lines = (line for block in text.blocks(file) for line in block.splitlines())
-    for number, raw in enumerate(lines, 1):
-        if len(raw) > MAX_LINE:
-            raise InputError(f"{file}, line {number} is longer than {MAX_LINE:,} bytes. {_FORM}")
-        line = text.decode(raw).replace("\ufeff", "").strip()
+    for number, line in enumerate(map(str.strip, file.lines(MAX_LINE_BYTES)), 1):
         fields = [] if _ASIDE.match(line) else _fields(line)
         if not any(fields):
             continue

@@ -7,7 +7,7 @@ import codecs
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
@@ -15,9 +15,9 @@ import numpy as np
 import xxhash
 
 from orchestra import InputError, InputFile
-from orchestra.workloads.genome import text
 from orchestra.workloads.genome.tokens import LETTERS
 
+MAX_HEADER_BYTES = 1 << 20
 CONTIG = np.dtype([(name, "i8") for name in ("length", "offset", "width", "stride", "digest")])
 """The columns of a `.fai` (`width` bases in `stride` bytes a line), and a hash of the letters."""
 
@@ -26,7 +26,9 @@ _UPPER_CASE = 0xDF  # Masking is far quicker than bytes.upper.
 _HEADER = re.compile(rb">[ \t]*(\S*)[^\r\n]*")
 _LINE_END = re.compile(rb"[\r\n]+")
 _COMMENT = re.compile(rb"(?<![^\r\n ]);[^\r\n]*")
+_PLAIN_START = re.compile(rb"(\xef\xbb\xbf)?[\s;>][^\0]*")
 _OTHER_FORMATS = {
+    rb"C'A\x1a": "the 2bit format, not FASTA. Convert it with `twoBitToFa`",
     rb"@(HD|SQ)\t|BAM\x01|CRAM": "alignments, not FASTA. Give the reference genome instead",
     rb"@": "FASTQ reads, not FASTA. Give an assembly, or convert them with `seqtk seq -a`",
     rb"LOCUS |ID   ": "GenBank or EMBL records, not FASTA. Download the FASTA form",
@@ -54,10 +56,10 @@ def scan(file: InputFile, write: Callable[[bytes], object] | None = None) -> Ind
     names: list[str] = []
     table = array("q")
     # pyfaidx goes by the name, and browsers unpack files without renaming them.
-    in_place = write is None and text.is_verbatim(file)
+    in_place = write is None and is_verbatim(file)
     in_place &= not file.uri.lower().endswith((".gz", ".bgz", ".bz2", ".zip"))
     contig = _Contig()
-    for name, offset, lines, letters in _sequence(file, text.blocks(file)):
+    for name, offset, lines, letters in _sequence(file, _chunks(file)):
         if name is not None:
             if names:
                 table.extend(contig.entry())
@@ -84,9 +86,15 @@ def glance(file: InputFile) -> None:
     """Refuse what the start of the file shows to be wrong."""
     if not file.size:
         scan(file)
-    with closing(text.blocks(file)) as blocks:
-        for _ in islice(_sequence(file, islice(blocks, 1)), 100):
-            pass
+    for _ in islice(_sequence(file, islice(_chunks(file), 1)), 100):
+        pass
+
+
+def is_verbatim(file: InputFile) -> bool:
+    """Whether it is stored as the text that is read: not compressed, nor UTF-16."""
+    with suppress(OSError), file.open() as stream:
+        return bool(_PLAIN_START.fullmatch(stream.read(8)))
+    return False  # Reading it will say why.
 
 
 class _Contig:
@@ -127,18 +135,33 @@ class _Contig:
         return len(ends) == len(core) - count and not ends.strip()
 
 
+def _chunks(file: InputFile) -> Iterator[bytes]:
+    """The text, never cut within a header or a comment."""
+    offset, held = 0, b""
+    for chunk in file.chunks():
+        held += chunk
+        if not held.endswith((b"\n", b"\r")) and (b">" in held or b";" in held):
+            start = min(at for mark in b">;" if (at := held.find(mark)) >= 0)
+            if len(held) - start > MAX_HEADER_BYTES:
+                raise _long_header(file, offset + start, chr(held[start]))
+        else:
+            yield held
+            offset, held = offset + len(held), b""
+    yield held
+
+
 def _sequence(
-    file: InputFile, blocks: Iterable[bytes]
+    file: InputFile, chunks: Iterable[bytes]
 ) -> Iterator[tuple[str | None, int, bytes, bytes]]:
     """Runs of sequence: the contig's name if it starts here, an offset, the lines, the letters."""
     offset = 0
     started = False
-    for block in map(_blank_out_asides, blocks):
+    for chunk in map(_blank_out_asides, chunks):
         name = None
         start = 0
         while True:
-            mark = block.find(b">", start)
-            lines = block[start : len(block) if mark < 0 else mark]
+            mark = chunk.find(b">", start)
+            lines = chunk[start : len(chunk) if mark < 0 else mark]
             if started:
                 letters = lines.translate(_KEEP_LETTERS, b" \t\r\n")
                 if 0 in letters:
@@ -146,24 +169,46 @@ def _sequence(
                 yield name, offset + start, lines, letters
             elif lines.strip():
                 raise _not_fasta(file, offset + start, lines)
-            if mark < 0 or not (header := _HEADER.match(block, mark)):
+            if mark < 0 or not (header := _HEADER.match(chunk, mark)):
                 break
-            name, start, started = text.decode(header[1]), header.end(), True
-            if start == len(block) and start - mark > text.CHUNK:
-                raise InputError(
-                    f"{file}, line {text.line_at(file, offset + mark)}: the '>' line is longer "
-                    f"than {text.CHUNK:,} bytes. Start the sequence on a line of its own."
-                )
-        offset += len(block)
+            name, start, started = _decoded(header[1]), header.end(), True
+            if start - mark > MAX_HEADER_BYTES:
+                raise _long_header(file, offset + mark, ">")
+        offset += len(chunk)
 
 
-def _blank_out_asides(block: bytes) -> bytes:
-    """Comments and byte-order marks become spaces, so that offsets stay true."""
-    if b"\xef" in block:
-        block = block.replace(codecs.BOM_UTF8, b"   ")
-    if b";" in block:
-        block = _COMMENT.sub(lambda comment: b" " * len(comment[0]), block)
-    return block
+def _blank_out_asides(chunk: bytes) -> bytes:
+    """Comments, byte-order marks and DOS's Ctrl-Z become spaces, so that offsets stay true."""
+    if b"\xef" in chunk:
+        chunk = chunk.replace(codecs.BOM_UTF8, b"   ")
+    if b";" in chunk:
+        chunk = _COMMENT.sub(lambda comment: b" " * len(comment[0]), chunk)
+    return chunk[:-1] + b" " if chunk.endswith(b"\x1a") else chunk
+
+
+def _decoded(text: bytes) -> str:
+    """As `InputFile.lines` would, so that a name matches a BED file's."""
+    try:
+        return text.decode()
+    except UnicodeDecodeError:
+        return text.decode("cp1252", "replace")
+
+
+def _line_at(file: InputFile, offset: int) -> int:
+    line = 1
+    for chunk in file.chunks():
+        before = chunk[:offset]
+        line += before.count(b"\n") + before.count(b"\r") - before.count(b"\r\n")
+        if (offset := offset - len(chunk)) <= 0:
+            break
+    return line
+
+
+def _long_header(file: InputFile, offset: int, mark: str) -> InputError:
+    return InputError(
+        f"{file}, line {_line_at(file, offset)}: the '{mark}' line is longer than "
+        f"{MAX_HEADER_BYTES:,} bytes. Start the sequence on a line of its own."
+    )
 
 
 def _not_fasta(file: InputFile, offset: int, lines: bytes) -> InputError:
@@ -173,17 +218,17 @@ def _not_fasta(file: InputFile, offset: int, lines: bytes) -> InputError:
             return InputError(f"{file} holds {kind}.")
     if content[257:262] == b"ustar":
         return InputError(f"{file} is a tar archive. Unpack it, and give the directory.")
-    line = text.line_at(file, offset + len(lines) - len(content))
+    line = _line_at(file, offset + len(lines) - len(content))
     return InputError(
-        f"{file} is not FASTA: line {line} begins {text.decode(content[:30].splitlines()[0])!r}. "
+        f"{file} is not FASTA: line {line} begins {_decoded(content[:30].splitlines()[0])!r}. "
         "A FASTA file begins with a line such as '>chr1'; add one, or remove what is above it."
     )
 
 
 def _not_nucleotides(file: InputFile, offset: int, lines: bytes) -> InputError:
     at = len(lines) - len(lines.lstrip(bytes(LETTERS) + b" \t\r\n"))
-    character = text.decode(lines[at : at + 4])[0]
-    place = f"{file}, line {text.line_at(file, offset + at)}"
+    character = _decoded(lines[at : at + 4])[0]
+    place = f"{file}, line {_line_at(file, offset + at)}"
     nearby = lines[max(0, at - 500) : at + 500].upper()
     amino_acids = sum(map(nearby.count, b"EFILPQ"))
     if amino_acids > max(1, len(nearby) // 10) and character.isalpha():

@@ -12,8 +12,7 @@ import numpy as np
 from pyfaidx import Faidx, IndexRecord
 
 from orchestra import InputError, InputFile, Source
-from orchestra.workloads.genome import text
-from orchestra.workloads.genome.fasta import Index, scan
+from orchestra.workloads.genome.fasta import Index, is_verbatim, scan
 
 # A small file is unpacked again by the task that reads it, so that a corpus of many small genomes
 # never needs scratch space for all of them.
@@ -35,7 +34,7 @@ def _index_group(source: Source, files: list[InputFile]) -> list[Index]:
 
 
 def _index_file(source: Source, file: InputFile) -> Index:
-    if text.is_verbatim(file) or file.size < SPILL_BASES // 3:
+    if is_verbatim(file) or file.size < SPILL_BASES // 3:
         return scan(file)
     # It will need a spill in any case, and one pass can make both.
     spill = _spill(source, file)

@@ -6,8 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from orchestra import InputError, InputFile, StorageError, find_files
-from orchestra.workloads.genome import text
-from orchestra.workloads.genome.fasta import Index, scan
+from orchestra.workloads.genome.fasta import Index, is_verbatim, scan
 from orchestra.workloads.genome.indexed import open_contigs
 from orchestra.workloads.genome.settings import GenomeData
 from orchestra.workloads.genome.source import GenomeSource
@@ -48,7 +47,7 @@ def as_dna(letters: str) -> str:
 @contextmanager
 def open_reference(file: InputFile) -> Iterator[Reference]:
     with ExitStack() as stack:
-        index = scan(file) if text.is_verbatim(file) else None
+        index = scan(file) if is_verbatim(file) else None
         if index and index.in_place:
             readable = index
         else:

@@ -1,13 +1,13 @@
 """Streaming the first five columns of a VCF file."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from orchestra import InputError, InputFile
-from orchestra.workloads.genome import text
 
+MAX_LINE_BYTES = 1 << 28
+"""A line may hold a whole cohort's genotypes."""
 _COLUMNS = ["CHROM", "POS", "ID", "REF", "ALT"]
 _FORM = "A record begins with CHROM, POS, ID, REF and ALT, with tabs between."
 _POSITION = re.compile(r"[0-9]{1,18}")
@@ -30,13 +30,12 @@ class Record(NamedTuple):
 
 
 def read_vcf(file: InputFile) -> Iterator[Record]:
+    beginning = next(file.chunks(), b"").lstrip()
+    for start, kind in _OTHER_FORMATS.items():
+        if beginning.startswith(start):
+            raise InputError(f"{file} is {kind}.")
     is_empty = True
-    for number, raw in enumerate(_lines(file), 1):
-        line = raw.removeprefix(codecs.BOM_UTF8).lstrip()
-        if is_empty:
-            for start, kind in _OTHER_FORMATS.items():
-                if line.startswith(start):
-                    raise InputError(f"{file} is {kind}.")
+    for number, line in enumerate(map(str.lstrip, file.lines(MAX_LINE_BYTES)), 1):
         if not line:
             continue
         is_empty = False
@@ -50,23 +49,13 @@ def read_vcf(file: InputFile) -> Iterator[Record]:
         raise InputError(f"{file} is empty. Give a VCF file.")
 
 
-def _lines(file: InputFile) -> Iterator[bytes]:
-    """Whole lines, though one with a cohort's genotypes may span several blocks."""
-    rest = b""
-    for block in text.blocks(file):
-        lines = (rest + block).splitlines(keepends=True)
-        rest = b"" if lines[-1].endswith(b"\n") else lines.pop()
-        yield from lines
-    yield rest
-
-
-def _fields(line: bytes) -> list[str]:
+def _fields(line: str) -> list[str]:
     count = len(_COLUMNS)
-    fields = line.split(b"\t", count)
-    if len(fields) < count or b" " in fields[0].strip():  # Pasting turns tabs into spaces.
+    fields = line.split("\t", count)
+    if len(fields) < count or " " in fields[0].strip():  # Pasting turns tabs into spaces.
         fields = line.split(None, count)
     # A spreadsheet quotes what holds a comma.
-    return [text.decode(field).strip().strip('"') for field in fields[:count]]
+    return [field.strip().strip('"') for field in fields[:count]]
 
 
 def _record(file: InputFile, number: int, fields: list[str]) -> Record:

@@ -39,7 +39,7 @@ def read_gene_list(file: InputFile) -> list[str]:
 
 def _listed(file: InputFile) -> list[tuple[str, str]]:
     """The first column, after any row numbers, without comments or a heading."""
-    found = islice(records(file, "\t;, "), 2 * MAX_GENES)
+    found = islice(records(file), 2 * MAX_GENES)
     rows = [(number, fields) for number, fields in found if not fields[0].startswith("#")]
     if not rows:
         return []
@@ -83,7 +83,7 @@ def _from_array(file: InputFile, genes: int) -> Array:
 def _from_text(file: InputFile, genes: Sequence[str]) -> Array:
     """Lines of a name and its numbers, perhaps after word2vec's sizes or a header."""
     found: dict[str, Array] = {}
-    rows = (row for row in records(file, "\t;, ") if not row[1][0].startswith("#"))
+    rows = (row for row in records(file) if not row[1][0].startswith("#"))
     width = 0
     for index, (number, (name, *fields)) in enumerate(rows):
         try:

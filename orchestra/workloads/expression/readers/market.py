@@ -10,7 +10,7 @@ from orchestra import InputError, InputFile
 from orchestra.workloads.expression.readers import spill
 from orchestra.workloads.expression.readers.files import MatrixFile
 from orchestra.workloads.expression.readers.matrix import INDEX, Array
-from orchestra.workloads.expression.readers.text import lines, records
+from orchestra.workloads.expression.readers.text import records
 from orchestra.workloads.expression.settings import MAX_GENES
 
 _BATCH_LINES = 1 << 19
@@ -21,7 +21,7 @@ def spill_market(matrix: MatrixFile, genes_in: str, folder: Path) -> None:
     file, (gene_file, barcode_file) = matrix.file, matrix.companions
     genes = _write_genes(gene_file, folder)
     cells = spill.write_cells(folder, (), (fields[:1] for _, fields in records(barcode_file, "\t")))
-    stream = lines(file)
+    stream = file.lines()
     number, shape, entries = _header(file, stream)
     if shape not in ((genes, cells), (cells, genes)):
         raise InputError(
@@ -50,7 +50,7 @@ def spill_market(matrix: MatrixFile, genes_in: str, folder: Path) -> None:
 
 
 def _write_genes(file: InputFile, folder: Path) -> int:
-    rows = [fields for _, fields in islice(records(file), MAX_GENES + 1)]
+    rows = [fields for _, fields in islice(records(file, "\t;,|"), MAX_GENES + 1)]
 
     def column(index: int) -> list[str]:
         values = [row[index] if index < len(row) else "" for row in rows]

@@ -160,7 +160,7 @@ class _Table:
         return f"{self.file}, line {number} ({row}), column {name}: {fields[column][:40]!r}"
 
     def _records(self) -> Iterator[Record]:
-        for number, fields in records(self.file, "\t;,| "):
+        for number, fields in records(self.file):
             if not fields[0].startswith("#") or not _is_comment(fields):
                 yield number, fields
 

@@ -1,76 +1,36 @@
-"""Text as people save it: packed or not, in any usual encoding, with any usual separator."""
+"""The fields of a table's lines, whichever usual separator it has."""
 
-import bz2
-import codecs
 import csv
-import gzip
-import io
-import lzma
-import zlib
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import closing, nullcontext
+from contextlib import suppress
 from itertools import chain, islice
-from typing import Any
 
 from orchestra import InputError, InputFile
-from orchestra.workloads.expression.readers.files import leading_bytes
 
-MAX_LINE = 1 << 28
+MAX_LINE_BYTES = 1 << 28
+MAX_COLUMNS = 10_000_000
 _HEAD_LINES = 30
-_OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_WINDOWS_FALLBACK = "orchestra-cp1252"
+_EXCELS_HINT = re.compile(r'"?sep=.?"?\s*', re.IGNORECASE)
 
 Record = tuple[int, list[str]]
 
 
-def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error(_WINDOWS_FALLBACK, _as_windows_text)
-
-
-def lines(file: InputFile) -> Iterator[str]:
-    start = leading_bytes(file)
-    if start.startswith(_WORKBOOKS):
-        raise InputError(f"{file} is a workbook or a zip archive. Unpack it, or save it as CSV.")
-    opener = next(
-        (known for magic, known in _OPENERS.items() if start.startswith(magic)), nullcontext
-    )
-    try:
-        with file.open() as raw, opener(raw) as stream:
-            encoding = _encoding(stream.peek(4)[:4])
-            with io.TextIOWrapper(stream, encoding, errors=_WINDOWS_FALLBACK) as text:
-                while line := text.readline(MAX_LINE):
-                    if len(line) == MAX_LINE or "\0" in line:
-                        raise InputError(
-                            f"{file} is not text in lines of under {MAX_LINE:,} characters. "
-                            "Check that it is the right file; .h5ad serves for any matrix."
-                        )
-                    yield line
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
-        raise InputError(f"{file} is damaged or cut short ({error}). Copy it again.") from None
-
-
-def records(file: InputFile, separators: str = "\t;,|") -> Iterator[Record]:
+def records(file: InputFile, separators: str = "\t;,| ") -> Iterator[Record]:
     """The number and the fields of each line that is not blank."""
-    with closing(lines(file)) as stream:  # type: ignore[type-var]
-        head = list(islice(stream, _HEAD_LINES))
-        if head and head[0].strip().strip('"').lower().startswith("sep=") and len(head[0]) < 9:
-            head[0] = ""  # Excel's hint.
-        number = 0
+    lines = _lines(file, separators)
+    head = list(islice(lines, _HEAD_LINES))
+    separator = _separator([line for _, line in head], separators)
+    for number, line in chain(head, lines):
         try:
-            separator = _separator(head, separators)
-            for number, line in enumerate(chain(head, stream), 1):
-                if any(fields := _split(line, separator)):
-                    yield number, fields
+            fields = _split(line, separator)
         except csv.Error as error:
             raise InputError(
-                f"{file}, line {number or 1}: {error}. Check the quotes there, and that this is "
+                f"{file}, line {number}: {error}. Check the quotes there, and that this is "
                 "the right file."
             ) from None
+        if any(fields):
+            yield number, fields
 
 
 def is_counter(column: Sequence[str]) -> bool:
@@ -80,27 +40,29 @@ def is_counter(column: Sequence[str]) -> bool:
     )
 
 
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if start[1::2] == b"\0\0":
-        return "utf-16-le"
-    return "utf-16-be" if start[::2] == b"\0\0" else "utf-8-sig"
+def _lines(file: InputFile, separators: str) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(file.lines(MAX_LINE_BYTES), 1):
+        if len(line) >= MAX_COLUMNS and max(map(line.count, separators)) >= MAX_COLUMNS:
+            raise InputError(
+                f"{file}, line {number} has more than {MAX_COLUMNS:,} columns. "
+                "Check that this is the right file; .h5ad serves for any matrix."
+            )
+        if line.strip() and not _EXCELS_HINT.fullmatch(line):
+            yield number, line
 
 
 def _separator(head: list[str], candidates: str) -> str:
     """The first candidate that most lines hold. Commas come late, as they may be decimal."""
-    filled = [line for line in head if line.strip() and not line.startswith("#")]
+    filled = [line for line in head if not line.startswith("#")]
     for candidate in candidates:
-        split = sum(candidate in line and len(_split(line, candidate)) > 1 for line in filled)
-        if 2 * split > len(filled):
-            return candidate
+        with suppress(csv.Error):
+            split = sum(candidate in line and len(_split(line, candidate)) > 1 for line in filled)
+            if 2 * split > len(filled):
+                return candidate
     return "\t"
 
 
 def _split(line: str, separator: str) -> list[str]:
-    line = line.strip() if separator == " " else line.rstrip("\n")
+    line = line.strip() if separator == " " else line
     fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
     return list(map(str.strip, fields))
