@@ -15,16 +15,17 @@ def distinct_names(files: Sequence[InputFile]) -> list[str]:
 
     These suit origin columns. Split by `name` itself, which does not depend on the other files.
     """
+    firsts: dict[str, str] = {}
     sharing = defaultdict(set)
     for file in files:
-        sharing[file.name].add(file.uri)
+        if (first := firsts.setdefault(file.name, file.uri)) != file.uri:
+            sharing[file.name] |= {first, file.uri}
     longer = {}
     for name, uris in sharing.items():
-        if len(uris) > 1:
-            parts = name.count("/") + 2
-            while len({_ending(uri, parts) for uri in uris}) < len(uris):
-                parts += 1
-            longer |= {uri: _ending(uri, parts) for uri in uris}
+        parts = name.count("/") + 2
+        while len({_ending(uri, parts) for uri in uris}) < len(uris):
+            parts += 1
+        longer |= {uri: _ending(uri, parts) for uri in uris}
     return [longer.get(file.uri, file.name) for file in files]
 
 

@@ -91,7 +91,7 @@ def test_the_command_scores_real_variants_with_an_export(genome_run, tmp_path, c
     export, out = orchestra.export(genome_run(), tmp_path / "export").path, tmp_path / "out.tsv"
     assert main(["genome", "score", export, *map(str, (genome, variants, out)), "--json"]) == 0
     shown = json.loads(capsys.readouterr().out)
-    assert shown == {"path": str(out), "window": 32, "scored": 14, "not_scored": {}}
+    assert shown == {"path": str(out), "window": 32, "scored": 14, "skipped": {}}
     model, letters = orchestra.load(genome_run()), parse(genome)["q"]
     for row in read(out):
         expected = direct(model, letters, int(row["pos"]), row["alt"])

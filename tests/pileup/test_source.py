@@ -8,7 +8,7 @@ import pytest
 
 import orchestra
 from orchestra import ConfigError, InputError
-from orchestra.workloads.pileup import PileupSource, source
+from orchestra.workloads.pileup import PileupSource
 from tests.own_workload.helpers import stored
 from tests.pileup.simulate import write_corpus, write_region
 from tests.support import tree_bytes
@@ -31,7 +31,7 @@ def sites(blocks, split):
 def test_every_labelled_image_becomes_one_row_and_the_rest_is_counted(
     prepare, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr(source, "PIECE_BYTES", 7 * (21 * 26 + 64))
+    monkeypatch.setattr("orchestra.workloads.pileup.rows.PIECE_BYTES", 7 * (21 * 26 + 64))
     blocks = prepare(write_corpus(tmp_path / "in", rows=10), valid_contigs="chr20")
     assert blocks.dataset.rows == {"train": 60, "valid": 20}
     assert blocks.dataset.dtypes == {"images": "int8", "type_label": "uint8"}
@@ -96,6 +96,22 @@ def test_a_held_out_directory_may_lie_inside_the_other_and_repeat_its_names(prep
     assert (dataset.rows, dataset.shapes["images"]) == ({"train": 5, "valid": 3}, (33, 26))
 
 
+def test_held_out_files_and_contigs_add_up(prepare, tmp_path):
+    for file, contig, rows in (("a", "chr1", 5), ("a", "chr2", 3), ("b", "chr1", 4)):
+        write_region(tmp_path / f"{file}.hdf5", contig, 0, rows)
+    blocks = prepare(tmp_path / "a.hdf5", valid_path=tmp_path / "b.hdf5", valid_contigs="chr2")
+    assert blocks.dataset.rows == {"train": 5, "valid": 7}
+
+
+def test_files_of_one_name_are_told_apart(prepare, tmp_path):
+    folders = [tmp_path / "30x/images", tmp_path / "50x/images"]
+    for folder in folders:
+        folder.mkdir(parents=True)
+        write_region(folder / "a.hdf5", "chr1", 0, 2)
+    files = set(stored(prepare(folders, valid_fraction=0).path)["file"])
+    assert files == {"30x/images/a.hdf5", "50x/images/a.hdf5"}
+
+
 def replacing(name, change):
     def harm(path, group):
         with h5py.File(path, "a") as file:
@@ -120,6 +136,7 @@ def replacing(name, change):
         (replacing("images", lambda v: v.astype(int) * 100), "row 0 .* a value beyond int8"),
         (replacing("type_label", lambda v: [0, 1, 3, 0]), "row 2 .* other than 0, 1 or 2"),
         (replacing("images", lambda v: np.zeros((4, 21, 48), "i1")), r"has \[21, 48\]"),
+        (replacing("images", lambda v: np.zeros((4, 300, 300), "i1")), "limit is 65,536 values"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(prepare, tmp_path, harm, message):
@@ -136,7 +153,6 @@ def test_a_bad_file_is_named_with_its_fault(prepare, tmp_path, harm, message):
         ({"valid_contigs": ["chr1"]}, "left to train on"),
         ({"valid_path": "a.hdf5"}, "left to train on"),
         ({"valid_path": "inference.hdf5"}, "inference.hdf5 holds no labelled image"),
-        ({"valid_path": "a.hdf5", "valid_contigs": "chr1"}, "not both"),
         ({"split_by": "contig"}, "All images are of one contig"),
         ({"length": 33}, "windows of 21 positions"),
         ({"path": "inference.hdf5"}, "make_train_images"),

@@ -15,12 +15,15 @@ from orchestra.workloads.audio.containers import ID3V1_BYTES, Part, PartFile, fi
 from orchestra.workloads.audio.features import Floats
 from orchestra.workloads.audio.recordings import (
     EMPTY,
+    HIGH_RATE,
+    LOW_RATE,
     MISSING,
     NO_CHANNEL,
     UNREADABLE,
     Recording,
     Unusable,
 )
+from orchestra.workloads.audio.settings import MAX_SAMPLE_RATE, MAX_UPSAMPLING
 
 Chunk = tuple[int, Floats]
 """A sample rate, and some samples of one channel."""
@@ -42,12 +45,19 @@ class _ForwardOnly(soundfile.SoundFile):  # type: ignore[misc]
         return bool(super().seekable()) and "MPEG" not in self.subtype
 
 
-def read_header(recording: Recording) -> tuple[float, int, bool]:
-    """The claimed seconds, which never decide how much is read; the rate; whether seeks work."""
+def read_header(recording: Recording, target: int) -> tuple[float, int, bool]:
+    """The claimed seconds, which never decide how much is read; the rate; whether seeks work.
+
+    A file is unusable if its rate is too far from the `target` to be believed.
+    """
     seconds, rate, exact = 0.0, 0, True
     with _opened(recording) as (file, parts):
         for part in parts:
             with _sound(file, part) as (sound, _):
+                if sound.samplerate * MAX_UPSAMPLING < target:
+                    raise Unusable(LOW_RATE)
+                if sound.samplerate > MAX_SAMPLE_RATE:
+                    raise Unusable(HIGH_RATE)
                 known = sound.frames < _UNKNOWN_LENGTH
                 seconds += (sound.frames if known else part.stop - part.start) / sound.samplerate
                 rate = max(rate, sound.samplerate)

@@ -6,7 +6,7 @@ from itertools import groupby, islice
 from typing import Any
 
 from orchestra import Dataset, InputFile, Rows, Skipped, Totals
-from orchestra.workloads.audio.plan import Planned, group_into_pieces, plan_files
+from orchestra.workloads.audio.plan import Planned, make_pieces, plan_files
 from orchestra.workloads.audio.recordings import REPEATED
 from orchestra.workloads.audio.review import report_bandwidth
 from orchestra.workloads.audio.settings import AudioData
@@ -16,32 +16,32 @@ from orchestra.workloads.audio.source import AudioSource
 class AudioItems(AudioSource):
     """Also gives `moments`: each bin's mean and deviation over the whole recording."""
 
-    def __init__(self, data: AudioData, speakers: bool) -> None:
-        super().__init__(data)
+    def __init__(self, settings: AudioData, speakers: bool) -> None:
+        super().__init__(settings)
         self._speakers = speakers
 
-    def files(self) -> Sequence[InputFile]:
+    def files(self) -> list[InputFile]:
         return list(dict.fromkeys(recording.file for recording in self._recordings))
 
     def pieces(self) -> list[list[Planned]]:
         listed = [
             replace(r, problem=None) if r.problem == REPEATED else r for r in self._recordings
         ]
-        files = plan_files(listed, self.data, self.workspace.map)
-        self.workspace.require_space(sum(planned.row_bytes(self.data) for planned in files))
+        files = plan_files(listed, self.settings, self.workspace.map)
+        self.workspace.require_space(sum(planned.row_bytes(self.settings) for planned in files))
         waiting = {file.recordings[0].stream: (file, iter(file.recordings)) for file in files}
         runs = []
         for stream, run in groupby(listed, lambda recording: recording.stream):
             file, recordings = waiting[stream]
             runs.append(replace(file, recordings=list(islice(recordings, len(list(run))))))
-        return list(group_into_pieces(runs, self.data))
+        return list(make_pieces(runs, self.settings))
 
     def read(
         self, piece: Sequence[Planned], metadata: Mapping[str, Any]
     ) -> Iterator[Rows | Skipped | Totals]:
-        extractor = self._extractor(metadata)
-        yield from extractor.read_in_order(piece, self.data.length, self._speakers)
-        yield extractor.downsampled(piece)
+        reader = self._reader(metadata)
+        yield from reader.read_in_order(piece, self.settings.length, self._speakers)
+        yield reader.downsampled(piece)
 
     def review(self, dataset: Dataset) -> None:
         report_bandwidth(dataset)

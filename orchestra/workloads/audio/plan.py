@@ -4,7 +4,9 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
+from orchestra import distinct_names
 from orchestra.workloads.audio.recordings import Recording, Unusable
 from orchestra.workloads.audio.settings import AudioData
 from orchestra.workloads.audio.splits import choose_held_out
@@ -30,16 +32,18 @@ class Planned:
         end = self.seconds if recording.end is None else min(recording.end, self.seconds)
         return max(0.0, end - recording.start)
 
-    def row_bytes(self, data: AudioData) -> int:
-        row_seconds = data.length * data.hop_samples / data.sample_rate
+    def row_bytes(self, settings: AudioData) -> int:
+        row_seconds = settings.length * settings.hop_samples / settings.sample_rate
         # A damaged header can claim years, and must not get the whole input refused for its size.
         most = self.recordings[0].file.size / _FEWEST_BYTES_A_SECOND
         rows = sum(math.ceil(min(self.seconds_of(r), most) / row_seconds) for r in self.recordings)
-        return rows * data.length * data.bins * 4
+        return rows * settings.length * settings.bins * 4
 
 
 def plan_files(
-    recordings: Sequence[Recording], data: AudioData, spread: Callable[..., Iterable[list[Planned]]]
+    recordings: Sequence[Recording],
+    settings: AudioData,
+    spread: Callable[..., Iterable[list[Planned]]],
 ) -> list[Planned]:
     by_stream: dict[object, list[Recording]] = {}
     for recording in recordings:
@@ -47,18 +51,31 @@ def plan_files(
     files = list(by_stream.values())
     tasks = [files[at : at + _HEADERS_PER_TASK] for at in range(0, len(files), _HEADERS_PER_TASK)]
     # Starting tasks would take longer than reading a few headers.
-    results = spread(_read_headers, tasks) if len(tasks) > 1 else map(_read_headers, tasks)
+    results = (spread if len(tasks) > 1 else map)(
+        partial(_read_headers, settings.sample_rate), tasks
+    )
     planned = list(itertools.chain.from_iterable(results))
-    return planned if data.valid_path else _with_split(planned, data)
+    return planned if settings.valid_path else _with_split(planned, settings)
 
 
-def group_into_pieces(files: Sequence[Planned], data: AudioData) -> Iterator[list[Planned]]:
+def told_apart(files: list[Planned]) -> Iterator[Planned]:
+    """Files of one name get their folders' too. The split, which comes first, goes without."""
+    names = distinct_names([planned.recordings[0].file for planned in files])
+    for planned, name in zip(files, names, strict=True):
+        if name == planned.recordings[0].file.name:
+            yield planned
+        else:
+            renamed = [replace(r, file=replace(r.file, name=name)) for r in planned.recordings]
+            yield replace(planned, recordings=renamed)
+
+
+def make_pieces(files: Iterable[Planned], settings: AudioData) -> Iterator[list[Planned]]:
     """A long file is one piece, whose rows stream out: its statistics need all of it."""
     piece: list[Planned] = []
     size = 0
     for planned in files:
         piece.append(planned)
-        size += planned.row_bytes(data)
+        size += planned.row_bytes(settings)
         if size >= PIECE_BYTES or len(piece) == _FILES_PER_PIECE:
             yield piece
             piece, size = [], 0
@@ -66,25 +83,25 @@ def group_into_pieces(files: Sequence[Planned], data: AudioData) -> Iterator[lis
         yield piece
 
 
-def _read_headers(files: list[list[Recording]]) -> list[Planned]:
+def _read_headers(target: int, files: list[list[Recording]]) -> list[Planned]:
     from orchestra.workloads.audio.decode import read_header
 
     def read(recordings: list[Recording]) -> Planned:
         if all(recording.problem for recording in recordings):
             return Planned(recordings)
         try:
-            return Planned(recordings, *read_header(recordings[0]))
+            return Planned(recordings, *read_header(recordings[0], target))
         except Unusable as why:
             return Planned([replace(r, problem=r.problem or str(why)) for r in recordings])
 
     return list(map(read, files))
 
 
-def _with_split(files: list[Planned], data: AudioData) -> list[Planned]:
+def _with_split(files: list[Planned], settings: AudioData) -> list[Planned]:
     # Only these can give rows, so only these may stand in when the input is too small to split.
-    shortest = data.window_samples / data.sample_rate
+    shortest = settings.window_samples / settings.sample_rate
     usable = [r for file in files for r in file.recordings if file.seconds_of(r) >= shortest]
-    held = choose_held_out(usable, data.split_by, data.valid_fraction)
+    held = choose_held_out(usable, settings.split_by, settings.valid_fraction)
     streams = {recording.stream for recording in itertools.compress(usable, held)}
     return [
         replace(file, recordings=[replace(r, valid=True) for r in file.recordings])

@@ -16,9 +16,9 @@ from typing import Any
 from orchestra import InputError, InputFile, find_files
 from orchestra.workloads.audio.lists import AUDIO_SUFFIXES, LIST_SUFFIXES, Entry, read_list
 from orchestra.workloads.audio.paths import Finder, absolute, in_bucket, is_folder
-from orchestra.workloads.audio.settings import AudioData
+from orchestra.workloads.audio.settings import MAX_SAMPLE_RATE, MAX_UPSAMPLING, AudioData
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 MISSING = "missing recordings"
 UNREADABLE = "unreadable recordings"
@@ -26,8 +26,20 @@ EMPTY = "empty recordings"
 TOO_SHORT = "recordings shorter than a frame"
 NOT_FINITE = "recordings with NaN or infinite samples"
 NO_CHANNEL = "recordings without the chosen channel"
+LOW_RATE = f"recordings at under 1/{MAX_UPSAMPLING} of data.sample_rate"
+HIGH_RATE = f"recordings at over {MAX_SAMPLE_RATE:,} Hz"
 OUT_OF_RANGE = "segments outside their recording"
-FAULTS = (MISSING, UNREADABLE, EMPTY, TOO_SHORT, NOT_FINITE, NO_CHANNEL, OUT_OF_RANGE)
+FAULTS = (
+    MISSING,
+    UNREADABLE,
+    EMPTY,
+    TOO_SHORT,
+    NOT_FINITE,
+    NO_CHANNEL,
+    LOW_RATE,
+    HIGH_RATE,
+    OUT_OF_RANGE,
+)
 """The reasons that count towards `data.max_skipped_fraction`."""
 REPEATED = "repeated entries"
 UNUSED = "recordings with no segment"
@@ -69,10 +81,14 @@ class Recording:
         return self.file.uri, self.member
 
 
-def find_recordings(data: AudioData) -> list[Recording]:
+def find_recordings(settings: AudioData) -> list[Recording]:
     """In input order. What `data.valid_path` names is held out even if `data.path` has it too."""
-    train = list(_named_by(data.path, "data.path", data))
-    valid = list(_named_by(data.valid_path, "data.valid_path", data)) if data.valid_path else []
+    train = list(_named_by(settings.path, "data.path", settings))
+    valid = (
+        list(_named_by(settings.valid_path, "data.valid_path", settings))
+        if settings.valid_path
+        else []
+    )
     if valid:
         train = list(_apart_from(valid, train))
         if all(recording.problem for recording in train):
@@ -120,15 +136,15 @@ def _overlap(one: Recording, other: Recording) -> bool:
     return end - max(one.start, other.start) > _ROUNDING_S
 
 
-def _named_by(paths: Any, key: str, data: AudioData) -> Iterator[Recording]:
+def _named_by(paths: Any, key: str, settings: AudioData) -> Iterator[Recording]:
     for path in paths if paths and isinstance(paths, list | tuple) else [paths]:
         for file in _files(path, key):
             if file.name.lower().endswith(LIST_SUFFIXES):
-                found = _listed(file, data.root)
+                found = _listed(file, settings.root)
             else:
                 found = [Recording(file, printable(file.name))]
             for recording in found:
-                yield _with_speaker(recording, data.speaker_pattern)
+                yield _with_speaker(recording, settings.speaker_pattern)
 
 
 def _with_speaker(recording: Recording, pattern: str | None) -> Recording:
@@ -148,7 +164,7 @@ def _files(path: Any, key: str) -> list[InputFile]:
     files = find_files(path, AUDIO_SUFFIXES + LIST_SUFFIXES, key)
     if audio := [file for file in files if file.name.lower().endswith(AUDIO_SUFFIXES)]:
         if scp := next((file for file in files if Path(file.name).name == "wav.scp"), None):
-            log.warning(
+            logger.warning(
                 f"{path} holds audio, so its files are read whole, and wav.scp, segments and "
                 f"utt2spk are ignored. To use those, set {key}={scp}."
             )

@@ -7,7 +7,7 @@ from orchestra import Dataset, InputError
 from orchestra.workloads.audio.recordings import FAULTS, UNREADABLE
 from orchestra.workloads.audio.settings import AudioData
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 SUGGESTED_LENGTHS = (25, 50, 75, 100, 150, 200, 300, 400, 500, 750, 1000, 1500, 2000, 3000)
 _WELL_FILLED = 0.7
@@ -32,23 +32,23 @@ def refuse_too_many_skipped(
     )
 
 
-def review_audio(dataset: Dataset, data: AudioData) -> None:
+def review(dataset: Dataset, settings: AudioData) -> None:
     totals = dataset.totals
     usable = int(totals["recordings"])
     refuse_too_many_skipped(
-        dataset.skipped, dataset.skipped_names, usable, data.max_skipped_fraction
+        dataset.skipped, dataset.skipped_names, usable, settings.max_skipped_fraction
     )
     for reason, count in dataset.skipped.items():
-        log.warning(f"Skipped {_listed(reason, int(count), dataset.skipped_names[reason])}.")
-    fill = totals["frames"] / (sum(dataset.rows.values()) * data.length)
-    log.info(
+        logger.warning(f"Skipped {_listed(reason, int(count), dataset.skipped_names[reason])}.")
+    fill = totals["frames"] / (sum(dataset.rows.values()) * settings.length)
+    logger.info(
         f"Kept {totals['seconds_kept']:,.1f} of {totals['seconds_decoded']:,.1f} seconds decoded, "
         f"from {usable:,} recording{'s' * (usable != 1)}. Rows are {fill:.0%} full."
     )
     if fill < 0.5:
-        _suggest_length(dataset, data.length, fill)
+        _suggest_length(dataset, settings.length, fill)
     report_bandwidth(dataset)
-    if not dataset.rows["valid"] and data.valid_path:
+    if not dataset.rows["valid"] and settings.valid_path:
         raise InputError("No recording of data.valid_path can be used. Repair them, or unset it.")
 
 
@@ -66,7 +66,7 @@ def _suggest_length(dataset: Dataset, current: int, fill: float) -> None:
     }
     if fills:
         length = max((n for n in fills if fills[n] >= _WELL_FILLED), default=min(fills))
-        log.warning(
+        logger.warning(
             f"Rows of data.length={current} are {1 - fill:.0%} padding, which wastes storage and "
             f"time. With data.length={length} they would be {fills[length]:.0%} full."
         )
@@ -80,7 +80,7 @@ def report_bandwidth(dataset: Dataset) -> None:
     }
     if counts:
         rate, files = dataset.metadata["sample_rate"], sum(counts.values())
-        log.warning(
+        logger.warning(
             f"Resampling to {rate:,} Hz discards all sound above {rate // 2:,} Hz in {files:,} "
             f"file{'s' * (files != 1)}, recorded at up to {max(counts):,} Hz. "
             "Speech loses little; to keep higher sounds, raise data.sample_rate."

@@ -5,6 +5,11 @@ from dataclasses import dataclass
 
 from orchestra import ConfigError, DataSettings, setting
 
+MAX_SAMPLE_RATE = 10_000_000
+MAX_UPSAMPLING = 100
+"""A header that claims 1 Hz would turn each megabyte into 16 GB of rows."""
+MAX_WINDOW_SAMPLES = 1 << 18
+
 
 @dataclass
 class AudioData(DataSettings):
@@ -33,7 +38,7 @@ class AudioData(DataSettings):
         16000,
         "Recordings are resampled to this rate, in Hz.",
         minimum=1,
-        maximum=10_000_000,
+        maximum=MAX_SAMPLE_RATE,
         fixed=True,
     )
     channel: int | None = setting(
@@ -73,6 +78,11 @@ class AudioData(DataSettings):
             raise ConfigError(
                 f"At data.sample_rate={self.sample_rate} a frame has {self.window_samples} samples "
                 f"and a hop {self.hop_samples}. Raise data.window_ms and data.hop_ms."
+            )
+        if self.window_samples > MAX_WINDOW_SAMPLES:
+            raise ConfigError(
+                f"At data.sample_rate={self.sample_rate} a frame has {self.window_samples:,} "
+                f"samples, and the limit is {MAX_WINDOW_SAMPLES:,}. Lower data.window_ms."
             )
         if self.speaker_pattern is not None:
             _check_pattern(self.speaker_pattern)

@@ -1,20 +1,19 @@
 """Which recordings are held out."""
 
-import bisect
 import logging
 import os
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from orchestra import InputError, held_out
+from orchestra import InputError, held_out, least_fraction
 from orchestra.workloads.audio.recordings import Recording, printable
 from orchestra.workloads.audio.settings import AudioData
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
-def check_speakers(recordings: Sequence[Recording], data: AudioData) -> None:
-    if data.split_by != "speaker" or data.valid_path or not data.valid_fraction:
+def check_speakers(recordings: Sequence[Recording], settings: AudioData) -> None:
+    if settings.split_by != "speaker" or settings.valid_path or not settings.valid_fraction:
         return
     for recording in recordings:
         if recording.speaker is None and not recording.problem:
@@ -33,15 +32,17 @@ def choose_held_out(recordings: Sequence[Recording], split_by: str, fraction: fl
     groups = set(origins)
     if len(groups) == 1:
         if split_by != "recording":
-            log.warning(f"The input has only one {split_by}, so it is split by recording instead.")
+            logger.warning(
+                f"The input has only one {split_by}, so it is split by recording instead."
+            )
             return choose_held_out(recordings, "recording", fraction)
-        log.warning("There is only one recording, so none is held out. Set data.valid_path.")
+        logger.warning("There is only one recording, so none is held out. Set data.valid_path.")
         return [False] * len(recordings)
     held = {group for group in groups if held_out(group, fraction)}
     if not held or held == groups:
-        ranked = sorted(sorted(groups), key=_first_fraction)
+        ranked = sorted(sorted(groups), key=least_fraction)
         held = set(ranked[:-1] if held else ranked[:1])
-        log.info(
+        logger.info(
             f"With only {len(groups)} {split_by}s, data.valid_fraction={fraction:g} leaves one "
             f"split empty, so {len(held)} of them {'is' if len(held) == 1 else 'are'} held out."
         )
@@ -79,9 +80,3 @@ def _speaker_groups(recordings: Sequence[Recording]) -> list[str]:
         pair = leader(speaker), leader(first_heard.setdefault(recording.stream, speaker))
         leaders[max(pair)] = min(pair)
     return [leader(speaker) for speaker in speakers]
-
-
-def _first_fraction(origin: str) -> float:
-    """The smallest fraction that holds `origin` out."""
-    steps = 1 << 40
-    return bisect.bisect(range(steps), False, key=lambda n: held_out(origin, n / steps)) / steps

@@ -1,4 +1,4 @@
-"""The audio workload."""
+"""The audio workload: APC, or with `model.codes` VQ-APC, predicts a later frame."""
 
 from __future__ import annotations
 
@@ -15,31 +15,17 @@ if TYPE_CHECKING:
 
     from orchestra.workloads.audio.model import APC
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Audio(Workload):
-    """APC, or with `model.codes` VQ-APC."""
-
     data_settings = AudioData
     model_settings = AudioModel
     objective_settings = AudioObjective
     packages = ("scipy", "soundfile", "soxr")
 
-    def check_input(self) -> None:
-        length, ahead = self.config.data.length, self.config.objective.frames_ahead
-        if length <= ahead:
-            raise ConfigError(
-                f"A row of data.length={length} frames has nothing to predict "
-                f"objective.frames_ahead={ahead} frames on. Raise the first or lower the second."
-            )
-        self.source().files()
-
     def source(self) -> AudioSource:
         return AudioSource(self.config.data)
-
-    def operators(self) -> Sequence[str]:
-        return ("gru",)
 
     def model(self, dataset: Dataset) -> APC:
         from orchestra.workloads.audio.model import APC
@@ -52,18 +38,27 @@ class Audio(Workload):
         ahead = self.config.objective.frames_ahead
         return predict_ahead(model, batch, ahead, self.config.model.codes)
 
+    def check_input(self) -> None:
+        length, ahead = self.config.data.length, self.config.objective.frames_ahead
+        if length <= ahead:
+            raise ConfigError(
+                f"A row of data.length={length} frames has nothing to predict "
+                f"objective.frames_ahead={ahead} frames on. Raise the first or lower the second."
+            )
+        self.source().glance()
+
+    def operators(self) -> Sequence[str]:
+        return ("gru",)
+
     def baseline(self, batch: Batch) -> Mapping[str, MetricState]:
         from orchestra.workloads.audio.objective import baselines
 
         return baselines(batch, self.config.objective.frames_ahead)
 
     def embed(self, model: APC, batch: Batch) -> torch.Tensor:
-        from orchestra.workloads.audio.model import valid_frames
+        from orchestra.workloads.audio.embedding import mean_state
 
-        length = batch["length"]
-        states: torch.Tensor = model(batch["features"][:, : int(length.max())], length).embedding
-        real = valid_frames(length, states.shape[1])[..., None]
-        return states.float().masked_fill(~real, 0).sum(1) / length[:, None]
+        return mean_state(model, batch)
 
     def simple_features(self, batch: Batch) -> torch.Tensor:
         return batch["moments"]
@@ -77,7 +72,7 @@ class Audio(Workload):
         use = metrics.get("codebook")
         # The codes then carry under a third of the bits that they could.
         if use and use["perplexity"] < use["size"] ** (1 / 3):
-            log.warning(
+            logger.warning(
                 f"The codebook has collapsed at step {step:,}: {use['used']} of {use['size']} "
                 f"codes are in use, with perplexity {use['perplexity']:.1f}. If it does not "
                 "recover, lower optim.lr or set optim.warmup."

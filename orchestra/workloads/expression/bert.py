@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from orchestra.workloads.expression.attention import attend
-from orchestra.workloads.expression.settings import PAD, ExpressionModel
+from orchestra.workloads.expression.settings import ExpressionModel
+from orchestra.workloads.expression.tokens import PAD
 
 _NORM_EPSILON = 1e-12
 _INITIAL_DEVIATION = 0.02

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from orchestra import Batch
-from orchestra.workloads.expression.settings import FIRST_GENE
+from orchestra.workloads.expression.tokens import FIRST_GENE
 
 SIMPLE_GENES = 2000
 

@@ -4,7 +4,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from orchestra.workloads.expression.readers.matrix import Array, per_entry
-from orchestra.workloads.expression.settings import BIN_EDGES, FIRST_GENE, MAX_GENES
+from orchestra.workloads.expression.settings import MAX_GENES
+from orchestra.workloads.expression.tokens import BIN_EDGES, FIRST_GENE
 
 TARGET_TOTAL = 10_000
 # The medians' grid: steps of 4% in x, from 0.003 to above TARGET_TOTAL.

@@ -1,19 +1,19 @@
 """Cells to embed: each one once, in the order of the input."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from orchestra import Dataset, InputError, Rows, Skipped
-from orchestra.workloads.expression.pieces import Piece, PieceReader
+from orchestra.workloads.expression.review import report_files
+from orchestra.workloads.expression.rows import Piece, PieceReader
 from orchestra.workloads.expression.settings import ExpressionData
 from orchestra.workloads.expression.source import ExpressionSource
-from orchestra.workloads.expression.survey import report
 
 _OWN_COLUMNS = ("file", "name")
 
 
-class CellItems(ExpressionSource):
+class ExpressionItems(ExpressionSource):
     def __init__(
         self, settings: ExpressionData, genes: Sequence[str], columns: Sequence[str]
     ) -> None:
@@ -30,12 +30,12 @@ class CellItems(ExpressionSource):
             remedy = "Name one of those, or give a table of labels."
             raise InputError(str(error).replace("Correct data.obs.", remedy)) from None
 
-    def read(self, piece: Piece, metadata: Mapping[str, Any]) -> Iterable[Rows | Skipped]:
+    def read(self, piece: Piece, metadata: Mapping[str, Any]) -> Iterator[Rows | Skipped]:
         reader = PieceReader(self.settings, self._genes, self.workspace.spill)
         return reader.read_in_order(piece, metadata)
 
     def review(self, dataset: Dataset) -> None:
-        report(self._surveys, self._genes, self.settings)
+        report_files(self._surveys, self._genes, self.settings)
 
     def _listed_genes(self) -> list[str]:
         return self._genes

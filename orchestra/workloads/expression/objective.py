@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from orchestra import Batch, Confusion, Mean, MetricState
-from orchestra.workloads.expression.settings import BIN_MASK, BINS, FIRST_GENE, PAD, RANK_MASK
+from orchestra.workloads.expression.tokens import BIN_MASK, BINS, FIRST_GENE, PAD, RANK_MASK
 
 _HIDDEN_SHARE = 0.9
 _RANK_MASK_SHARE = 0.8

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from orchestra.workloads.expression.favor import favor_attention
-from orchestra.workloads.expression.settings import BIN_MASK, ExpressionModel
+from orchestra.workloads.expression.settings import ExpressionModel
+from orchestra.workloads.expression.tokens import BIN_MASK
 
 
 def draw_features(count: int, width: int, key: Iterable[int]) -> Tensor:

@@ -6,11 +6,10 @@ The Performer has no such counterpart, and keeps its own names.
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from orchestra import Config, Dataset
-from orchestra.workloads.expression.settings import FIRST_GENE, PAD, RANK_MASK
+from orchestra.workloads.expression.tokens import FIRST_GENE, PAD, RANK_MASK
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -70,11 +69,6 @@ def released_config(config: Config, dataset: Dataset) -> dict[str, Any]:
         "mask_token_id": RANK_MASK,
         "first_gene_token_id": FIRST_GENE,
     }
-
-
-def own_settings(released: Mapping[str, Any]) -> dict[str, Any]:
-    """None: a BERT's config does not say which gene a token is, so no release can be read."""
-    return {}
 
 
 def _names(layers: int) -> dict[str, str]:

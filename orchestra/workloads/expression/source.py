@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from orchestra import ConfigError, Dataset, InputFile, Rows, Skipped, Source, Totals
 from orchestra.workloads.expression.readers.files import MatrixFile, find_matrices, one_file
-from orchestra.workloads.expression.settings import FIRST_GENE, RANK_LENGTH, ExpressionData
+from orchestra.workloads.expression.settings import ExpressionData
+from orchestra.workloads.expression.tokens import FIRST_GENE, RANK_LENGTH
 
 if TYPE_CHECKING:
-    from orchestra.workloads.expression.pieces import Piece, PieceReader
+    from orchestra.workloads.expression.rows import Piece, PieceReader
     from orchestra.workloads.expression.survey import Survey
 
-logger = logging.getLogger(__name__)
-
-_FILES_GLANCED_AT = 3
+_GLANCE_FILES = 3
 
 
 class ExpressionSource(Source):
-    """Gives the column `tokens`, and for ranks `length`.
-
-    The metadata has `encoding` and `genes`; for ranks `medians`; and any `gene_vectors`.
-    """
+    """Rows of `tokens` (bins or ranks), and for ranks `length` (genes that are not padding)."""
 
     def __init__(self, settings: ExpressionData) -> None:
         self.settings = settings
@@ -35,7 +30,7 @@ class ExpressionSource(Source):
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_surveys": []}  # Only the driver needs them.
 
-    def files(self) -> Sequence[InputFile]:
+    def files(self) -> list[InputFile]:
         training, valid = self._matrices()
         files = [file for matrix in training + valid for file in (matrix.file, *matrix.companions)]
         return [*files, *self._gene_files().values()]
@@ -47,17 +42,17 @@ class ExpressionSource(Source):
         return values | {key: bool(values[key]) for key in ("genes", "gene_vectors")}
 
     def glance(self) -> None:
-        """Refuse what can be seen without a pass over any matrix."""
+        """Refuse what shows without a pass over any matrix."""
         training, valid = self._matrices()
         from orchestra.workloads.expression.survey import glance
 
         listed = self._listed_genes()
-        for matrix in training[:_FILES_GLANCED_AT] + valid[:1]:
+        for matrix in training[:_GLANCE_FILES] + valid[:1]:
             glance(self.settings, listed, matrix)
 
     def pieces(self) -> list[Piece]:
         from orchestra.workloads.expression.genes import Vocabulary, build_vocabulary
-        from orchestra.workloads.expression.pieces import cut
+        from orchestra.workloads.expression.rows import make_pieces
         from orchestra.workloads.expression.splits import usable_fraction
         from orchestra.workloads.expression.survey import check_copies, splits_itself, survey
 
@@ -79,7 +74,9 @@ class ExpressionSource(Source):
         bins = settings.encoding == "bins"
         row_bytes = len(self._genes) if bins else 2 * (settings.length or RANK_LENGTH)
         self.workspace.require_space(cells * row_bytes)
-        return cut(surveys, [fraction] * len(training) + [1.0] * len(valid), settings.encoding)
+        return make_pieces(
+            surveys, [fraction] * len(training) + [1.0] * len(valid), settings.encoding
+        )
 
     def statistics(self, piece: Piece) -> Mapping[str, Any]:
         if self.settings.encoding == "bins":
@@ -88,8 +85,8 @@ class ExpressionSource(Source):
 
     def metadata(self, statistics: Mapping[str, Any]) -> Mapping[str, Any]:
         from orchestra.workloads.expression.encoding import medians_of
-        from orchestra.workloads.expression.pieces import nothing_to_train_on
         from orchestra.workloads.expression.readers.gene_files import read_gene_vectors
+        from orchestra.workloads.expression.review import nothing_to_train_on
 
         metadata: dict[str, Any] = {"encoding": self.settings.encoding, "genes": self._genes}
         if self.settings.encoding == "ranks":
@@ -100,7 +97,7 @@ class ExpressionSource(Source):
             metadata["gene_vectors"] = read_gene_vectors(file, self._genes)
         return metadata
 
-    def read(self, piece: Piece, metadata: Mapping[str, Any]) -> Iterable[Rows | Skipped | Totals]:
+    def read(self, piece: Piece, metadata: Mapping[str, Any]) -> Iterator[Rows | Skipped | Totals]:
         if metadata["encoding"] != self.settings.encoding:
             raise ConfigError(
                 f"The earlier run read {metadata['encoding']}. "
@@ -109,18 +106,9 @@ class ExpressionSource(Source):
         return self._reader().read(piece, metadata)
 
     def review(self, dataset: Dataset) -> None:
-        from orchestra.workloads.expression.pieces import nothing_to_train_on
-        from orchestra.workloads.expression.survey import report
+        from orchestra.workloads.expression.review import review
 
-        report(self._surveys, dataset.metadata["genes"], self.settings)
-        dropped, kept = dataset.totals["dropped_by_genes"], sum(dataset.rows.values())
-        if not kept:
-            raise nothing_to_train_on(dropped, self.settings.min_genes)
-        if dropped.sum() > kept:
-            logger.warning(
-                f"data.min_genes={self.settings.min_genes} dropped {dropped.sum():,} cells and "
-                f"kept {kept:,}. Lower it, unless those are empty droplets."
-            )
+        review(dataset, self.settings, self._surveys)
 
     @classmethod
     def decode(cls, row: Mapping[str, Any], dataset: Dataset) -> Mapping[str, Any]:
@@ -154,7 +142,7 @@ class ExpressionSource(Source):
         return read_gene_list(file) if file else []
 
     def _reader(self) -> PieceReader:
-        from orchestra.workloads.expression.pieces import PieceReader
+        from orchestra.workloads.expression.rows import PieceReader
 
         listed = self._genes if self.settings.genes else []
         return PieceReader(self.settings, listed, self.workspace.spill)

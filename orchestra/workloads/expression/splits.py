@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from orchestra import InputError, InputFile, held_out
+from orchestra import InputError, InputFile, held_out, least_fraction
 from orchestra.workloads.expression.readers.files import bare_name
 from orchestra.workloads.expression.readers.matrix import Matrix
 
@@ -32,7 +32,7 @@ class Span:
     def include(self, keys: Iterable[str]) -> None:
         for key in set(keys):
             if held_out(key, self.one) or not held_out(key, self.every):
-                fraction = _least_fraction(key)
+                fraction = least_fraction(key)
                 self.one, self.every = min(self.one, fraction), max(self.every, fraction)
 
 
@@ -53,11 +53,3 @@ def usable_fraction(spans: list[Span], fraction: float, by: str) -> float:
         f"Every cell has the same {'file name' if by == 'file' else by}, so data.split_by={by} "
         "cannot hold any out. Set data.split_by=cell, data.valid_path, or data.valid_fraction=0."
     )
-
-
-def _least_fraction(key: str) -> float:
-    low, high = 0.0, 1.0
-    for _ in range(50):
-        middle = (low + high) / 2
-        low, high = (low, middle) if held_out(key, middle) else (middle, high)
-    return high

@@ -4,7 +4,6 @@ import json
 import logging
 import sys
 import zlib
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from orchestra import InputError
 from orchestra.workloads.expression.copies import Digests, Sample, find_copies
-from orchestra.workloads.expression.genes import Alignment, Names, Vocabulary, examples
+from orchestra.workloads.expression.genes import Names, Vocabulary
 from orchestra.workloads.expression.readers.files import MatrixFile, is_hdf5
 from orchestra.workloads.expression.readers.formats import open_matrix
 from orchestra.workloads.expression.readers.hdf5 import AnnDataMatrix, open_hdf5
@@ -26,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 PIECE_CELLS = {"ranks": 8192, "bins": 2048}
 _SCAN_CELLS = 1 << 16
-_FILES_REPORTED = 10
 
 
 @dataclass(frozen=True)
@@ -128,54 +126,3 @@ def _check_names(matrix: Matrix, settings: ExpressionData, listed: Sequence[str]
             )
     if listed:
         Vocabulary(listed).align(matrix.label, matrix.names, settings.gene_key)
-
-
-def report(surveys: Sequence[Survey], genes: Sequence[str], settings: ExpressionData) -> None:
-    """Tell what each file was taken to be. Of many files, those that overlap least."""
-    vocabulary = Vocabulary(genes)
-    lines: dict[bytes, tuple[int, str, list[str]]] = {}
-    for one in surveys:
-        if one.packed_names not in lines:
-            alignment = vocabulary.align(one.label, one.names, settings.gene_key)
-            lines[one.packed_names] = _describe(alignment, len(genes))
-    shown = sorted(surveys, key=lambda one: lines[one.packed_names][0])[:_FILES_REPORTED]
-    for one in shown:
-        _, overlap, notes = lines[one.packed_names]
-        logger.info(f"{one.label} holds {one.meaning.description}. {overlap}")
-        for note in notes:
-            logger.warning(f"{one.label}: {note}")
-    if len(surveys) > len(shown):
-        kinds = Counter(one.meaning.description for one in surveys)
-        held = "; ".join(f"{count:,} hold {kind}" for kind, count in kinds.items())
-        logger.info(f"The other files have at least as many of the genes. Of all files, {held}.")
-    if annotated := [one for one in surveys if one.annotations]:
-        names = dict.fromkeys(name for one in annotated for name in one.annotations)
-        others = f" and {len(annotated) - 1:,} more" * (len(annotated) > 1)
-        logger.warning(
-            f"{annotated[0].label}{others}: {', '.join(names)} were taken as labels, not as "
-            "genes or cells. Rename any that holds expression."
-        )
-    for one in surveys:
-        if settings.values not in ("auto", one.meaning.scale):
-            logger.warning(
-                f"{one.label} plainly holds {one.meaning.description}, so "
-                f"data.values={settings.values} was not applied to it."
-            )
-
-
-def _describe(alignment: Alignment, genes: int) -> tuple[int, str, list[str]]:
-    overlap = f"It has {alignment.shared:,} of the vocabulary's {genes:,} genes"
-    if unknown := alignment.unknown:
-        overlap += f", and {len(unknown):,} others, such as {examples(unknown)}"
-    notes = []
-    if duplicates := alignment.duplicates:
-        notes.append(
-            f"{len(duplicates):,} genes repeat an earlier one and were added to it, such as "
-            f"{examples(duplicates)}."
-        )
-    if dates := alignment.dates:
-        notes.append(
-            f"{len(dates):,} gene names look like a spreadsheet's dates, such as "
-            f"{examples(dates)}, and were left out. Export the names again as text to keep them."
-        )
-    return alignment.shared, f"{overlap}.", notes

@@ -1,29 +1,26 @@
-"""Masked pretraining on cells: a Performer on bins, or BERT on ranks."""
+"""The expression workload: a Performer predicts masked bins, or BERT masked ranks."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from orchestra import Batch, ConfigError, Dataset, MetricState, Workload
 from orchestra.workloads.expression import release
+from orchestra.workloads.expression.schedule import warm_restarts
 from orchestra.workloads.expression.settings import (
-    FIRST_GENE,
     ExpressionData,
     ExpressionModel,
     ExpressionObjective,
 )
 from orchestra.workloads.expression.source import ExpressionSource
+from orchestra.workloads.expression.tokens import FIRST_GENE
 
 if TYPE_CHECKING:
     import torch
 
     from orchestra.workloads.expression.objective import Objective
-
-# scBERT's cycles, in epochs.
-_RISE, _FIRST_FALL, _PEAK_RATIO = 5, 10, 0.9
 
 
 class Expression(Workload):
@@ -34,14 +31,6 @@ class Expression(Workload):
 
     def source(self) -> ExpressionSource:
         return ExpressionSource(self.config.data)
-
-    def check_input(self) -> None:
-        if not self._bins:
-            self._check_heads()
-        self.source().glance()
-
-    def operators(self) -> Sequence[str]:
-        return () if self._bins else ("attention",)
 
     def model(self, dataset: Dataset) -> torch.nn.Module:
         import torch
@@ -67,8 +56,32 @@ class Expression(Workload):
             model.redraw(batch.step // every)
         return self._objective.step(model, batch)
 
+    def check_input(self) -> None:
+        if not self._bins:
+            self._check_heads()
+        self.source().glance()
+
+    def operators(self) -> Sequence[str]:
+        return () if self._bins else ("attention",)
+
     def baseline(self, batch: Batch) -> Mapping[str, MetricState]:
         return {"gene_frequency": self._objective.baseline(batch)}
+
+    def schedule(self, step: int) -> float | None:
+        if not self.config.objective.warm_restarts:
+            return None
+        epoch = (step - 1) // max(1, self.dataset.rows["train"] // self.config.train.batch_size)
+        optim = self.config.optim
+        return warm_restarts(epoch, 0.1 if optim.min_lr is None else optim.min_lr / optim.lr)
+
+    def import_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        return release.own_weights(self.config, weights)
+
+    def export_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        return release.released_weights(self.config, weights)
+
+    def export_config(self) -> Mapping[str, Any]:
+        return release.released_config(self.config, self.dataset)
 
     def embed(self, model: Any, batch: Batch) -> torch.Tensor:
         from orchestra.workloads.expression.embedding import mean_state
@@ -81,38 +94,14 @@ class Expression(Workload):
         return gene_levels(batch, self.dataset.totals["frequencies"])
 
     def embedding_source(self, columns: Sequence[str]) -> ExpressionSource:
-        from orchestra.workloads.expression.items import CellItems
+        from orchestra.workloads.expression.items import ExpressionItems
 
-        return CellItems(self.config.data, self.dataset.metadata["genes"], columns)
+        return ExpressionItems(self.config.data, self.dataset.metadata["genes"], columns)
 
     def embedding_writers(self) -> Mapping[str, Callable[..., None]]:
         from orchestra.workloads.expression.annotated import write_h5ad
 
         return {".h5ad": partial(write_h5ad, self.source().files())}
-
-    def export_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
-        return release.released_weights(self.config, weights)
-
-    def import_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
-        return release.own_weights(self.config, weights)
-
-    def export_config(self) -> Mapping[str, Any]:
-        return release.released_config(self.config, self.dataset)
-
-    def import_config(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
-        return release.own_settings(config)
-
-    def schedule(self, step: int) -> float | None:
-        if not self.config.objective.warm_restarts:
-            return None
-        epoch = (step - 1) // max(1, self.dataset.rows["train"] // self.config.train.batch_size)
-        fall, peak = _FIRST_FALL, 1.0
-        while epoch >= _RISE + fall:
-            epoch, fall, peak = epoch - _RISE - fall, 2 * fall, _PEAK_RATIO * peak
-        falling = (1 + math.cos(math.pi * (epoch - _RISE) / fall)) / 2
-        optim = self.config.optim
-        floor = 0.1 if optim.min_lr is None else optim.min_lr / optim.lr
-        return floor + (peak - floor) * (epoch / _RISE if epoch < _RISE else falling)
 
     @property
     def _bins(self) -> bool:

@@ -37,12 +37,12 @@ _Part = _Stretches | Skipped
 
 class GenomeItems(GenomeSource):
     def pieces(self) -> list[list[_Part]]:
-        length, beds = self.settings.length, self._inputs[2]
-        indexes = index_files(self, self.fasta_files())
+        length, bed = self.settings.length, self._inputs.bed
+        indexes = index_files(self, self._inputs.fasta)
         most = max(1, min(cutting.PIECE_ROWS, cutting.PIECE_BASES // length))
         pieces: list[list[_Part]] = [[]]
         filled = total = 0
-        for part in _intervals(indexes, beds[0]) if beds else _sequences(indexes):
+        for part in _intervals(indexes, bed) if bed else _sequences(indexes):
             for share, rows in _shares(part, length, most):
                 if filled + rows > most:
                     pieces.append([])
@@ -134,10 +134,8 @@ def _shares(part: _Part, length: int, most: int) -> Iterator[tuple[_Part, int]]:
         yield part, 1
         return
     for spans in cutting.deal(part.spans, length, most):
-        used, spans["contig"] = np.unique(spans["contig"], return_inverse=True)
-        names = [part.index.names[number] for number in used.tolist()]
-        index = replace(part.index, names=names, contigs=part.index.contigs[used])
-        yield _Stretches(index, spans), int(cutting.row_counts(spans, length).sum())
+        share = _Stretches(*cutting.narrowed(part.index, spans))
+        yield share, int(cutting.row_counts(spans, length).sum())
 
 
 def _left_out(reason: str, index: Index | None, name: str, start: int, end: int) -> Skipped:

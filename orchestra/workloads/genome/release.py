@@ -6,12 +6,10 @@ import re
 from typing import TYPE_CHECKING
 
 from orchestra import Config, ConfigError
-from orchestra.workloads.genome.release_config import COMPLEMENTS, own_settings, released_config
+from orchestra.workloads.genome.release_config import COMPLEMENTS
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-__all__ = ["own_settings", "own_weights", "released_config", "released_weights"]
 
 _TABLE, _HEAD = "embeddings.word_embeddings.weight", "lm_head.weight"
 _HYENA, _CADUCEUS = "hyena.backbone.", "caduceus.backbone."

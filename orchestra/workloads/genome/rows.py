@@ -1,4 +1,4 @@
-"""Dealing spans into pieces, and turning a piece into rows."""
+"""A task's work: spans dealt into pieces, and a piece turned into rows."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -47,12 +47,17 @@ def make_pieces(
         numbers, cuts = np.unique(files, return_index=True)
         parts = []
         for file, own in zip(numbers, np.split(group, cuts[1:]), strict=True):
-            index = indexes[file]
-            used, own["contig"] = np.unique(own["contig"] - firsts[file], return_inverse=True)
-            names = [index.names[number] for number in used.tolist()]
-            parts.append((replace(index, names=names, contigs=index.contigs[used]), own))
+            own["contig"] -= firsts[file]
+            parts.append(narrowed(indexes[file], own))
         pieces.append(Piece(parts, sample_every, Account() if pieces else account))
     return pieces
+
+
+def narrowed(index: Index, spans: np.ndarray) -> tuple[Index, np.ndarray]:
+    """The index of only these spans' contigs, to send to a task. The spans are renumbered."""
+    used, spans["contig"] = np.unique(spans["contig"], return_inverse=True)
+    names = [index.names[number] for number in used.tolist()]
+    return replace(index, names=names, contigs=index.contigs[used]), spans
 
 
 def read_piece(

@@ -48,15 +48,15 @@ class Scores:
     path: str
     window: int
     scored: int
-    not_scored: dict[str, int]
+    skipped: dict[str, int]
     """By reason."""
 
 
 def score(
-    run: Where,
+    path: Where,
     fasta: Where,
     vcf: Where,
-    out_file: Where,
+    out: Where,
     *,
     checkpoint: str | int = "last",
     window: int | None = None,
@@ -66,20 +66,16 @@ def score(
 ) -> Scores:
     """Write a row for each ALT allele of `vcf`, with ln P(ALT) - ln P(REF) or why there is none.
 
-    `run` is a run, an export or a release. `window` defaults to its `data.length`.
+    `path` is a run, an export or a release. `window` defaults to its `data.length`.
     """
     from orchestra.workloads.genome.likelihood import Scorer
     from orchestra.workloads.genome.reference import open_reference
 
-    genome = orchestra.load_workload(run, workload=workload)
+    genome = orchestra.load_workload(path, workload=workload)
     if not isinstance(genome, Genome):
-        raise InputError(f"{run} holds no genome model. Give a HyenaDNA or Caduceus one.")
-    fasta_file, vcf_file, out = (
-        _one_file(fasta, "FASTA"),
-        _one_file(vcf, "VCF"),
-        os.fspath(out_file),
-    )
-    model, chosen = orchestra.load(run, checkpoint=checkpoint, workload=genome), _device(device)
+        raise InputError(f"{path} holds no genome model. Give a HyenaDNA or Caduceus one.")
+    fasta_file, vcf_file, out = _one_file(fasta, "FASTA"), _one_file(vcf, "VCF"), os.fspath(out)
+    model, chosen = orchestra.load(path, checkpoint=checkpoint, workload=genome), _device(device)
     window = _window(genome.config.data.length if window is None else window, model)
     if batch_size is None:
         batch_size = max(1, _BATCH_BASES[chosen.type] // window)
@@ -88,19 +84,19 @@ def score(
     scorer = Scorer(model, genome.config.model.architecture, window, chosen)
     reasons: Counter[str | None] = Counter()
     # A table in a run's directory is an earlier result, not one of the run's own files.
-    own = [] if is_table_name(out) else [run]
-    with orchestra.output_file(out, [fasta_file, vcf_file, *own]) as path:
+    own = [] if is_table_name(out) else [path]
+    with orchestra.output_file(out, [fasta_file, vcf_file, *own]) as unfinished:
         require_table_name(out)
         next(read_vcf(vcf_file), None)  # A wrong file is refused before a long scan.
         with open_reference(fasta_file) as reference:
             total = _check_records(vcf_file, reference)
             rows = _rows(_batches(vcf_file, reference, batch_size), scorer, reference)
             try:
-                write_table(_counted(rows, reasons, total), path, out)
+                write_table(_counted(rows, reasons, total), unfinished, out)
             except OSError as error:
                 raise StorageError(f"Cannot write {out}: {error}. Check its disk.") from None
-    not_scored = {reason: count for reason, count in reasons.most_common() if reason}
-    return Scores(out, window, reasons[None], not_scored)
+    skipped = {reason: count for reason, count in reasons.most_common() if reason}
+    return Scores(out, window, reasons[None], skipped)
 
 
 def _one_file(path: Where, kind: str) -> InputFile:

@@ -53,7 +53,7 @@ class GenomeModel:
     layers: int = setting(2, "The number of layers.", minimum=1)
     dropout: float = setting(0.0, "Dropout on the embeddings.", minimum=0, below=1)
     activation_checkpointing: bool = setting(
-        False, "Recompute each layer in the backward pass, to fit long rows."
+        False, "Recompute each layer in the backward pass, to save memory."
     )
     tie_head: bool = setting(
         True, "HyenaDNA: use the token table as the output head. The releases do not."

@@ -4,7 +4,6 @@ All contigs of all files are laid end to end on one axis, so that a set of stret
 of (start, end) pairs, however many contigs there are.
 """
 
-import bisect
 import difflib
 import re
 from collections import defaultdict
@@ -14,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from orchestra import InputError, InputFile, Skipped, held_out
+from orchestra import InputError, InputFile, Skipped, held_out, least_fraction
 from orchestra.workloads.genome.bed import Interval, read_intervals
 from orchestra.workloads.genome.fasta import Index
 from orchestra.workloads.genome.settings import GenomeData
@@ -176,7 +175,7 @@ def _by_fraction(
         return whole[chosen], False
     if settings.split_by == "stretch" or len(set(keys)) < 2:
         return _middles(whole, fraction), True
-    first = min(dict.fromkeys(keys), key=_least_fraction)
+    first = min(dict.fromkeys(keys), key=least_fraction)
     return whole[[key == first for key in keys]], True
 
 
@@ -190,10 +189,6 @@ def _middles(contigs: np.ndarray, fraction: float) -> np.ndarray:
         first = start + (width - size) // 2
         middles += [(first + n * width, first + n * width + size) for n in range(windows)]
     return np.array(middles, np.int64).reshape(-1, 2)
-
-
-def _least_fraction(key: str) -> int:
-    return bisect.bisect_left(range(1 << 30), True, key=lambda n: held_out(key, n / (1 << 30)))
 
 
 def _bare(name: str) -> str:

@@ -1,5 +1,6 @@
 """Reading the HDF5 files that PEPPER writes: a group of images for each region."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,10 +10,12 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestra import InputError, InputFile, Skipped
+from orchestra import InputError, InputFile, Skipped, check_hdf5
 from orchestra.workloads.pileup.settings import GENOTYPES
 
 STRETCH = 1_000_000
+MAX_IMAGE_VALUES = 1 << 16
+"""The model's size grows with the image, which has 546 values in r0.7."""
 _DATASETS = ("images", "contigs", "positions", "candidates")
 _REMAKE = "Make the file again with PEPPER's make_train_images, or leave it out."
 
@@ -42,20 +45,26 @@ class Images:
 
 
 @contextmanager
-def summaries(file: InputFile) -> Iterator[Any]:
-    """The file's groups by name. A PEPPER process that found no candidate leaves none."""
+def opened(file: InputFile) -> Iterator[Any]:
     try:
-        with h5py.File(file.local(), "r", locking=False) as content:
-            groups = content.get("summaries")
-            yield groups if isinstance(groups, h5py.Group) else {}
-    except (OSError, KeyError, RuntimeError) as error:
+        with h5py.File(file.local(), "r", locking=False) as root:
+            yield root
+    except (OSError, LookupError, ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{file} cannot be read as HDF5 ({error}). {_REMAKE}") from None
+
+
+def summaries(root: Any) -> Any:
+    """The file's groups by name. A PEPPER process that found no candidate leaves none."""
+    groups = root.get("summaries")
+    return groups if isinstance(groups, h5py.Group) else {}
 
 
 def survey(file: InputFile, labelled_only: bool = True) -> Survey:
     found = Survey(file)
     empty = unlabelled = 0
-    with summaries(file) as groups:
+    with opened(file) as root:
+        check_hdf5(file, root)
+        groups = summaries(root)
         for name in sorted(groups):
             group = groups[name]
             if not (rows := _rows(file, group, "images")):
@@ -113,7 +122,13 @@ def _checked_shape(file: InputFile, group: Any, rows: int) -> tuple[int, ...]:
                 f"{file}: {dataset.name} is {dataset.dtype} of shape {list(dataset.shape)}, which "
                 f"is not PEPPER's layout for {rows:,} images. {_REMAKE}"
             )
-    return tuple(group["images"].shape[1:])
+    shape = tuple(group["images"].shape[1:])
+    if math.prod(shape) > MAX_IMAGE_VALUES:
+        raise InputError(
+            f"{file}: {group.name} has images of shape {list(shape)}, and the limit is "
+            f"{MAX_IMAGE_VALUES:,} values in each. {_REMAKE}"
+        )
+    return shape
 
 
 def _text(values: NDArray[Any]) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestra import Dataset, InputError, Rows
 from orchestra.workloads.pileup.images import Survey, survey
+from orchestra.workloads.pileup.rows import Piece, read_parts
 from orchestra.workloads.pileup.settings import GENOTYPES
 from orchestra.workloads.pileup.source import PileupSource
 
@@ -13,8 +14,8 @@ from orchestra.workloads.pileup.source import PileupSource
 class PileupItems(PileupSource):
     """A label is the origin column `genotype`."""
 
-    def read(self, piece: Any, metadata: Mapping[str, Any]) -> Iterator[Rows]:
-        for part, origin in self._parts(piece, metadata):
+    def read(self, piece: Piece, metadata: Mapping[str, Any]) -> Iterator[Rows]:
+        for part, origin in read_parts(piece, metadata["image_shape"]):
             genotypes = [GENOTYPES[label] for label in part.labels.tolist()] or ""
             own = {"file": piece.file.uri, "genotype": genotypes}
             yield Rows({"images": part.images}, origin=origin | own)

@@ -25,8 +25,6 @@ class PileupData(DataSettings):
     def __post_init__(self) -> None:
         names = (name.strip() for entry in self.valid_contigs for name in entry.split(","))
         self.valid_contigs = sorted(filter(None, set(names)))
-        if self.valid_contigs and self.valid_path:
-            raise ConfigError("Set data.valid_contigs or data.valid_path, not both.")
 
 
 @dataclass

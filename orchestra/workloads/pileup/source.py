@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from orchestra import Dataset, InputError, InputFile, Rows, Skipped, Source, Totals, find_files
+from orchestra import (
+    Dataset,
+    InputError,
+    InputFile,
+    Rows,
+    Skipped,
+    Source,
+    Totals,
+    distinct_names,
+    find_files,
+)
+from orchestra.workloads.pileup.review import review
 from orchestra.workloads.pileup.settings import GENOTYPES, PileupData
 
 if TYPE_CHECKING:
-    from orchestra.workloads.pileup.images import Images, Survey
-    from orchestra.workloads.pileup.splits import Split
+    from orchestra.workloads.pileup.images import Survey
+    from orchestra.workloads.pileup.rows import Piece
 
-logger = logging.getLogger(__name__)
 SUFFIXES = (".hdf5", ".hdf", ".h5")
-PIECE_BYTES = 32 << 20
+_GLANCE_FILES = 20
 _ORIGIN_BYTES = 64
-
-
-@dataclass
-class _Piece:
-    file: InputFile
-    split: Split
-    skipped: list[Skipped] = field(default_factory=list)
-    parts: list[tuple[str, slice]] = field(default_factory=list)
 
 
 class PileupSource(Source):
@@ -41,9 +42,19 @@ class PileupSource(Source):
         return [f for f in find_files(self.settings.path, SUFFIXES) if f.uri not in held] + valid
 
     def identity(self) -> object:
-        return {**asdict(self.settings), "path": None, "valid_path": len(self._valid_files())}
+        inputs = {"path": distinct_names(self.files()), "valid_path": len(self._valid_files())}
+        return asdict(self.settings) | inputs
 
-    def pieces(self) -> list[_Piece]:
+    def glance(self) -> None:
+        """Refuse what shows on opening the first files."""
+        from orchestra.workloads.pileup.images import opened
+
+        for file in self.files()[:_GLANCE_FILES]:
+            with opened(file):
+                pass
+
+    def pieces(self) -> list[Piece]:
+        from orchestra.workloads.pileup.rows import make_pieces
         from orchestra.workloads.pileup.splits import choose_split
 
         surveys = self._surveys()
@@ -51,68 +62,28 @@ class PileupSource(Source):
         split = choose_split(surveys, self._valid_files(), self.settings)
         row_bytes = math.prod(self._shape) + _ORIGIN_BYTES
         self.workspace.require_space(row_bytes * sum(sum(s.groups.values()) for s in surveys))
-        size = max(1, PIECE_BYTES // row_bytes)
-        return [piece for found in surveys for piece in _cut(found, split, size)]
+        return list(make_pieces(surveys, split, row_bytes))
 
     def metadata(self, statistics: Mapping[str, Any]) -> Mapping[str, Any]:
         return {"genotypes": list(GENOTYPES), "image_shape": list(self._shape)}
 
-    def read(self, piece: _Piece, metadata: Mapping[str, Any]) -> Iterator[Rows | Skipped | Totals]:
-        import numpy as np
+    def read(self, piece: Piece, metadata: Mapping[str, Any]) -> Iterator[Rows | Skipped | Totals]:
+        from orchestra.workloads.pileup.rows import read_piece
 
-        yield from piece.skipped
-        for part, origin in self._parts(piece, metadata):
-            valid = np.array(piece.split.holds_out(piece.file, part))
-            yield Rows({"images": part.images, "type_label": part.labels}, valid, origin)
-            counts = np.bincount(part.labels[~valid], minlength=len(GENOTYPES))
-            yield Totals({"training_genotypes": counts})
-
-    def _surveys(self) -> list[Survey]:
-        from orchestra.workloads.pileup.images import survey
-
-        return self.workspace.map(survey, self.files())
-
-    def _parts(
-        self, piece: _Piece, metadata: Mapping[str, Any]
-    ) -> Iterator[tuple[Images, dict[str, Any]]]:
-        from orchestra.workloads.pileup.images import read, summaries
-
-        with summaries(piece.file) as groups:
-            parts = [read(piece.file, groups[name], rows) for name, rows in piece.parts]
-        for part in parts:
-            if (shape := list(part.images.shape[1:])) != metadata["image_shape"]:
-                raise InputError(
-                    f"{piece.file} has images of shape {shape}, but the run's model takes "
-                    f"{metadata['image_shape']}. Make them with the same PEPPER version and mode."
-                )
-            origin = {
-                "file": piece.file.name,
-                "name": part.contigs,
-                "start": part.positions,
-                "end": part.positions + 1,
-                "candidate": part.candidates,
-            }
-            yield part, origin
+        return read_piece(piece, metadata["image_shape"])
 
     def review(self, dataset: Dataset) -> None:
-        if not dataset.rows["train"]:
-            raise InputError(
-                f"No labelled image of {self.settings.path} is left to train on. Hold out less."
-            )
-        if self.settings.valid_path and not dataset.rows["valid"]:
-            raise InputError(
-                f"{self.settings.valid_path} holds no labelled image. Correct data.valid_path."
-            )
-        if count := dataset.skipped.get(reason := "images with no label"):
-            logger.warning(
-                f"Skipped {count:,} {reason}, as in {dataset.skipped_names[reason][0]}, "
-                "which was made for inference."
-            )
+        review(dataset, self.settings)
 
     @classmethod
     def decode(cls, row: Mapping[str, Any], dataset: Dataset) -> Mapping[str, Any]:
         centre = row["images"][len(row["images"]) // 2]
         return {"genotype": GENOTYPES[int(row["type_label"])], "centre": list(map(int, centre))}
+
+    def _surveys(self) -> list[Survey]:
+        from orchestra.workloads.pileup.images import survey
+
+        return self.workspace.map(survey, self.files())
 
     def _valid_files(self) -> list[InputFile]:
         path = self.settings.valid_path
@@ -137,17 +108,3 @@ class PileupSource(Source):
                 f"{self.settings.length}. Leave data.length unset."
             )
         return shape
-
-
-def _cut(found: Survey, split: Split, size: int) -> Iterator[_Piece]:
-    piece, room = _Piece(found.file, split, found.skipped), size
-    for name, rows in found.groups.items():
-        start = 0
-        while start < rows:
-            if not room:
-                yield piece
-                piece, room = _Piece(found.file, split), size
-            taken = min(room, rows - start)
-            piece.parts.append((name, slice(start, start + taken)))
-            start, room = start + taken, room - taken
-    yield piece

@@ -1,4 +1,4 @@
-"""The pileup workload: supervised genotyping of candidate variants."""
+"""The pileup workload: PEPPER predicts the genotype of a candidate variant."""
 
 from __future__ import annotations
 
@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 
     from orchestra.workloads.pileup.model import Pepper
 
-GLANCE_FILES = 20
-
 
 class Pileup(Workload):
     data_settings = PileupData
@@ -25,16 +23,6 @@ class Pileup(Workload):
 
     def source(self) -> PileupSource:
         return PileupSource(self.config.data)
-
-    def check_input(self) -> None:
-        from orchestra.workloads.pileup.images import summaries
-
-        for file in self.source().files()[:GLANCE_FILES]:
-            with summaries(file):
-                pass
-
-    def operators(self) -> Sequence[str]:
-        return ("lstm",)
 
     def model(self, dataset: Dataset) -> Pepper:
         from orchestra.workloads.pileup.model import Pepper
@@ -48,10 +36,20 @@ class Pileup(Workload):
         counts = self.dataset.totals["training_genotypes"]
         return genotype_loss(model, batch, self.config.objective.class_weights, counts)
 
+    def check_input(self) -> None:
+        self.source().glance()
+
+    def operators(self) -> Sequence[str]:
+        return ("lstm",)
+
     def baseline(self, batch: Batch) -> Mapping[str, MetricState]:
         from orchestra.workloads.pileup.objective import frequency_loss
 
         return {"class_frequency": frequency_loss(batch, self.dataset.totals["training_genotypes"])}
+
+    def parameter_groups(self, model: Any) -> list[dict[str, Any]]:
+        # PEPPER decays the biases too.
+        return [{"params": list(model.parameters())}]
 
     def embed(self, model: Pepper, batch: Batch) -> torch.Tensor:
         return model.encode(batch["images"])
@@ -63,7 +61,3 @@ class Pileup(Workload):
         from orchestra.workloads.pileup.items import PileupItems
 
         return PileupItems(self.config.data)
-
-    def parameter_groups(self, model: Any) -> list[dict[str, Any]]:
-        # PEPPER decays the biases too.
-        return [{"params": list(model.parameters())}]

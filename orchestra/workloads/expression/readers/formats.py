@@ -15,12 +15,16 @@ from orchestra.workloads.expression.settings import ExpressionData
 
 @contextmanager
 def open_matrix(
-    matrix: MatrixFile, settings: ExpressionData, vocabulary: Sequence[str], spill: Spill
+    matrix: MatrixFile,
+    settings: ExpressionData,
+    vocabulary: Sequence[str],
+    spill: Spill,
+    surveyed: bool = False,
 ) -> Iterator[Matrix]:
     """`vocabulary` may be empty; it only helps to tell which way a table lies."""
     file = matrix.file
     if is_hdf5(file):
-        with open_hdf5(file, settings, spill) as opened:
+        with open_hdf5(file, settings, spill, surveyed) as opened:
             yield opened
         return
     if matrix.companions:

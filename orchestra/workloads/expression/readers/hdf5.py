@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
-from orchestra import InputError, InputFile
+from orchestra import InputError, InputFile, check_hdf5
 from orchestra.workloads.expression.genes import NAME_COLUMNS, examples
 from orchestra.workloads.expression.readers import spill
 from orchestra.workloads.expression.readers.frame import Frame, text, texts
@@ -18,18 +18,27 @@ from orchestra.workloads.expression.readers.matrix import (
     Array,
     Matrix,
     Store,
+    is_gene_expression,
     sample_ranges,
     tidy,
 )
 from orchestra.workloads.expression.settings import ExpressionData
 
+MAX_FEATURES = 10_000_000
+"""Of all kinds: a multiome file has its peaks beside its genes."""
+
 
 @contextmanager
 def open_hdf5(
-    file: InputFile, settings: ExpressionData, spiller: spill.Spill | None
+    file: InputFile, settings: ExpressionData, spiller: spill.Spill | None, surveyed: bool = False
 ) -> Iterator[Matrix]:
-    """With no `spiller`, a matrix stored by gene gives its names but not its values."""
+    """With no `spiller`, a matrix stored by gene gives its names but not its values.
+
+    A `surveyed` file has been opened before, and is not checked again.
+    """
     with _damage(file), file.open() as stream, h5py.File(stream, "r") as root:
+        if not surveyed:
+            check_hdf5(file, root)
         if "obs" in root and "var" in root:
             yield AnnDataMatrix(file, root, settings, spiller)
         else:
@@ -118,6 +127,7 @@ class AnnDataMatrix(Matrix):
         cells, genes = _shape(node)
         if (cells, genes) != (len(self._obs), len(var)):
             raise ValueError(f"{node.name} is {cells:,} × {genes:,}, unlike obs and var")
+        _limit_features(file, genes)
         names = {INDEX: var.read(var.index)} | {
             column: var.read(column)
             for column in var.columns
@@ -133,7 +143,9 @@ class AnnDataMatrix(Matrix):
 
             store = spill.Buckets(spiller(spill.spill_key(file, layer), write), genes)
         types = var.read("feature_types") if "feature_types" in var.columns else []
-        types = types if "Gene Expression" in types else []
+        if any(len(column) != genes for column in (*names.values(), types or names[INDEX])):
+            raise ValueError("the columns of var differ in length")
+        types = types if any(map(is_gene_expression, set(types))) else []
         super().__init__(f"{file} ({layer})", store, cells, names, types)
 
     def barcodes(self, start: int, stop: int) -> list[str]:
@@ -149,6 +161,14 @@ class AnnDataMatrix(Matrix):
         for name, node in self._layers.items():
             if name != self._layer:
                 yield name, tidy(_sample(node))
+
+
+def _limit_features(file: InputFile, count: int) -> None:
+    if count > MAX_FEATURES:
+        raise InputError(
+            f"{file} has {count:,} features, and the limit is {MAX_FEATURES:,}. "
+            "Save the genes alone, with a cell in each row."
+        )
 
 
 def _guarded(file: InputFile, triples: Iterator[spill.Triples]) -> Iterator[spill.Triples]:
@@ -199,6 +219,7 @@ class TenxMatrix(Matrix):
         if "matrix/features" in root:
             node = root["matrix"]
             features = node["features"]
+            _limit_features(file, len(features["id"]))
             ids, symbols, types = (
                 texts(features[key][:]) for key in ("id", "name", "feature_type")
             )
@@ -213,10 +234,11 @@ class TenxMatrix(Matrix):
             if not groups:
                 raise ValueError(f"it holds {examples(list(root)) or 'nothing'}")
             node = root[groups[0] if len(groups) == 1 else _choose_genome(file, groups, genome)]
+            _limit_features(file, len(node["genes"]))
             ids, symbols, types = texts(node["genes"][:]), texts(node["gene_names"][:]), []
         genes, cells = map(int, node["shape"][:])
         self._barcodes = node["barcodes"]
-        if (genes, genes, cells) != (len(ids), len(symbols), len(self._barcodes)):
+        if {len(ids), len(symbols), len(types or ids)} != {genes} or len(self._barcodes) != cells:
             raise ValueError(f"{node.name} is {genes:,} × {cells:,}, unlike its names")
         names = {INDEX: symbols, "gene_ids": ids}
         super().__init__(str(file), SparseRows(node, (cells, genes)), cells, names, types)

@@ -45,8 +45,8 @@ class Matrix(ABC):
         self.annotations: Sequence[str] = ()
         """A table's rows and columns of numbers that were not taken as expression."""
         self._kept: Array | None = None
-        if any(kind != _GENE_EXPRESSION for kind in feature_types):
-            self._kept = np.flatnonzero(np.array(feature_types) == _GENE_EXPRESSION)
+        if not all(wanted := list(map(is_gene_expression, feature_types))):
+            self._kept = np.flatnonzero(wanted)
             self.other_features = len(feature_types) - len(self._kept)
             kept = self._kept.tolist()
             self.names = {key: [values[i] for i in kept] for key, values in names.items()}
@@ -79,6 +79,10 @@ class Matrix(ABC):
             count = max(1, int(np.searchsorted(sizes.cumsum(), CHUNK_ENTRIES, side="right")))
             yield start, start + count
             start += count
+
+
+def is_gene_expression(feature_type: str) -> bool:
+    return feature_type.casefold() == _GENE_EXPRESSION.casefold()
 
 
 def tidy(values: csr_array) -> csr_array:

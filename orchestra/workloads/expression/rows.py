@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from orchestra import InputError, Rows, Skipped, Totals, held_out
+from orchestra import Rows, Skipped, Totals, held_out
 from orchestra.workloads.expression import encoding
 from orchestra.workloads.expression.genes import Alignment, Vocabulary
 from orchestra.workloads.expression.readers.files import MatrixFile
 from orchestra.workloads.expression.readers.formats import open_matrix
 from orchestra.workloads.expression.readers.matrix import Array, Matrix
 from orchestra.workloads.expression.readers.spill import Spill
-from orchestra.workloads.expression.settings import BINS, FIRST_GENE, RANK_LENGTH, ExpressionData
+from orchestra.workloads.expression.settings import ExpressionData
 from orchestra.workloads.expression.splits import split_keys
 from orchestra.workloads.expression.survey import PIECE_CELLS, Survey
+from orchestra.workloads.expression.tokens import BINS, FIRST_GENE, RANK_LENGTH
 from orchestra.workloads.expression.values import COUNTS, Meaning, linear_values
 
 # Dropped cells are counted by their genes up to here, to suggest a setting.
@@ -36,7 +37,7 @@ class Stretch:
 Piece = tuple[Stretch, ...]
 
 
-def cut(surveys: Sequence[Survey], fractions: Sequence[float], kind: str) -> list[Piece]:
+def make_pieces(surveys: Sequence[Survey], fractions: Sequence[float], kind: str) -> list[Piece]:
     """Large files give many pieces, and small ones share one."""
     pieces: list[list[Stretch]] = []
     room = -1
@@ -122,7 +123,8 @@ class PieceReader:
     def _chunks(self, piece: Piece, genes: Sequence[str]) -> Iterator[_Chunk]:
         settings, vocabulary = self._settings, Vocabulary(genes)
         for stretch in piece:
-            with open_matrix(stretch.matrix, settings, self._listed, self._spill) as matrix:
+            opened = open_matrix(stretch.matrix, settings, self._listed, self._spill, surveyed=True)
+            with opened as matrix:
                 alignment = vocabulary.align(matrix.label, matrix.names, settings.gene_key)
                 for start, stop in matrix.chunks(stretch.start, stretch.stop):
                     cells = encoding.normalise(
@@ -177,13 +179,3 @@ class PieceReader:
     def _count_dropped(self, counts: Array, chunk: _Chunk) -> None:
         dropped = chunk.detected[chunk.detected < self._settings.min_genes]
         np.add.at(counts, dropped.clip(max=len(counts) - 1), 1)
-
-
-def nothing_to_train_on(dropped_by_genes: Array, min_genes: int) -> InputError:
-    if not dropped_by_genes.any():
-        return InputError("Every cell is held out. Lower data.valid_fraction, or add cells.")
-    return InputError(
-        f"No cell is left to train on: {dropped_by_genes.sum():,} have fewer than "
-        f"data.min_genes={min_genes} of the vocabulary's genes, and the best of them has "
-        f"{np.flatnonzero(dropped_by_genes)[-1]:,}. Lower data.min_genes, or check data.genes."
-    )

@@ -41,7 +41,7 @@ class _Heard:
     """Counted as they leave the decoder."""
 
 
-class Extractor:
+class PieceReader:
     """Reads one piece. All meaning comes from `metadata`."""
 
     def __init__(self, metadata: Mapping[str, Any], scratch: Scratch) -> None:
