@@ -1,7 +1,6 @@
 """Help for a source in naming where rows came from, and in choosing among those names."""
 
 import bisect
-from collections import defaultdict
 from collections.abc import Sequence
 
 from orchestra.contract.inputs import InputFile
@@ -15,18 +14,13 @@ def distinct_names(files: Sequence[InputFile]) -> list[str]:
 
     These suit origin columns. Split by `name` itself, which does not depend on the other files.
     """
-    firsts: dict[str, str] = {}
-    sharing = defaultdict(set)
-    for file in files:
-        if (first := firsts.setdefault(file.name, file.uri)) != file.uri:
-            sharing[file.name] |= {first, file.uri}
-    longer = {}
-    for name, uris in sharing.items():
-        parts = name.count("/") + 2
-        while len({_ending(uri, parts) for uri in uris}) < len(uris):
-            parts += 1
-        longer |= {uri: _ending(uri, parts) for uri in uris}
-    return [longer.get(file.uri, file.name) for file in files]
+    names = [file.name for file in files]
+    while True:
+        owners: dict[str, str] = {}
+        pairs = list(zip(names, (file.uri for file in files), strict=True))
+        if not (shared := {name for name, uri in pairs if owners.setdefault(name, uri) != uri}):
+            return names
+        names = [_one_folder_more(name, uri) if name in shared else name for name, uri in pairs]
 
 
 def least_fraction(origin: str) -> float:
@@ -37,5 +31,5 @@ def least_fraction(origin: str) -> float:
     return bisect.bisect(range(_STEPS), False, key=lambda n: held_out(origin, n / _STEPS)) / _STEPS
 
 
-def _ending(uri: str, parts: int) -> str:
-    return "/".join(uri.split("/")[-parts:])
+def _one_folder_more(name: str, uri: str) -> str:
+    return "/".join(uri.split("/")[-name.count("/") - 2 :])

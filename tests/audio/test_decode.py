@@ -176,3 +176,18 @@ def test_memory_does_not_grow_with_a_recordings_length(tmp_path, monkeypatch):
     monkeypatch.setattr(spool, "MEMORY_BYTES", 1 << 20)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert peak(20) < 1.1 * peak(5)
+
+
+@pytest.mark.parametrize(
+    ("at", "claim", "reason"),
+    [
+        (24, 159, "recordings at under 1/100 of data.sample_rate"),
+        (24, 10_000_001, "recordings at over 10,000,000 Hz"),
+        (22, 1025 + (16000 << 16), "unreadable recordings"),  # Channels, then the rate.
+    ],
+)
+def test_an_absurd_rate_or_channel_count_is_skipped(prepare, tmp_path, at, claim, reason):
+    content = bytearray(save(tmp_path / "good.wav").read_bytes())
+    content[at : at + 4] = claim.to_bytes(4, "little")
+    save(tmp_path / "bad.wav", bytes(content))
+    assert prepare(tmp_path, max_skipped_fraction=1).dataset.skipped_names == {reason: ["bad.wav"]}

@@ -130,6 +130,7 @@ def test_bins_too_narrow_for_the_window_are_reported(prepare, tmp_path, caplog):
         ({"min_hz": 8000}, "not below the top"),
         ({"hop_ms": 30}, "leave out the audio between frames"),
         ({"hop_ms": 0.01}, "Raise data.window_ms and data.hop_ms"),
+        ({"window_ms": 20_000}, "320,000 samples, and the limit is 262,144"),
         ({"speaker_pattern": "abc"}, "no group"),
         ({"speaker_pattern": "(abc"}, "unterminated"),
         ({"length": 5}, "nothing to predict"),

@@ -215,3 +215,16 @@ def test_the_package_imports_nothing_heavy():
     code = "import sys, orchestra.workloads.audio; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "scipy", "soundfile", "soxr", "pyarrow"} & set(loaded)
+
+
+def test_files_of_one_name_are_told_apart_and_keep_their_side(prepare, tmp_path):
+    def held_out(blocks):
+        return {row["file"] for row in blocks.rows("valid")}
+
+    for folder in "ab":
+        for number in range(8):
+            save(tmp_path / f"{folder}/{number}.wav")
+    alone = held_out(prepare(tmp_path / "a", valid_fraction=0.5))
+    both = held_out(prepare([tmp_path / "a", tmp_path / "b"], valid_fraction=0.5))
+    assert alone
+    assert both == {f"{folder}/{name}" for folder in "ab" for name in alone}

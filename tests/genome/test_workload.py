@@ -164,3 +164,11 @@ def test_a_small_caduceus_beats_the_markov_chain_on_two_workers(tmp_path):
     chain = first + second
     assert chain.arrays["count"] == sum(p.metrics["loss"].arrays["count"] for p in trial.measured)
     assert 1.25 < trial.valid() < chain.compute() - 0.01
+
+
+def test_files_of_one_name_are_told_apart(tmp_path):
+    genomes = {"cat/genome.fa": {"chr1": dna(5000, 1)}, "dog/genome.fa": {"chr1": dna(4000, 2)}}
+    for name, contigs in genomes.items():
+        write(tmp_path / name, contigs)
+    settings = local(tmp_path, "", {"data.path": [str(tmp_path / name) for name in genomes]})
+    stored(orchestra.prepare("demo", settings)).check(genomes)

@@ -166,3 +166,19 @@ def test_settings_that_the_files_cannot_meet_are_refused(
     write_region("inference.hdf5", "chr1", 0, 4, labelled=False)
     with pytest.raises((InputError, ConfigError), match=message):
         prepare(**{"path": "a.hdf5", **data})
+
+
+def test_a_small_file_that_claims_huge_arrays_is_refused(prepare, tmp_path):
+    group = write_region(tmp_path / "a.hdf5", "chr1", 0, 4)
+    with h5py.File(tmp_path / "a.hdf5", "a") as file:
+        for name in list(file[group]):
+            old = file[group].pop(name)
+            file[group].create_dataset(name, (10**11, *old.shape[1:]), old.dtype, chunks=True)
+    with pytest.raises(InputError, match=r"a\.hdf5: with 'summaries/chr1_.* 2,000 times the size"):
+        prepare(tmp_path / "a.hdf5")
+
+
+def test_positions_may_be_of_any_integer_type(prepare, tmp_path):
+    group = write_region(file := tmp_path / "a.hdf5", "chr1", 0, 4)
+    replacing("positions", lambda _: np.arange(4, dtype=np.uint16))(file, group)
+    assert list(stored(prepare(file, valid_fraction=0).path)["start"]) == [0, 1, 2, 3]

@@ -74,8 +74,9 @@ def survey(file: InputFile, labelled_only: bool = True) -> Survey:
             else:
                 found.groups[name] = rows
                 found.shapes.add(_checked_shape(file, group, rows))
-                contigs, positions = _text(group["contigs"][:]), group["positions"][:].ravel()
-                found.stretches.update(zip(contigs, (positions // STRETCH).tolist(), strict=True))
+                stretches = group["positions"][:].ravel().astype(np.int64) // STRETCH
+                contigs = _text(group["contigs"][:])
+                found.stretches.update(zip(contigs, stretches.tolist(), strict=True))
         counts = {
             "files with no summaries": int(not len(groups)),
             "empty groups": empty,

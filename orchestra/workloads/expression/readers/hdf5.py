@@ -49,7 +49,7 @@ def open_hdf5(
 def _damage(file: InputFile) -> Iterator[None]:
     try:
         yield
-    except (OSError, LookupError, ValueError, TypeError, RuntimeError) as error:
+    except (OSError, LookupError, ValueError, TypeError, OverflowError, RuntimeError) as error:
         raise InputError(
             f"{file} is damaged, or is no .h5ad or 10x .h5 file ({error}). Copy or save it again."
         ) from None
