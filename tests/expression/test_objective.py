@@ -164,6 +164,17 @@ def test_scberts_rate_moves_in_cycles_of_epochs():
 
 
 @pytest.mark.parametrize(
+    ("recipe", "steps", "warns"), [("scbert", 10, 1), ("scbert", 11, 0), ("geneformer", 10, 0)]
+)
+def test_a_run_that_ends_before_scberts_rate_has_risen_is_told(caplog, recipe, steps, warns):
+    workload = configure(recipe, {"train.steps": steps, "train.batch_size": 5760})
+    workload.dataset = described(1, 2)  # Two steps an epoch.
+    for step in (5, steps):
+        workload.after_evaluation(step, {})
+    assert caplog.text.count("objective.warm_restarts=false") == warns
+
+
+@pytest.mark.parametrize(
     ("recipe", "settings", "message"),
     [
         ("scbert", {"data.length": 100}, "data.length=null"),

@@ -44,4 +44,4 @@ class AudioItems(AudioSource):
         yield reader.downsampled(piece)
 
     def review(self, dataset: Dataset) -> None:
-        report_bandwidth(dataset)
+        report_bandwidth(dataset, "That is the rate at which the model was trained.")

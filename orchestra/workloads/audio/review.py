@@ -47,7 +47,7 @@ def review(dataset: Dataset, settings: AudioData) -> None:
     )
     if fill < 0.5:
         _suggest_length(dataset, settings.length, fill)
-    report_bandwidth(dataset)
+    report_bandwidth(dataset, "Speech loses little; to keep higher sounds, raise data.sample_rate.")
     if not dataset.rows["valid"] and settings.valid_path:
         raise InputError("No recording of data.valid_path can be used. Repair them, or unset it.")
 
@@ -72,7 +72,7 @@ def _suggest_length(dataset: Dataset, current: int, fill: float) -> None:
         )
 
 
-def report_bandwidth(dataset: Dataset) -> None:
+def report_bandwidth(dataset: Dataset, advice: str) -> None:
     counts = {
         int(key.removeprefix("downsampled_from_")): int(count)
         for key, count in dataset.totals.items()
@@ -82,6 +82,5 @@ def report_bandwidth(dataset: Dataset) -> None:
         rate, files = dataset.metadata["sample_rate"], sum(counts.values())
         logger.warning(
             f"Resampling to {rate:,} Hz discards all sound above {rate // 2:,} Hz in {files:,} "
-            f"file{'s' * (files != 1)}, recorded at up to {max(counts):,} Hz. "
-            "Speech loses little; to keep higher sounds, raise data.sample_rate."
+            f"file{'s' * (files != 1)}, recorded at up to {max(counts):,} Hz. {advice}"
         )

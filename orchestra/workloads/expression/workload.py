@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from orchestra import Batch, ConfigError, Dataset, MetricState, Workload
 from orchestra.workloads.expression import release
-from orchestra.workloads.expression.schedule import warm_restarts
+from orchestra.workloads.expression.schedule import RISE_EPOCHS, warm_restarts
 from orchestra.workloads.expression.settings import (
     ExpressionData,
     ExpressionModel,
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     import torch
 
     from orchestra.workloads.expression.objective import Objective
+
+logger = logging.getLogger(__name__)
 
 
 class Expression(Workload):
@@ -70,9 +73,9 @@ class Expression(Workload):
     def schedule(self, step: int) -> float | None:
         if not self.config.objective.warm_restarts:
             return None
-        epoch = (step - 1) // max(1, self.dataset.rows["train"] // self.config.train.batch_size)
         optim = self.config.optim
-        return warm_restarts(epoch, 0.1 if optim.min_lr is None else optim.min_lr / optim.lr)
+        floor = 0.1 if optim.min_lr is None else optim.min_lr / optim.lr
+        return warm_restarts(self._epoch(step), floor)
 
     def import_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
         return release.own_weights(self.config, weights)
@@ -103,6 +106,14 @@ class Expression(Workload):
 
         return {".h5ad": partial(write_h5ad, self.source().files())}
 
+    def after_evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
+        ended_early = step == self.config.train.steps and self._epoch(step) < RISE_EPOCHS
+        if self.config.objective.warm_restarts and ended_early:
+            logger.warning(
+                f"The learning rate never reached optim.lr: scBERT's schedule takes {RISE_EPOCHS} "
+                "epochs to rise. For a run this short, set objective.warm_restarts=false."
+            )
+
     @property
     def _bins(self) -> bool:
         return bool(self.config.data.encoding == "bins")
@@ -113,6 +124,9 @@ class Expression(Workload):
 
         kind = MaskedBins if self._bins else MaskedRanks
         return kind(self.config.objective.mask_fraction, self.dataset.totals["frequencies"])
+
+    def _epoch(self, step: int) -> int:
+        return (step - 1) // max(1, self.dataset.rows["train"] // self.config.train.batch_size)
 
     def _check_heads(self) -> None:
         width, heads = self.config.model.width, self.config.model.heads

@@ -31,6 +31,8 @@ def review(dataset: Dataset, settings: GenomeData) -> None:
             f"Every row of {settings.path} is mostly N or other unknown bases. "
             "Give another genome, or raise data.max_n_fraction."
         )
+    kept, read = (int(dataset.totals[name]) for name in ("bases_kept", "bases_read"))
+    logger.info(f"Kept {kept:,} of {read:,} bases read.")
     for name, warning in _WARNINGS.items():
         if count := int(dataset.totals.get(name, 0)):
             logger.warning(warning.format(count))
