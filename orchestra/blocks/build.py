@@ -8,8 +8,10 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+from safetensors import SafetensorError
+
 from orchestra.blocks.fingerprint import digest
-from orchestra.blocks.format import SPLITS, Block, Column
+from orchestra.blocks.format import SPLITS, Block
 from orchestra.blocks.manifest import MANIFEST, Manifest
 from orchestra.blocks.piece import Receipt, read_piece
 from orchestra.blocks.trees import add_into, pack, unpack
@@ -18,6 +20,7 @@ from orchestra.contract.registry import name_of
 from orchestra.contract.source import Source
 from orchestra.errors import InputError
 from orchestra.storage import Location
+from orchestra.storage.documents import conform
 
 TaskMap = Callable[[str, Callable[[Any], Any], list[Any]], Iterable[Any]]
 """Takes a label, a function and items; gives the function's results in the items' order."""
@@ -82,7 +85,7 @@ def _write_piece(
 ) -> Receipt:
     index, piece = item
     note = directory / f"pieces/{index:06d}"
-    with suppress(FileNotFoundError, ValueError):
+    with suppress(FileNotFoundError, KeyError, SafetensorError, ValueError):
         receipt = _decode_receipt(note.read_bytes())
         if all((directory / block.file).size() == block.size for block in receipt.blocks):
             return receipt
@@ -94,10 +97,7 @@ def _write_piece(
 
 def _decode_receipt(content: bytes) -> Receipt:
     tree, arrays = content.split(b"\n", 1)
-    fields = unpack(json.loads(tree), arrays)
-    fields["columns"] = [Column(**{**c, "shape": tuple(c["shape"])}) for c in fields["columns"]]
-    fields["blocks"] = [Block(**block) for block in fields["blocks"]]
-    return Receipt(**fields)
+    return conform(Receipt, unpack(json.loads(tree), arrays))
 
 
 def _store(directory: Location, block: Block, content: memoryview) -> None:

@@ -1,30 +1,33 @@
 """One block: an uncompressed Arrow IPC file of scalar and fixed-size list columns."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Annotated, Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from orchestra.errors import DamagedBlockError
+from orchestra.errors import DamagedBlockError, StorageError
 from orchestra.storage import Bytes, Location
 from orchestra.storage.cache import node_cache
+from orchestra.storage.documents import Positive, Rule
 
 SPLITS = ("train", "valid")
 BLOCK_BYTES = 16 << 20
+_BLOCK_FILE = Rule("a block's name", re.compile(r"(train|valid)/[\w-]{1,200}\.arrow").fullmatch)
 
 
 @dataclass(frozen=True)
 class Column:
     name: str
     dtype: str
-    shape: tuple[int, ...] = ()
+    shape: tuple[Positive, ...] = ()
     origin: bool = False
 
     def __str__(self) -> str:
@@ -37,9 +40,9 @@ class Column:
 
 @dataclass(frozen=True)
 class Block:
-    file: str
-    rows: int
-    size: int
+    file: Annotated[str, _BLOCK_FILE]
+    rows: Positive
+    size: Positive
     checksum: str
     piece: int
 
@@ -78,6 +81,7 @@ def open_block(directory: Location, block: Block, verify: bool = True) -> pa.Rec
             if directory.is_remote:
                 node_cache().discard(cache_key(block))
             raise
+    _require_plain_types(directory, block, memoryview(content))
     batch = pa.ipc.open_file(content).get_batch(0)
     if batch.num_rows != block.rows:
         message = f"The block {directory / block.file} does not have the rows that are listed."
@@ -115,13 +119,26 @@ def _require_intact(directory: Location, block: Block, content: Bytes) -> None:
         raise DamagedBlockError(message, block.file)
 
 
+def _require_plain_types(directory: Location, block: Block, content: memoryview) -> None:
+    """Reading an extension type runs its code, which may unpickle. The footer has the schema."""
+    footer_size = int.from_bytes(content[-10:-6], "little")
+    if b"ARROW:extension:" in bytes(content[-10 - footer_size :]):
+        message = f"The block {directory / block.file} has an Arrow extension type, so is not ours."
+        raise DamagedBlockError(message, block.file)
+
+
 def batch_columns(batch: pa.RecordBatch, columns: Sequence[Column]) -> dict[str, NDArray[Any]]:
     """Views of the columns that enter a batch."""
-    return {
-        column.name: (batch[column.name].flatten() if column.shape else batch[column.name])
-        .to_numpy()
-        .view(column.dtype)
-        .reshape(-1, *column.shape)
-        for column in columns
-        if not column.origin
-    }
+    with suppress(AttributeError, TypeError, ValueError):
+        if {column.name for column in columns} <= set(batch.schema.names):
+            return {column.name: _view(batch, column) for column in columns if not column.origin}
+    raise StorageError(
+        f"A block has the columns {', '.join(batch.schema.names)}, and its manifest.json gives "
+        "them other names, types or shapes. Delete that file and prepare again."
+    )
+
+
+def _view(batch: pa.RecordBatch, column: Column) -> NDArray[Any]:
+    values = batch[column.name].flatten() if column.shape else batch[column.name]
+    view: NDArray[Any] = values.to_numpy().view(column.dtype)
+    return view.reshape(batch.num_rows, *column.shape)

@@ -1,27 +1,41 @@
 """`manifest.json`: what a directory of blocks holds. It is written last."""
 
-import re
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypedDict
 
+import numpy as np
 from safetensors import SafetensorError
 
 from orchestra.blocks.format import SPLITS, Block, Column
 from orchestra.blocks.trees import pack, unpack
 from orchestra.contract.dataset import Dataset
 from orchestra.errors import InputError, StorageError
-from orchestra.storage import Location, require_format
+from orchestra.storage import Location
+from orchestra.storage.documents import MisfitError, Name, conform, document
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 _ARRAYS = "metadata.safetensors"
-_BLOCK_FILE = re.compile(r"(train|valid)/[\w-]+\.arrow")
+_NUMERIC = {np.dtype(code).name for code in "?" + np.typecodes["AllInteger"] + "efd"}
+
+
+class _Split(TypedDict):
+    blocks: list[Block]
+
+
+class _Splits(TypedDict):
+    train: _Split
+    valid: _Split
+
+
+class _Listing(TypedDict):
+    splits: _Splits
 
 
 @dataclass(frozen=True)
 class Manifest:
     directory: Location
-    fingerprint: str
+    fingerprint: Name
     source: str
     columns: list[Column]
     blocks: dict[str, list[Block]]
@@ -54,21 +68,26 @@ class Manifest:
                 f"{directory} holds no finished blocks: it has no {MANIFEST}. "
                 "Give the path that `orchestra prepare` printed."
             )
-        stored = location.read_json()
-        require_format(stored, FORMAT_VERSION, location)
-        try:
-            columns = [
-                Column(column["name"], column["dtype"], tuple(column["shape"]), column["origin"])
-                for column in stored["columns"]
-            ]
-            blocks = {s: [_block(b) for b in stored["splits"][s]["blocks"]] for s in SPLITS}
+        with document(location, FORMAT_VERSION, "Delete it and prepare again.") as stored:
+            splits = conform(_Listing, stored)["splits"]
+            blocks = {"train": splits["train"]["blocks"], "valid": splits["valid"]["blocks"]}
             dataset = read_dataset(directory, stored)
-            names, inherits = (stored["fingerprint"], stored["source"]), stored["inherits_metadata"]
-            return cls(directory, *names, columns, blocks, dataset, inherits)
-        except (KeyError, TypeError, ValueError) as error:
-            raise StorageError(
-                f"{location} is damaged ({error!r}). Delete it and prepare again."
-            ) from None
+            manifest = conform(cls, stored, directory=directory, blocks=blocks, dataset=dataset)
+            manifest._require_agreement()
+            return manifest
+
+    def _require_agreement(self) -> None:
+        in_batch = [column for column in self.columns if not column.origin]
+        follows = {
+            "rows": {split: sum(block.rows for block in self.blocks[split]) for split in SPLITS},
+            "shapes": {column.name: column.shape for column in in_batch},
+            "dtypes": {column.name: column.dtype for column in in_batch},
+        }
+        for name, expected in follows.items():
+            if getattr(self.dataset, name) != expected:
+                raise MisfitError("disagrees with the blocks and columns that are listed", name)
+        if not in_batch or not _NUMERIC.issuperset(self.dataset.dtypes.values()):
+            raise MisfitError("must be of numeric types", "columns")
 
     def overview(self) -> dict[str, Any]:
         """What `prepare --json` and `inspect --json` print."""
@@ -91,16 +110,12 @@ def write_dataset(directory: Location, dataset: Dataset) -> dict[str, Any]:
 
 
 def read_dataset(directory: Location, stored: dict[str, Any]) -> Dataset:
+    """Call it within the `document` that `stored` is."""
     location = directory / _ARRAYS
+    tree = {key: stored[key] for key in Dataset.__match_args__ if key in stored}
     try:
-        fields = unpack({key: stored[key] for key in Dataset.__match_args__}, location.read_bytes())
+        return conform(Dataset, unpack(tree, location.read_bytes()))
     except (FileNotFoundError, SafetensorError):
         raise StorageError(f"{location} is missing or damaged. Restore it from a copy.") from None
-    shapes = {name: tuple(shape) for name, shape in fields["shapes"].items()}
-    return Dataset(**{**fields, "shapes": shapes})
-
-
-def _block(stored: dict[str, Any]) -> Block:
-    if not _BLOCK_FILE.fullmatch(stored["file"]):
-        raise ValueError(f"{stored['file']} is not a block's name")
-    return Block(*(stored[key] for key in Block.__match_args__))
+    except (KeyError, TypeError, RecursionError):
+        raise MisfitError(f"names an array that {_ARRAYS} does not hold") from None

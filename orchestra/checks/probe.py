@@ -104,7 +104,7 @@ def speed(device: str) -> tuple[str, float]:
 def model_step(packed: Any, blocks: Location, precision: str, rows: int, device: str) -> None:
     """Forward and backward on the first rows, as step 0 of a model that is then thrown away."""
     workload, target = unpack(packed), torch_device(device)
-    cache.configure(workload.config.cluster.scratch_dir, workload.config.cluster.cache_gb)
+    cache.configure(workload.config.cluster)
     ids = np.arange(rows)
     columns = Reader(Manifest.read(blocks), "train").gather(ids)
     share = Share(torch.from_numpy(ids), {k: torch.from_numpy(v) for k, v in columns.items()})

@@ -47,13 +47,17 @@ def pooled_map(
     placement: Placement,
     settings: ClusterSettings,
     gpus_on: dict[str, int],
+    limit_s: float,
 ) -> Generator[T]:
-    """The results in the tasks' order. The task of a worker that dies goes to another."""
+    """The results in the tasks' order.
+
+    A task goes to another worker if its own dies, or gives no answer in `limit_s`.
+    """
     with ExitStack() as stack:
         fence = Fence()
         stack.callback(fence.close)
         fence.hold(placement.bad_gpus, gpus_on)
-        pool = _Pool(function, tasks, placement, settings)
+        pool = _Pool(function, tasks, placement, settings, limit_s)
         stack.callback(pool.close)
         for number in range(len(tasks)):
             result, error = cloudpickle.loads(pool.result(number))
@@ -69,8 +73,9 @@ class _Pool:
         tasks: Sequence[Any],
         placement: Placement,
         settings: ClusterSettings,
+        limit_s: float,
     ) -> None:
-        self._tasks, self._settings = tasks, settings
+        self._tasks, self._settings, self._limit_s = tasks, settings, limit_s
         self._packed = ray.put(dumps(function))
         self._kind: Any = ray.remote(_Worker).options(
             num_cpus=placement.cpus_per_worker,
@@ -83,6 +88,8 @@ class _Pool:
         self._idle: list[Any] = []
         self._calls: dict[Any, tuple[Any, int | None]] = {}
         """Each call's worker and task. A worker that is starting has no task."""
+        self._deadlines: dict[Any, float] = {}
+        """Of the calls that have a task."""
         self._deaths = 0
         for _ in range(self._size):
             self._start()
@@ -107,42 +114,52 @@ class _Pool:
         limit = needed + _TASKS_AHEAD * self._size
         while self._idle and self._waiting and self._waiting[0] < limit:
             worker, number = self._idle.pop(), heapq.heappop(self._waiting)
-            self._calls[worker.run.remote(self._tasks[number])] = worker, number
+            call = worker.run.remote(self._tasks[number])
+            self._calls[call] = worker, number
+            self._deadlines[call] = time.monotonic() + self._limit_s
 
     def _collect(self) -> None:
-        call = self._next_answer()
+        call, overdue = self._next_call()
         worker, number = self._calls.pop(call)
+        self._deadlines.pop(call, None)
         try:
-            answer = ray.get(call)
+            answer = ray.get(call, timeout=0 if overdue else None)
+        except ray.exceptions.GetTimeoutError:
+            remedy = "If the work really takes that long, raise cluster.stall_timeout_s."
+            self._replace(worker, number, f"gave no answer in {self._limit_s:.0f} s", remedy)
         except ray.exceptions.RayError as error:
-            ray.kill(worker)
-            self._replace(number, error)
-            return
-        self._idle.append(worker)
-        if number is not None:
-            self._results[number] = answer
+            remedy = "If memory ran out, lower train.batch_size or cluster.workers."
+            self._replace(worker, number, "died", f"{remedy} Ray said: {error}")
+        else:
+            self._idle.append(worker)
+            if number is not None:
+                self._results[number] = answer
 
-    def _next_answer(self) -> Any:
-        working = any(number is not None for _, number in self._calls.values())
+    def _next_call(self) -> tuple[Any, bool]:
+        """One that has ended or is overdue, and whether it is the latter."""
         patience_s = max(self._settings.patience_s, self._settings.stall_timeout_s)
         deadline = time.monotonic() + patience_s
         while not (done := ray.wait(list(self._calls), timeout=1.0)[0]):
-            if not working and time.monotonic() > deadline:
+            now = time.monotonic()
+            if overdue := [call for call, due in self._deadlines.items() if now > due]:
+                return overdue[0], True
+            if not self._deadlines and now > deadline:
                 raise NodeCheckError(
                     f"No worker could start within {patience_s:.0f} s: the checked nodes are "
                     "busy or gone. Run the command again, or raise cluster.wait_s."
                 )
-        return done[0]
+        return done[0], False
 
-    def _replace(self, number: int | None, error: Exception) -> None:
+    def _replace(self, worker: Any, number: int | None, fate: str, remedy: str) -> None:
+        ray.kill(worker)
         self._deaths += 1
         # One lost node takes all of its workers at once.
         if self._deaths > self._settings.max_restarts * self._size:
             raise OrchestraError(
-                f"Workers died {self._deaths} times without progress. If memory ran out, lower "
-                f"train.batch_size or cluster.workers. The last said: {error}"
+                f"A worker {fate}, and cluster.max_restarts={self._settings.max_restarts} allows "
+                f"no more restarts without progress. {remedy}"
             ) from None
-        log.warning("A worker died. Another takes its rows.")
+        log.warning("A worker %s. Another takes its rows.", fate)
         if number is not None:
             heapq.heappush(self._waiting, number)
         self._start()

@@ -18,7 +18,7 @@ from orchestra.cluster.autoscaler import Autoscaler
 from orchestra.cluster.base import Cluster, Group, Node, Placement, Shortfall, Station
 from orchestra.cluster.fence import Fence
 from orchestra.cluster.private import PrivateRay, usable_cores
-from orchestra.cluster.shipping import dumps
+from orchestra.cluster.shipping import require_picklable
 from orchestra.cluster.station import RayStation
 from orchestra.errors import ConfigError
 
@@ -108,13 +108,7 @@ class RayCluster(Cluster):
         return RayStation(node, make, arguments)
 
     def pack(self, workload: object) -> Any:
-        try:
-            return dumps(workload)
-        except Exception as error:
-            raise ConfigError(
-                f"{type(workload).__name__} cannot be sent to the workers: {error}. "
-                "Make what cannot be pickled inside its methods, and keep it out of attributes."
-            ) from None
+        return require_picklable(workload)
 
     def warm_up(self, training: bool) -> None:
         import_module("orchestra.cluster.train" if training else "orchestra.cluster.data")

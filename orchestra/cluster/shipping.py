@@ -49,11 +49,14 @@ def _rays_pickler() -> type[Any]:
     return type("Pickler", (_ModulesByName, CloudPickler), {})
 
 
-def require_picklable(thing: object) -> None:
+def require_picklable(thing: object) -> bytes:
+    """A workload or a source as it travels; or an error that names the part that cannot."""
     pack = dumps if isinstance(thing, Workload) else dumps_whole
-    if (error := _failure(pack, thing)) is None:
-        return
-    culprits = (name for name, part in _parts(thing) if _failure(pack, part))
+    try:
+        return pack(thing)
+    except Exception as failure:  # A __reduce__ may raise anything.
+        error = failure
+    culprits = (name for name, part in _parts(thing) if not _travels(pack, part))
     culprit = next(culprits, type(thing).__name__)
     raise ConfigError(
         f"{culprit} cannot be sent to the workers: {error}. Open files, locks and "
@@ -152,9 +155,9 @@ def _place(function: types.FunctionType, line: int | None) -> str:
     return f" ({function.__code__.co_filename}, line {line})"
 
 
-def _failure(pack: Callable[[object], bytes], thing: object) -> Exception | None:
+def _travels(pack: Callable[[object], bytes], thing: object) -> bool:
     try:
         pack(thing)
-    except Exception as error:  # A __reduce__ may raise anything.
-        return error
-    return None
+    except Exception:
+        return False
+    return True

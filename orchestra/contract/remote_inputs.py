@@ -15,7 +15,7 @@ import xxhash
 from orchestra.errors import InputError
 from orchestra.storage import Location
 from orchestra.storage.buckets import Listed
-from orchestra.storage.cache import configure, node_cache
+from orchestra.storage.cache import Settings, configure, node_cache
 from orchestra.storage.stream import PAGE_BYTES, ObjectStream
 
 _HELD_AT_ONCE = 4
@@ -83,9 +83,9 @@ def release_fetched() -> None:
             _held.popitem()[1][1].close()
 
 
-def with_cache(settings: tuple[str | None, float], task: Callable[[Any], Any], item: Any) -> Any:
+def with_cache(settings: Settings, task: Callable[[Any], Any], item: Any) -> Any:
     """Run a source's task on a node."""
-    configure(*settings)
+    configure(settings)
     try:
         return task(item)
     finally:

@@ -2,18 +2,17 @@
 
 import logging
 import math
-import operator
 import os
 from contextlib import closing
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 from orchestra.blocks.manifest import MANIFEST, Manifest
 from orchestra.config.merge import flat_settings
 from orchestra.config.recipes import Layer
-from orchestra.contract.metrics import MetricState
 from orchestra.driver.job.input import Input, blocks_root, repair_block
+from orchestra.driver.job.measures import computed, merged
 from orchestra.driver.job.origin import Inherited
 from orchestra.driver.job.progress import Progress, notices_shown
 from orchestra.driver.job.settings import Overrides
@@ -84,7 +83,7 @@ def run_evaluate(
             workload.dataset = replace(workload.dataset, totals=manifest.dataset.totals)
         total = _measure_and_repair(crew, saved, manifest, splits)
     with users_code("Computing the metrics failed"):
-        metrics, baselines = _computed(total.metrics), _computed(total.baselines)
+        metrics, baselines = computed(total.metrics), computed(total.baselines)
     result = {
         "path": str(directory),
         "step": saved.step,
@@ -122,7 +121,10 @@ def _measure_and_repair(
     while True:
         try:
             with closing(crew.map("Evaluating", manifest, wanted, cut)) as parts:
-                total: Measured = reduce(_merged, parts)
+                total: Measured = next(parts)
+                for part in parts:
+                    with users_code("Merging the metrics failed"):
+                        total = merged(total, part)
                 return total
         except DamagedBlockError as error:
             if error.block in repaired:
@@ -139,17 +141,3 @@ def _tasks(counts: dict[str, int], limits: dict[str, int], size: int) -> list[Ev
         for split, rows in counts.items()
         for part in range(parts[split])
     ]
-
-
-def _merged(one: Measured, other: Measured) -> Measured:
-    def add(*parts: dict[str, MetricState]) -> dict[str, MetricState]:
-        names = dict.fromkeys(name for part in parts for name in part)
-        return {n: reduce(operator.add, (p[n] for p in parts if n in p)) for n in names}
-
-    with users_code("Merging the metrics failed"):
-        metrics, baselines = add(one.metrics, other.metrics), add(one.baselines, other.baselines)
-    return Measured(one.step, one.rows + other.rows, metrics, baselines)
-
-
-def _computed(states: dict[str, MetricState]) -> dict[str, Any]:
-    return {name: state.compute() for name, state in states.items()}

@@ -14,7 +14,7 @@ from orchestra.driver.job.progress import notices_shown
 from orchestra.driver.load import GivenWorkload, Saved, open_saved
 from orchestra.driver.reuse.model_card import model_card
 from orchestra.errors import ConfigError, InputError, users_code
-from orchestra.runs.journal import METRICS, read_records
+from orchestra.runs.journal import read_metrics
 from orchestra.runs.record import RunRecord
 from orchestra.storage import Location
 from orchestra.training.checkpoint import WEIGHTS
@@ -139,8 +139,7 @@ def _model_settings(record: RunRecord) -> dict[str, Any]:
 
 
 def _evaluation(run: Location, step: int | None) -> dict[str, Any]:
-    records = read_records(run / METRICS)
-    return next((r for r in records if (r.get("split"), r.get("step")) == ("valid", step)), {})
+    return next((r for r in read_metrics(run) if (r["split"], r["step"]) == ("valid", step)), {})
 
 
 def _copies(weights: Weights) -> Weights:

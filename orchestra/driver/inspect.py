@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from orchestra.blocks.format import SPLITS, batch_columns, open_block
-from orchestra.blocks.manifest import Manifest
+from orchestra.blocks.manifest import MANIFEST, Manifest
 from orchestra.contract.registry import known_source
+from orchestra.errors import StorageError
 from orchestra.runs.journal import json_safe
 
 
@@ -21,5 +22,12 @@ def first_rows(manifest: Manifest, count: int) -> Iterator[dict[str, Any]]:
         for index in range(min(count, block.rows)):
             row = {name: values[index] for name, values in columns.items()}
             place = {name: batch[name][index].as_py() for name in origin}
-            yield json_safe({**place, **source.decode(row, manifest.dataset)})
+            try:
+                decoded = source.decode(row, manifest.dataset)
+            except (AttributeError, LookupError, TypeError, ValueError) as error:
+                raise StorageError(
+                    f"{manifest.directory / MANIFEST} is damaged: its metadata does not decode the "
+                    f"rows ({error!r}). Delete it and prepare again."
+                ) from None
+            yield json_safe({**place, **decoded})
         count -= block.rows

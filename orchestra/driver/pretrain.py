@@ -12,14 +12,14 @@ from orchestra.blocks.manifest import Manifest
 from orchestra.cluster.base import Cluster
 from orchestra.cluster.connect import open_cluster
 from orchestra.cluster.shipping import require_picklable
-from orchestra.config.merge import flat_settings, to_yaml
+from orchestra.config.merge import flat_settings
 from orchestra.config.schema import NO_CLUSTER
 from orchestra.contract.workload import Workload
 from orchestra.driver.job import resume
 from orchestra.driver.job.input import Input, repair_block, warn_of_small_cache
 from orchestra.driver.job.origin import inherited_by, initial_weights
 from orchestra.driver.job.progress import Progress, notices_shown
-from orchestra.driver.job.settings import Overrides, Subject, configure, storage_of
+from orchestra.driver.job.settings import Overrides, Subject, configure, storage_of, write_config
 from orchestra.driver.job.stopping import StopRequest
 from orchestra.driver.nodes.arrivals import working_nodes
 from orchestra.driver.nodes.roster import Roster
@@ -30,7 +30,7 @@ from orchestra.runs.claim import claim
 from orchestra.runs.followers import followed
 from orchestra.runs.journal import Journal
 from orchestra.runs.record import RECORD, RunRecord
-from orchestra.runs.summary import SUMMARY, summarize
+from orchestra.runs.summary import SUMMARY, read_summary, summarize
 from orchestra.runs.trackers.tracking import require_trackers
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
@@ -83,7 +83,7 @@ def run_pretrain(workload: Workload, progress: Progress) -> Run:
         tell_followers = running.enter_context(followed(run, journal, config))
         try:
             cluster = running.enter_context(open_cluster(config.cluster, run / "ray.log"))
-            roster = running.enter_context(Roster(cluster, workload, journal))
+            roster = running.enter_context(Roster(cluster, workload, journal.event))
             status = _train(workload, run, record, cluster, roster, journal, progress, stop)
         except KeyboardInterrupt:
             status = STOPPED
@@ -130,7 +130,7 @@ def _finished_summary(
     longer = resume.length_in_steps(workload.config, record.dataset) > record.steps
     if longer or not (run / SUMMARY).exists():
         return None
-    summary: dict[str, Any] = (run / SUMMARY).read_json()
+    summary = read_summary(run)
     if summary["status"] != FINISHED or resume.is_damaged(Checkpoint.at(run, summary["step"])):
         return None
     resume.require_fresh_result(run, record, workload)
@@ -166,7 +166,7 @@ def _write_record(
         decay_steps=decay_steps,
         choices=earlier.choices if earlier else {},
     )
-    (run / "config.yaml").write_bytes(to_yaml(config).encode(errors="backslashreplace"))
+    write_config(run, config)
     record.write(run)
     return record
 

@@ -1,15 +1,13 @@
 """The verb `report`: one page about one run, or about several."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from orchestra.errors import ConfigError, StorageError
-from orchestra.runs.journal import METRICS, read_records
+from orchestra.runs.journal import read_events, read_metrics
 from orchestra.runs.report.history import History
 from orchestra.runs.report.page import render
 from orchestra.runs.report.view import RunView, view_of
-from orchestra.runs.summary import REPORT, current_status, read_events
+from orchestra.runs.summary import REPORT, current_status
 from orchestra.storage import Location
 
 COMPARISON = "comparison.html"
@@ -36,17 +34,5 @@ def report(path: _Path, *others: _Path, out: _Path | None = None) -> str:
 
 
 def _view(run: Location, among: int) -> RunView:
-    with _readable(run):
-        history = History(read_events(run), read_records(run / METRICS))
-        return view_of(run, current_status(run, history.latest), history, among)
-
-
-@contextmanager
-def _readable(run: Location) -> Iterator[None]:
-    try:
-        yield
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise StorageError(
-            f"A record in {run}'s summary.json, events.jsonl or metrics.jsonl is damaged "
-            f"({error!r}). Restore those files from a copy."
-        ) from None
+    history = History(read_events(run), read_metrics(run))
+    return view_of(run, current_status(run, history.latest), history, among)

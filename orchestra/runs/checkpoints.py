@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 
 from orchestra.errors import ConfigError, InputError
-from orchestra.runs.journal import METRICS, Journal, read_records, valid_losses
+from orchestra.runs.journal import Journal, read_metrics, valid_losses
 from orchestra.storage import Location
 from orchestra.training.checkpoint import WEIGHTS, Checkpoint, DamagedCheckpointError
 
@@ -36,7 +36,7 @@ def checkpoint_to_load(run: Location, which: str | int) -> Checkpoint:
         return next(_readable(found), found[-1])
     step: object = which
     if which == "best":
-        step = _best_step(found, valid_losses(read_records(run / METRICS)))
+        step = _best_step(found, valid_losses(read_metrics(run)))
         if step is None:
             raise ConfigError(f"{run} has no evaluated checkpoint, so none is best. Choose last.")
     for checkpoint in found:

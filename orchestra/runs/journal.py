@@ -1,32 +1,71 @@
-"""`metrics.jsonl` and `events.jsonl`: one JSON object a line."""
+"""`metrics.jsonl` and `events.jsonl`: one JSON object a line.
+
+A line that is no record, such as one that a crash cut short, is passed over. A record that lacks
+what its readers rely on is an error.
+"""
 
 import io
 import json
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
-from orchestra.runs.lines import open_lines
+from orchestra.errors import StorageError
+from orchestra.runs.entries import EVENT_FIELDS, AnyEvent, Figures
+from orchestra.runs.lines import open_lines, stored_lines
+from orchestra.runs.scalars import SPLITS
 from orchestra.storage import Location
+from orchestra.storage.documents import LONGEST_S, MisfitError, conform
 
 METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
 
 Record = dict[str, Any]
 
 
-def read_records(location: Location) -> Iterator[Record]:
-    """A line that a crash cut short is passed over."""
-    with suppress(FileNotFoundError):
-        yield from _parse(location.read_bytes())
+def read_metrics(run: Location) -> Iterator[Record]:
+    return _records(run / METRICS, stored_lines(run / METRICS), _is_metric)
 
 
-def _parse(content: bytes) -> Iterator[Record]:
-    for line in io.BytesIO(content):
-        with suppress(ValueError):
-            if isinstance(record := json.loads(line), dict):
-                yield record
+def read_events(run: Location) -> list[Record]:
+    content = stored_lines(run / EVENTS) if (run / EVENTS).exists() else b""
+    return list(_records(run / EVENTS, content, _is_event))
+
+
+def _records(file: Location, content: bytes, belongs: Callable[[Record], bool]) -> Iterator[Record]:
+    for number, line in enumerate(io.BytesIO(content), 1):
+        try:
+            record = json.loads(line)
+            if not (isinstance(record, dict) and _is_timed(record) and belongs(record)):
+                continue
+        except MisfitError as misfit:
+            raise StorageError(
+                f"Line {number} of {file} is damaged: {misfit}. Correct or delete that line."
+            ) from None
+        except (ValueError, RecursionError):
+            continue
+        yield record
+
+
+def _is_timed(record: Record) -> bool:
+    return type(record.get("time")) in (float, int) and abs(record["time"]) < LONGEST_S
+
+
+def _is_metric(record: Record) -> bool:
+    step, split = record.get("step"), record.get("split")
+    if not (type(step) is int and 0 <= step < 2**63 and split in SPLITS):
+        return False
+    if split == "valid" or type(record.get("loss")) is not float or "baselines" in record:
+        conform(Figures, record)  # The millions of plain training records are spared this.
+    return True
+
+
+def _is_event(record: Record) -> bool:
+    if not isinstance(name := record.get("event"), str):
+        return False
+    conform(AnyEvent, record)
+    conform(EVENT_FIELDS.get(name, AnyEvent), record)
+    return True
 
 
 def json_safe(value: Any) -> Any:
@@ -44,14 +83,15 @@ class Journal:
     """Only the driver that holds the run's claim makes one."""
 
     def __init__(self, run: Location) -> None:
+        self._run = run
         self._metrics, self._events = open_lines(run / METRICS), open_lines(run / EVENTS)
         self.latest: dict[str, Record] = {}
         """Each split's last record."""
         self.valid_losses: dict[int, float] = {}
         self.listeners: list[Callable[[Record], None]] = []
         """Told of each new event and metric record. They must neither block nor raise."""
-        self.events = list(read_records(run / EVENTS))
-        for record in read_records(run / METRICS):
+        self.events = read_events(run)
+        for record in read_metrics(run):
             self._note(record)
 
     def last_step(self, split: str) -> int:
@@ -77,7 +117,8 @@ class Journal:
         """Forget the metrics of steps that were lost and will be made again."""
         if all(record["step"] <= step for record in self.latest.values()):
             return
-        kept = [record for record in _parse(self._metrics.content()) if record["step"] <= step]
+        records = _records(self._run / METRICS, self._metrics.content(), _is_metric)
+        kept = [record for record in records if record["step"] <= step]
         self._metrics.replace(b"".join(map(_line, kept)))
         self.latest, self.valid_losses = {}, {}
         for record in kept:

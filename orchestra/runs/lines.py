@@ -32,14 +32,15 @@ class Lines(ABC):
 
 def open_lines(location: Location) -> Lines:
     """A last line that a crash cut short is dropped."""
-    content = _stored(location)
+    content = stored_lines(location)
     lines = _Uploaded(location, content) if location.is_remote else _Appended(location)
     if content and not content.endswith(b"\n"):
         lines.replace(content[: content.rfind(b"\n") + 1])
     return lines
 
 
-def _stored(location: Location) -> bytes:
+def stored_lines(location: Location) -> bytes:
+    """A file that is missing has none."""
     with suppress(FileNotFoundError):
         return location.read_bytes()
     return b""
@@ -60,7 +61,7 @@ class _Appended(Lines):
 
     def content(self) -> bytes:
         with self._lock:
-            return _stored(self._location) + self._waiting
+            return stored_lines(self._location) + self._waiting
 
     def replace(self, content: bytes) -> None:
         with self._lock:

@@ -1,17 +1,42 @@
 """`orchestra.json`: what a run is, with enough to load its model without the data."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, TypedDict
 
 from orchestra import __version__
+from orchestra.blocks.format import SPLITS
 from orchestra.blocks.manifest import read_dataset, write_dataset
 from orchestra.blocks.order import ORDER_VERSION
 from orchestra.contract.dataset import Dataset
-from orchestra.errors import InputError, StorageError
-from orchestra.storage import Location, require_format
+from orchestra.errors import InputError
+from orchestra.storage import Location
+from orchestra.storage.documents import MisfitError, Name, Positive, Rule, conform, document
 
 FORMAT_VERSION = 1
 RECORD = "orchestra.json"
+
+
+class _Sizes(TypedDict, total=False):
+    eval_micro_batch_size: Positive
+    share: Positive
+
+
+class _Chosen(TypedDict):
+    """An export keeps only the sizes."""
+
+    basis: Annotated[list[Any], Rule("four values", lambda values: len(values) == 4)]
+    micro_batch_size: Positive
+    eval_micro_batch_size: Positive
+    precision: Annotated[str, Rule("a precision", ("fp32", "bf16", "fp16").__contains__)]
+    compile: bool
+
+
+class _Sized(TypedDict):
+    choices: _Sizes
+
+
+class _Begun(TypedDict):
+    choices: _Chosen
 
 
 @dataclass
@@ -20,7 +45,7 @@ class RunRecord:
     code: str
     """A hash of a user's workload's source."""
     settings: dict[str, Any]
-    blocks: str
+    blocks: Name
     """The blocks' fingerprint."""
     source: str
     """The class that made them."""
@@ -53,12 +78,10 @@ class RunRecord:
                 f"{run} is not a run's directory: it has no {RECORD}. "
                 "Give the path that `orchestra pretrain` printed."
             )
-        stored = location.read_json()
-        require_format(stored, newest, location)
-        try:
-            fields = {**stored, "dataset": read_dataset(run, stored)}
-            return cls(*(fields[name] for name in cls.__match_args__))
-        except (KeyError, TypeError, ValueError) as error:
-            raise StorageError(
-                f"{location} is damaged ({error!r}). Restore it from a copy."
-            ) from None
+        with document(location, newest) as stored:
+            if "basis" in conform(_Sized, stored)["choices"]:
+                conform(_Begun, stored)
+            record = conform(cls, stored, dataset=read_dataset(run, stored))
+            if file == RECORD and record.dataset.rows.keys() != set(SPLITS):
+                raise MisfitError("must count train and valid", "rows")
+            return record

@@ -1,19 +1,15 @@
 """The plain numbers in a metric record, which is what can be drawn or tracked."""
 
-import math
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeGuard
 
 SPLITS = ("train", "valid")
+_LARGEST = sys.float_info.max
 
 
 def is_number(value: Any) -> TypeGuard[float]:
-    return type(value) in (int, float) and abs(value) < math.inf
-
-
-def is_metric(record: Mapping[str, Any]) -> bool:
-    placed = is_number(record.get("step")) and is_number(record.get("time"))
-    return placed and record.get("split") in SPLITS
+    return type(value) in (int, float) and abs(value) <= _LARGEST
 
 
 def scalars(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:

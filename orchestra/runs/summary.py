@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from orchestra.runs.claim import live_driver
-from orchestra.runs.journal import EVENTS, METRICS, Record, read_records
+from orchestra.runs.entries import Summary
+from orchestra.runs.journal import Record, read_events, read_metrics
 from orchestra.runs.record import RECORD, RunRecord
-from orchestra.runs.scalars import is_metric, is_number
 from orchestra.storage import Location
+from orchestra.storage.documents import conform, document
 from orchestra.training.checkpoint import Checkpoint
 from orchestra.training.odometer import read_odometer
 
@@ -49,10 +50,10 @@ def current_status(run: Location, latest: Mapping[str, Record] | None = None) ->
     events = read_events(run)
     steps = RunRecord.read(run).steps if (run / RECORD).exists() or not events else None
     if events and events[-1]["event"] == "ended" and (run / SUMMARY).exists():
-        return {**(run / SUMMARY).read_json(), "steps": steps, "path": str(run)}
+        return {**read_summary(run), "steps": steps, "path": str(run)}
     running = live_driver(run) is not None
     if latest is None:
-        latest = {one["split"]: one for one in filter(is_metric, read_records(run / METRICS))}
+        latest = {one["split"]: one for one in read_metrics(run)}
     step = max((checkpoint.step for checkpoint in Checkpoint.all_of(run)), default=0)
     if running:
         step = max(step, read_odometer(run), *(record["step"] for record in latest.values()))
@@ -60,9 +61,10 @@ def current_status(run: Location, latest: Mapping[str, Record] | None = None) ->
     return {**summary, "steps": steps, "path": str(run)}
 
 
-def read_events(run: Location) -> list[Record]:
-    records = read_records(run / EVENTS) if (run / EVENTS).exists() else ()
-    return [record for record in records if "event" in record and is_number(record.get("time"))]
+def read_summary(run: Location) -> dict[str, Any]:
+    remedy = "Delete it: the run's own command writes it again."
+    with document(run / SUMMARY, None, remedy) as stored:
+        return dict(conform(Summary, stored))
 
 
 def _faults(events: Sequence[Record]) -> list[Record]:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 from orchestra.errors import StorageError
 
@@ -145,13 +145,20 @@ def _evict(path: Path) -> bool:
     return True
 
 
+class Settings(Protocol):
+    """The `cluster` group of a config."""
+
+    scratch_dir: str | None
+    cache_gb: float
+
+
 _settings: tuple[str | None, float] = None, 20.0
 
 
-def configure(scratch_dir: str | None, gigabytes: float) -> None:
-    """Say where this process finds its node's cache, and the bound."""
+def configure(settings: Settings) -> None:
+    """Every process that is handed a config calls this, before it reads from a bucket."""
     global _settings
-    _settings = scratch_dir, gigabytes
+    _settings = settings.scratch_dir, settings.cache_gb
 
 
 def node_cache() -> Cache:

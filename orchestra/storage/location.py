@@ -215,16 +215,5 @@ def require_sound_address(text: str) -> None:
         )
 
 
-def require_format(stored: Any, newest: int, where: Location) -> None:
-    """Refuse a stored description whose format this release does not know."""
-    version = stored.get("format_version") if isinstance(stored, dict) else None
-    if not isinstance(version, int):
-        raise StorageError(f"{where} is damaged: it has no format version. Restore it from a copy.")
-    if version > newest:
-        raise ConfigError(
-            f"{where} has format {version}, and this Orchestra reads up to {newest}. Upgrade it."
-        )
-
-
 def json_bytes(value: object) -> bytes:
     return (json.dumps(value, indent=1) + "\n").encode()

@@ -80,7 +80,7 @@ class Checkpoint:
             if isinstance(index["format_version"], int):
                 require_format(index, FORMAT_VERSION, location)
             return dict(index["checksums"])
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise DamagedCheckpointError(f"{location} is damaged.") from None
 
 

@@ -43,8 +43,7 @@ class Inference:
     batch_size: int
 
     def __call__(self, task: Evaluation | Embedding) -> Any:
-        settings = self.workload.config.cluster
-        cache.configure(settings.scratch_dir, settings.cache_gb)
+        cache.configure(self.workload.config.cluster)
         with users_code(f"Running the model failed, in {task}"), self._torch_settings():
             if isinstance(task, Evaluation):
                 return self._within_memory(lambda: self._evaluate(task))

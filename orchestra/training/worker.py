@@ -8,8 +8,9 @@ import torch
 from orchestra.errors import users_traceback
 from orchestra.storage import cache
 from orchestra.training.link import Exchange, Halting, Link
-from orchestra.training.loop import Loop
+from orchestra.training.loop import train
 from orchestra.training.messages import Begin, Failed, Stage, Started
+from orchestra.training.replica import Replica
 
 
 def work(
@@ -24,19 +25,16 @@ def work(
     """`meet` forms the process group, if that has not been done."""
     link = Link(rank, exchange, on_quit)
     link.send(Started(os.getpid(), node))
-    loop = None
     try:
         plan = link.expect(Begin).plan
         link.mark(Stage.SETUP)
-        settings = plan.workload.config.cluster
-        cache.configure(settings.scratch_dir, settings.cache_gb)
+        cache.configure(plan.workload.config.cluster)
         meet()
-        loop = Loop(plan, link, workers, device)
-        loop.run()
+        train(plan, link, Replica(plan, link, workers, device))
     except Halting:
         pass
     except (Exception, SystemExit) as error:
-        link.send(_describe(error, link, loop))
+        link.send(_describe(error, link))
     else:
         link.close()
         return
@@ -44,13 +42,13 @@ def work(
     link.stand_by()
 
 
-def _describe(error: BaseException, link: Link, loop: Loop | None) -> Failed:
+def _describe(error: BaseException, link: Link) -> Failed:
     return Failed(
         kinds=tuple(kind.__name__ for kind in type(error).__mro__),
         message=str(error),
         traceback=users_traceback(error),
         step=link.step + (link.stage not in (Stage.EVALUATE, Stage.SAVE)),
         stage=link.stage,
-        rows=loop.current.ids.tolist() if loop and loop.current else [],
+        rows=[] if link.rows is None else link.rows.tolist(),
         block=getattr(error, "block", None),
     )

@@ -15,9 +15,8 @@ from orchestra.driver.job.stopping import StopRequest
 from orchestra.driver.nodes.roster import Roster
 from orchestra.runs.journal import Journal
 from orchestra.storage import Location
-from tests.checks.nodes import Nodes
 from tests.checks.workloads import Fussy, NeedsLicence, NeedsPackage
-from tests.ray_nodes import LocalCluster
+from tests.ray_nodes import LocalCluster, Nodes
 from tests.support import ROOT, journal, require, run_cli, wait_until
 from tests.workloads import Toy
 
@@ -123,7 +122,7 @@ def test_the_model_step_and_a_node_that_joins(nodes, settings, tmp_path):
     workload = configure(Fussy, settings)
     with (
         open_cluster(workload.config.cluster, Location.of(tmp_path / "ray.log")) as cluster,
-        Roster(cluster, workload, Journal(Location.of(tmp_path))) as roster,
+        Roster(cluster, workload, Journal(Location.of(tmp_path)).event) as roster,
     ):
         roster.admit()
         assert not journal(tmp_path, event="node_excluded")

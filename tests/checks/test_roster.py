@@ -28,7 +28,9 @@ GO_ON = StopRequest(configure(Toy).config.run)
 def admitted(tmp_path):
     def admit(cluster, settings=None, **options):
         workload = configure(Toy, {"run.storage": str(tmp_path), **(settings or {})})
-        roster = stack.enter_context(Roster(cluster, workload, Journal(Location.of(tmp_path))))
+        roster = stack.enter_context(
+            Roster(cluster, workload, Journal(Location.of(tmp_path)).event)
+        )
         roster.admit(**options)
         roster.rehearse(Location.of(tmp_path))
         return roster

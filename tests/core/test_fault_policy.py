@@ -1,6 +1,7 @@
 import pytest
 
-from orchestra.driver.supervision.faults import Evidence, classify, diagnose
+from orchestra.driver.supervision.choices import blames_compiler
+from orchestra.driver.supervision.faults import Evidence, Fault, Kind, classify, diagnose
 from orchestra.driver.supervision.watchdog import Watchdog
 from orchestra.training.messages import Beat, Failed, Halted, Stage
 
@@ -59,6 +60,18 @@ def test_errors_are_sorted_by_their_text(message, kind):
 
 def test_a_users_own_error_is_not_taken_for_the_networks():
     assert classify(failure("Connection closed by peer", "ValueError")) == "error"
+
+
+def test_only_a_second_death_in_the_first_step_is_held_against_the_compiler():
+    death, notice, later = (
+        Fault(kind, "", step, 0.0)
+        for kind, step in [(Kind.WORKER_DIED, 1), (Kind.PREEMPTED, 1), (Kind.WORKER_DIED, 2)]
+    )
+    assert not blames_compiler(death, [])
+    assert not blames_compiler(death, [notice.fields()])
+    assert blames_compiler(death, [death.fields()])
+    assert not blames_compiler(notice, [notice.fields(), death.fields()])
+    assert not blames_compiler(later, [death.fields(), later.fields()])
 
 
 def test_blame_goes_to_the_cause_and_not_to_its_echo():

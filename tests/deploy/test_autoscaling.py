@@ -54,7 +54,7 @@ class Scaling(RecordedCluster):
 def roster_of(tmp_path):
     def make(cluster, settings=None):
         workload = configure(Toy, {"run.storage": str(tmp_path), **(settings or {})})
-        return stack.enter_context(Roster(cluster, workload, Journal(Location.of(tmp_path))))
+        return stack.enter_context(Roster(cluster, workload, Journal(Location.of(tmp_path)).event))
 
     with ExitStack() as stack:
         yield make
@@ -144,7 +144,7 @@ def test_rays_autoscaler_brings_gpus_keeps_them_and_takes_them_back(tmp_path, mo
             assert [one.gpus for one in working_nodes(cluster)] == [1]
 
             _play_back_checks(cluster, monkeypatch)
-            with Roster(cluster, workload, Journal(Location.of(tmp_path))) as roster:
+            with Roster(cluster, workload, Journal(Location.of(tmp_path)).event) as roster:
                 roster.admit()
                 roster.rehearse(Location.of(tmp_path))
                 assert roster.place(_WhileWatching(cluster, seen := set())) is None

@@ -1,5 +1,6 @@
 import json
 import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,11 @@ from hypothesis import strategies as st
 
 import orchestra
 from orchestra.cli import main
+from orchestra.cluster.base import Placement
+from orchestra.cluster.connect import open_cluster
+from orchestra.config.schema import ClusterSettings
 from orchestra.driver.reuse.pooling import NOT_FINITE, pooled
+from orchestra.storage import Location
 from orchestra.training.exported import EXPORT_RECORD
 from tests.audio import sounds
 from tests.results import own
@@ -59,6 +64,24 @@ def test_the_rows_of_a_killed_worker_go_to_another(tmp_path, out, ray_address):
     direct = orchestra.load(run)[0](torch.from_numpy(own.points(40))).detach()
     np.testing.assert_allclose(found[:, :3], direct, atol=1e-5)
     assert found[20, 3] not in (int((tmp_path / "x.killed").read_text()), os.getpid())
+
+
+def test_the_task_of_a_hung_worker_goes_to_another_but_not_for_ever(tmp_path, ray_address):
+    def work(task):
+        if task == "always" or (task == "once" and not (tmp_path / "hung").exists()):
+            (tmp_path / "hung").touch()
+            time.sleep(3600)
+        return task
+
+    settings = ClusterSettings(address=ray_address)
+    with open_cluster(settings, Location.of(tmp_path / "ray.log")) as cluster:
+        from orchestra.cluster.pool import pooled_map
+
+        placement = Placement(1, frozenset({cluster.nodes()[0].id}), "cpu", 1, 1)
+        assert list(pooled_map(work, ["once", "b"], placement, settings, {}, 2)) == ["once", "b"]
+        settings.max_restarts = 0
+        with pytest.raises(orchestra.OrchestraError, match=r"no answer in 0 s.*stall_timeout_s"):
+            list(pooled_map(work, ["always"], placement, settings, {}, 0))
 
 
 def test_the_command_writes_the_documented_columns(small_run, out, capsys):

@@ -15,6 +15,7 @@ import orchestra
 from orchestra.blocks.build import build
 from orchestra.blocks.loader import Reader, training_batches, training_order
 from orchestra.blocks.order import share
+from orchestra.config.schema import ClusterSettings
 from orchestra.storage import Location, cache
 from tests.support import ROOT
 
@@ -23,6 +24,7 @@ BLOCKS, ROWS, LABELS, BATCH = 512, 512, 10, 256
 USER = """
 import random, sys
 from pathlib import Path
+from orchestra.config.schema import ClusterSettings
 from orchestra.storage.cache import Cache
 
 cache, choose = Cache(Path(sys.argv[1]), 10_000), random.Random(sys.argv[2])
@@ -110,7 +112,7 @@ def test_a_cache_a_tenth_of_the_corpus_costs_few_fetches_and_no_mixing(
         return content
 
     monkeypatch.setattr(Location, "read_bytes", counted)
-    cache.configure(str(tmp_path), corpus / 10 / 1e9)
+    cache.configure(ClusterSettings(scratch_dir=str(tmp_path), cache_gb=corpus / 10 / 1e9))
     order, directory = training_order(manifest, 0, BATCH), cache.node_cache().directory
     steps, batches, most = range(1, order.steps_per_epoch + 1), [], 0
     ranks = [

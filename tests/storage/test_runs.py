@@ -12,7 +12,7 @@ import soundfile
 import orchestra
 from orchestra.blocks.manifest import Manifest
 from orchestra.runs.claim import claim
-from orchestra.runs.journal import Journal, read_records
+from orchestra.runs.journal import Journal, read_metrics
 from orchestra.runs.summary import current_status
 from orchestra.storage import Location, buckets
 from orchestra.training.checkpoint import WEIGHTS, Checkpoint
@@ -54,7 +54,7 @@ def test_a_run_resumes_past_a_damaged_and_an_unfinished_checkpoint(
     assert [fault["kind"] for fault in resumed.summary["faults"]] == ["damaged_checkpoint"]
     assert not (run / "checkpoints/step-22").exists()
     assert (run / "checkpoints/mine").exists()
-    records = read_records(run / "metrics.jsonl")
+    records = read_metrics(run)
     assert [r["step"] for r in records if r["split"] == "train"] == list(range(1, 31))
     assert current_status(run)["status"] == "finished"
     assert str(orchestra.load(resumed.path)) == str(orchestra.load(calm.path))

@@ -1,13 +1,7 @@
 """A workload's input as it is now, and the blocks that belong to it."""
 
 import logging
-import secrets
-from collections.abc import Callable, Iterator
-from concurrent.futures import wait
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from orchestra.blocks.build import build, directory_for, rebuild_piece
 from orchestra.blocks.fingerprint import fingerprint
@@ -16,23 +10,18 @@ from orchestra.blocks.loader import training_order
 from orchestra.blocks.manifest import MANIFEST, Manifest
 from orchestra.cluster.base import Cluster
 from orchestra.cluster.connect import open_cluster
-from orchestra.cluster.dataset_source import DatasetSource, is_ray_dataset
-from orchestra.cluster.shipping import require_picklable
 from orchestra.config.schema import Config
 from orchestra.contract.registry import is_built_in
-from orchestra.contract.remote_inputs import release_fetched, with_cache
-from orchestra.contract.source import Source
 from orchestra.contract.workload import Workload
-from orchestra.contract.workspace import Workspace
 from orchestra.driver.job.origin import Inherited
+from orchestra.driver.job.pieces import as_source, piece_tasks
 from orchestra.driver.job.progress import Progress
 from orchestra.driver.job.settings import storage_of
 from orchestra.driver.job.stopping import StopRequest
-from orchestra.errors import ConfigError, DamagedBlockError, InputError, StorageError, users_code
+from orchestra.errors import DamagedBlockError, InputError, StorageError, users_code
 from orchestra.storage import Location, cache
 
 log = logging.getLogger(__name__)
-_CLEAR_S = 10.0
 _ROOM_TO_FETCH_AHEAD = 1.6
 
 
@@ -50,10 +39,9 @@ def cluster_for_source(workload: Workload, log_file: Location) -> AbstractContex
 class Input:
     def __init__(self, workload: Workload, inherited: Inherited | None) -> None:
         self._config, self._root = workload.config, blocks_root(workload)
-        self._cache = self._config.cluster.scratch_dir, self._config.cluster.cache_gb
-        cache.configure(*self._cache)
+        cache.configure(self._config.cluster)
         with users_code(f"{type(workload).__name__}.source failed"):
-            self._source = _as_source(workload)
+            self._source = as_source(workload.source(), workload)
             self._metadata = None
             if inherited and inherited.suits(self._source):
                 self._metadata = inherited.metadata
@@ -75,56 +63,19 @@ class Input:
     ) -> Manifest:
         if manifest := self.existing():
             return manifest
-        directory = directory_for(self._root, self.fingerprint)
+        source, directory = self._source, directory_for(self._root, self.fingerprint)
         try:
-            with self._tasks(cluster, directory, progress, stop) as tasks:
-                return build(self._source, directory, self.fingerprint, tasks, self._metadata)
+            with piece_tasks(source, self._config, directory, cluster, progress, stop) as tasks:
+                return build(source, directory, self.fingerprint, tasks, self._metadata)
         finally:
             if self.fingerprint is None:  # Nothing could ever find its finished pieces.
                 directory.remove()
 
     def repair(self, manifest: Manifest, piece: int, cluster: Cluster, progress: Progress) -> None:
-        with self._tasks(cluster, manifest.directory, progress) as tasks:
+        with piece_tasks(
+            self._source, self._config, manifest.directory, cluster, progress
+        ) as tasks:
             rebuild_piece(self._source, manifest, piece, tasks)
-
-    @contextmanager
-    def _tasks(
-        self,
-        cluster: Cluster,
-        directory: Location,
-        progress: Progress,
-        stop: StopRequest | None = None,
-    ) -> Iterator[Any]:
-        mapping: Callable[..., Iterator[Any]] = map
-        if cluster.isolated and not isinstance(self._source, DatasetSource):
-            require_picklable(self._source)
-            mapping = cluster.map
-
-        def tasks(label: str, function: Callable[[Any], Any], items: list[Any]) -> Iterator[Any]:
-            for done, result in enumerate(
-                mapping(partial(with_cache, self._cache, function), items), 1
-            ):
-                progress.advance(label, done, len(items))
-                yield result
-                if stop and stop.reason and done < len(items):
-                    raise KeyboardInterrupt
-
-        workspace = Workspace(
-            self._config.data.valid_fraction,
-            secrets.token_hex(6),
-            self._config.cluster.scratch_dir,
-            directory,
-        )
-        self._source.workspace = replace(
-            workspace, _map=lambda f, items: tasks("Scanning", f, items)
-        )
-        try:
-            with users_code("Preparing the data failed"):
-                yield tasks
-        finally:
-            release_fetched()
-            nodes = cluster.task_nodes or [node.id for node in cluster.nodes()]
-            wait([cluster.run_on(node, workspace._clear) for node in nodes], _CLEAR_S)
 
 
 def warn_of_small_cache(manifest: Manifest, config: Config, nodes: int) -> None:
@@ -142,18 +93,6 @@ def warn_of_small_cache(manifest: Manifest, config: Config, nodes: int) -> None:
             config.cluster.cache_gb,
             needed * 1.01 / 1e9,
         )
-
-
-def _as_source(workload: Workload) -> Source:
-    source = workload.source()
-    if is_ray_dataset(source):
-        return DatasetSource(source)
-    if not isinstance(source, Source):
-        raise ConfigError(
-            f"{type(workload).__name__}.source returned {type(source).__name__}. Return an "
-            "orchestra.Source, such as ArraySource({'x': array}), or a ray.data.Dataset."
-        )
-    return source
 
 
 def repair_block(

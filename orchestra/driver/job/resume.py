@@ -59,7 +59,7 @@ def is_damaged(checkpoint: Checkpoint) -> bool:
 
 def require_same_run(run: Location, record: RunRecord, config: Config) -> None:
     changes = forbidden_changes(record.settings, config)
-    if record.settings["workload"].rpartition(":")[2] == config.workload.rpartition(":")[2]:
+    if record.workload.rpartition(":")[2] == config.workload.rpartition(":")[2]:
         # A script's class is in `__main__` or in a module, depending on how it was started.
         changes = [change for change in changes if not change.startswith("workload:")]
     if not changes and (steps := length_in_steps(config, record.dataset)) < record.steps:

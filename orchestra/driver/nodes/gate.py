@@ -25,16 +25,18 @@ log = logging.getLogger(__name__)
 _REHEARSED_ROWS = 2  # Batch normalisation refuses one.
 _SECOND_CHANCE_S = 60.0
 
+Event = Callable[..., None]
+"""Takes an event's name and fields, as `Journal.event` does."""
+
+
+def unrecorded(name: str, **fields: Any) -> None:
+    """For the verbs that have no run to write to."""
+
 
 class Gate:
     """Checks run on threads of their own, and their results are taken in by `refresh`."""
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        workload: Workload,
-        event: Callable[..., None] = lambda *_, **__: None,
-    ) -> None:
+    def __init__(self, cluster: Cluster, workload: Workload, event: Event = unrecorded) -> None:
         self._cluster, self._workload, self._event = cluster, workload, event
         self.nodes = working_nodes(cluster)
         """As of the last refresh."""

@@ -14,9 +14,8 @@ from orchestra.checks.findings import explain
 from orchestra.cluster.base import Cluster, Node, Placement, Shortfall
 from orchestra.contract.workload import Workload
 from orchestra.driver.job.stopping import StopRequest
-from orchestra.driver.nodes.gate import Gate
+from orchestra.driver.nodes.gate import Event, Gate, unrecorded
 from orchestra.errors import ConfigError, NodeCheckError
-from orchestra.runs.journal import Journal
 from orchestra.storage import Location
 
 log = logging.getLogger(__name__)
@@ -29,11 +28,11 @@ _NEWCOMERS_S = 20.0
 
 
 class Roster:
-    def __init__(self, cluster: Cluster, workload: Workload, journal: Journal) -> None:
-        self._cluster, self._workload, self._journal = cluster, workload, journal
+    def __init__(self, cluster: Cluster, workload: Workload, event: Event = unrecorded) -> None:
+        self._cluster, self._workload, self._event = cluster, workload, event
         self._settings = workload.config.cluster
         self._fewest = self._settings.fewest_workers if cluster.isolated else 1
-        self._gate = Gate(cluster, workload, journal.event)
+        self._gate = Gate(cluster, workload, event)
         self._excluded: set[str] = set()
         self._strikes: dict[str, list[float]] = defaultdict(list)
         self._accused: dict[str, tuple[str, set[str]]] = {}
@@ -134,7 +133,7 @@ class Roster:
     def _exclude(self, node: str, reason: str) -> None:
         if self._capacity([other for other in self._usable() if other.id != node]) >= self._fewest:
             self._excluded.add(node)
-            self._journal.event("node_excluded", node=node, reason=reason)
+            self._event("node_excluded", node=node, reason=reason)
             log.warning("Leaving out node %s: %s", node[:8], reason)
 
     def _refresh(self) -> None:

@@ -4,8 +4,7 @@ import secrets
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 from orchestra.blocks.manifest import Manifest
 from orchestra.cluster.base import Cluster
@@ -18,7 +17,7 @@ from orchestra.driver.job.stopping import StopRequest
 from orchestra.driver.load import Saved
 from orchestra.driver.nodes.roster import Roster
 from orchestra.driver.reuse.settings import ANY_BATCH, with_batch_size
-from orchestra.runs.journal import Journal
+from orchestra.driver.supervision.watchdog import Watchdog
 from orchestra.runs.record import RECORD
 from orchestra.runs.summary import SUMMARY
 from orchestra.storage import Location
@@ -64,7 +63,9 @@ class Crew:
                 from orchestra.cluster.pool import pooled_map
 
                 gpus_on = {node.id: node.gpus for node in self.cluster.nodes()}
-                results = pooled_map(inference, tasks, placement, workload.config.cluster, gpus_on)
+                settings = workload.config.cluster
+                limit_s = Watchdog(settings.stall_timeout_s).long_s
+                results = pooled_map(inference, tasks, placement, settings, gpus_on, limit_s)
                 stack.callback(results.close)
             for done, result in enumerate(results, 1):
                 self.progress.advance(label, rows * done // len(tasks), rows, "rows")
@@ -82,9 +83,8 @@ def open_crew(
         stop = stack.enter_context(StopRequest(config.run))
         weights = stack.enter_context(_kept_weights(saved.weights, root))
         cluster = stack.enter_context(open_cluster(config.cluster, root / "ray.log"))
-        no_journal = cast(Journal, SimpleNamespace(event=lambda *_, **__: None))
         unlimited = with_batch_size(saved.workload, ANY_BATCH)
-        roster = stack.enter_context(Roster(cluster, unlimited, no_journal))
+        roster = stack.enter_context(Roster(cluster, unlimited))
         roster.admit(resumed=not input_required, stop=stop)
         yield Crew(cluster, progress, saved, weights, roster, stop, batch_size)
 

@@ -12,12 +12,11 @@ import pyarrow as pa
 
 from orchestra.blocks.build import build
 from orchestra.blocks.manifest import Manifest
-from orchestra.cluster.dataset_source import DatasetSource, is_ray_dataset
 from orchestra.config.recipes import Layer
 from orchestra.contract.inputs import InputFile
-from orchestra.contract.source import Source
 from orchestra.contract.workload import Workload
-from orchestra.driver.job.input import Input, blocks_root
+from orchestra.driver.job.input import blocks_root
+from orchestra.driver.job.pieces import as_source, piece_tasks
 from orchestra.driver.load import GivenWorkload, Saved, open_saved
 from orchestra.driver.reuse.crew import Crew, temporary_directory
 from orchestra.driver.reuse.listing import REASON, Listing
@@ -50,7 +49,7 @@ def open_for_input(
     return saved, reconfigure(saved, Location.of(path), layers, new_input=True)
 
 
-class ItemInput(Input):
+class ItemInput:
     """Its blocks are temporary, so it has no fingerprint, and its files are read only once."""
 
     def __init__(self, saved: Saved, columns: Sequence[str] = ()) -> None:
@@ -60,25 +59,18 @@ class ItemInput(Input):
 
         workload = saved.workload
         self._config, self._root = workload.config, blocks_root(workload)
-        self._cache = self._config.cluster.scratch_dir, self._config.cluster.cache_gb
         self._metadata = saved.record.dataset.metadata
         with users_code(f"{type(workload).__name__}.source failed"):
             require_input_is_read(saved, make)
-            source = make(workload)
-            self._source = DatasetSource(source) if is_ray_dataset(source) else source
-            if not isinstance(self._source, Source):
-                raise ConfigError(
-                    f"{type(workload).__name__} gave a {type(source).__name__} as its source. "
-                    "Return an orchestra.Source or a ray.data.Dataset."
-                )
+            self._source = as_source(make(workload), workload)
             self.files = list(self._source.files())
 
     @contextmanager
     def staged(self, crew: Crew) -> Iterator["Staged"]:
         with temporary_directory(self._root) as directory:
-            listing = Listing(self._source, directory)
-            with self._tasks(crew.cluster, directory, crew.progress) as tasks:
-                manifest = build(listing, directory, directory.name, tasks, self._metadata)
+            source, listing = self._source, Listing(self._source, directory)
+            with piece_tasks(source, self._config, directory, crew.cluster, crew.progress) as tasks:
+                manifest = build(listing, directory, "temporary", tasks, self._metadata)
             yield Staged(crew, manifest, listing, _distinct_names(self.files))
 
 

@@ -78,7 +78,7 @@ def reconfigure(saved: Saved, directory: Location, layers: Sequence[Layer], new_
     for key in sorted(given & after.keys()):
         if after[key] != before[key]:
             _require_open(key, before[key], rules[key].fixed)
-    cache.configure(config.cluster.scratch_dir, config.cluster.cache_gb)
+    cache.configure(config.cluster)
     workload.config, train = config, config.train
     return int(train.batch_size if train.micro_batch_size == AUTO else train.micro_batch_size)
 

@@ -35,7 +35,7 @@ from orchestra.training.messages import (
 
 log = logging.getLogger(__name__)
 
-_LISTEN_S = 0.25
+_LISTEN_S = 0.4
 _SURVEY_S = 1.0
 _SLOW_START_S = 45.0
 _MAX_FAILED_SAVES = 5

@@ -1,6 +1,6 @@
 """What each `auto` comes to: by the hardware and the work to be done, never by a timing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,17 +52,22 @@ def choose(
         "precision": precision,
         "compile": compiled,
     }
-    if earlier and earlier["basis"][0] == str(hardware):
+    if earlier and earlier.get("basis", [None])[0] == str(hardware):
         for names, now, before in zip(_CHOSEN_FOR, asked, earlier["basis"][1:], strict=True):
             choices |= {name: earlier[name] for name in names if now == before}
     return choices
 
 
-def blames_compiler(fault: Fault) -> bool:
-    """For a compiled step. In a run's first step any error or crash may be the compiler's."""
+def blames_compiler(fault: Fault, earlier_events: Iterable[Mapping[str, Any]]) -> bool:
+    """For a compiled step. In a run's first step any error or crash may be the compiler's.
+
+    Ray does not say how a worker died, so a crash is told from a kill by coming a second time.
+    """
     if fault.failure and not _COMPILER_ERRORS.isdisjoint(fault.failure.kinds):
         return fault.kind is not Kind.OUT_OF_MEMORY
-    return fault.step == 1 and fault.kind in (Kind.ERROR, Kind.WORKER_DIED)
+    if fault.step == 1 and fault.kind is Kind.WORKER_DIED:
+        return any((e.get("kind"), e.get("step")) == (fault.kind, 1) for e in earlier_events)
+    return fault.step == 1 and fault.kind is Kind.ERROR
 
 
 def _rows_at_once(workload: Workload, for_cpu_cache: bool) -> int:

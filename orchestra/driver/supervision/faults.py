@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 from orchestra.cluster.base import NO_RANK
 from orchestra.training.messages import Beat, Failed, Halted, Stage
@@ -90,6 +91,14 @@ class Fault:
     stage: Stage | None = None
     failure: Failed | None = None
     stack: str | None = None
+
+    def fields(self) -> dict[str, Any]:
+        """For the journal."""
+        names = "kind", "step", "detail", "since", "rank", "node", "stack"
+        known = {name: value for name in names if (value := getattr(self, name)) is not None}
+        if self.failure:
+            known |= {"rows": self.failure.rows, "traceback": self.failure.traceback}
+        return known
 
 
 def classify(failure: Failed) -> Kind:

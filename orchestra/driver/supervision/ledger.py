@@ -1,16 +1,14 @@
 """Keeping the run's books as reports come in: journals, evaluations and old checkpoints."""
 
 import logging
-import operator
 import time
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
 
 from orchestra.blocks.loader import training_order
 from orchestra.blocks.manifest import Manifest
-from orchestra.contract.metrics import MetricState
 from orchestra.contract.workload import Workload
+from orchestra.driver.job.measures import computed, merged
 from orchestra.driver.job.progress import Progress
 from orchestra.errors import StorageError, users_code
 from orchestra.runs.checkpoints import checkpoint_to_resume, prune
@@ -117,15 +115,10 @@ class Ledger:
         if not rows:
             return False
         with users_code(f"The evaluation at step {step} failed on the driver"):
-            record = {
-                "step": step,
-                "split": "valid",
-                "loss": None,
-                "time": time.time(),
-                "rows": rows,
-            }
-            record.update(_computed([part.metrics for part in parts]))
-            if baselines := _computed([part.baselines for part in parts]):
+            total = reduce(merged, parts)
+            record = {"step": step, "split": "valid", "loss": None, "time": time.time()}
+            record |= {"rows": rows, **computed(total.metrics)}
+            if baselines := computed(total.baselines):
                 record["baselines"] = baselines
             self._progress.evaluated(record)
             # Before the journal has it, so that a callback that fails is called again.
@@ -143,11 +136,3 @@ class Ledger:
             prune(self._run, self._config.checkpoint.keep, self._journal.valid_losses)
         except StorageError as error:
             log.warning("Old checkpoints are kept for now. %s", error)
-
-
-def _computed(parts: list[dict[str, MetricState]]) -> dict[str, Any]:
-    names = dict.fromkeys(name for part in parts for name in part)
-    return {
-        name: reduce(operator.add, (part[name] for part in parts if name in part)).compute()
-        for name in names
-    }

@@ -124,18 +124,9 @@ class Supervisor:
 
     def _respond(self, fault: Fault, plan: Plan, placement: Placement) -> None:
         """Make ready for another group, or raise."""
-        known = {"rank": fault.rank, "node": fault.node, "stack": fault.stack}
-        if fault.failure:
-            known |= {"rows": fault.failure.rows, "traceback": fault.failure.traceback}  # type: ignore[dict-item]
-        self._journal.event(
-            "fault",
-            kind=fault.kind,
-            step=fault.step,
-            detail=fault.detail,
-            since=fault.since,
-            **{name: value for name, value in known.items() if value is not None},
-        )
-        gives_up = plan.compile and self._config.train.compile == AUTO and blames_compiler(fault)
+        optional = plan.compile and self._config.train.compile == AUTO
+        gives_up = optional and blames_compiler(fault, self._journal.events)
+        self._journal.event("fault", **fault.fields())
         if fault.kind is Kind.ERROR and not gives_up:
             self._allow_one_retry(fault)
         log.warning("%s, at step %d", fault.detail.rstrip("."), fault.step)

@@ -42,6 +42,6 @@ class Watchdog:
         busy = {rank: beat for rank, beat in self.beats.items() if beat.stage is not Stage.WAIT}
         slow = any(beat.stage in _LONG_STAGES or not beat.warm for beat in self.beats.values())
         # Beats come a few times a second, so a shorter stillness means nothing.
-        if not self.beats or self.still_s <= (self.long_s if slow else max(self._timeout_s, 1.0)):
+        if not self.beats or self.still_s <= (self.long_s if slow else max(self._timeout_s, 1.5)):
             return None
         return sorted(busy)

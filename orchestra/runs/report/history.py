@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from orchestra.runs.journal import Record
 from orchestra.runs.report.curve import Curve, Point
-from orchestra.runs.scalars import SPLITS, is_metric, is_number, scalars
+from orchestra.runs.scalars import SPLITS, is_number, scalars
 
 BASELINE = "baselines/"
 _TRAINING_CURVES = ("loss", "lr", "grad_norm", "rows_per_s", "tokens_per_s", "mfu")
@@ -33,7 +33,7 @@ class History:
 
     def add(self, record: Record) -> None:
         """A step that is here already is passed over."""
-        if not is_metric(record) or record["step"] <= self.last_step(record["split"]):
+        if record["step"] <= self.last_step(record["split"]):
             return
         self.latest[record["split"]] = record
         if record["split"] == "train":

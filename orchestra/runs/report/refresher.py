@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Self
 
 from orchestra.runs.feed import Feed
-from orchestra.runs.journal import METRICS, Journal, Record, read_records
+from orchestra.runs.journal import Journal, Record, read_metrics
 from orchestra.runs.report.history import History
 from orchestra.runs.summary import REPORT, summarize
 from orchestra.storage import Location
@@ -73,7 +73,7 @@ class Refresher:
     def _loaded(self) -> History:
         if self._history is None:
             self._journal.flush()
-            self._history = History(self._journal.events, read_records(self._run / METRICS))
+            self._history = History(self._journal.events, read_metrics(self._run))
         return self._history
 
     def _refresh(self) -> None:

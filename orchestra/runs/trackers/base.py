@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from orchestra.errors import StorageError
 from orchestra.runs.journal import Record
 from orchestra.runs.scalars import SPLITS, scalars
-from orchestra.storage import Location, require_format
+from orchestra.storage import Location
+from orchestra.storage.documents import Name, conform, document
 
 FORMAT_VERSION = 1
 
@@ -18,7 +18,7 @@ class Bookmark:
     """`trackers/<name>.json`. It lies with the run, so any machine can go on from it."""
 
     location: Location
-    id: str | None = None
+    id: Name | None = None
     """The tracker's name for the run."""
     sent: dict[str, int] = field(default_factory=lambda: dict.fromkeys(SPLITS, 0))
     """The last step of each split that the tracker has."""
@@ -28,12 +28,9 @@ class Bookmark:
         location = run / "trackers" / f"{tracker}.json"
         if not location.exists():
             return cls(location)
-        stored = location.read_json()
-        require_format(stored, FORMAT_VERSION, location)
-        try:
-            return cls(location, stored["id"], {s: int(stored["sent"][s]) for s in SPLITS})
-        except (KeyError, TypeError, ValueError) as error:
-            raise StorageError(f"{location} is damaged ({error!r}). Delete it.") from None
+        with document(location, FORMAT_VERSION, "Delete it.") as stored:
+            found = conform(cls, stored, location=location)
+        return replace(found, sent=dict.fromkeys(SPLITS, 0) | found.sent)
 
     def save(self) -> None:
         fields = {"format_version": FORMAT_VERSION, "id": self.id, "sent": self.sent}

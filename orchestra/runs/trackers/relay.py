@@ -18,8 +18,7 @@ from importlib import import_module
 from itertools import islice
 
 from orchestra.runs.feed import BEHIND
-from orchestra.runs.journal import METRICS, Record, read_records
-from orchestra.runs.scalars import is_metric
+from orchestra.runs.journal import Record, read_metrics
 from orchestra.runs.trackers.base import Bookmark, Client
 from orchestra.storage import Location
 
@@ -55,7 +54,7 @@ def _serve(messages: Iterable[list[Record]], answer: Callable[[Record], None]) -
             break
         else:
             if BEHIND in message:
-                _forward(client, read_records(client.run / METRICS), answer)
+                _forward(client, read_metrics(client.run), answer)
             _forward(client, message, answer)
         answer({"done": True})
     if client:
@@ -86,8 +85,8 @@ def _forward(client: Client, records: Iterable[Record], answer: Callable[[Record
 
 def _beyond(reached: dict[str, int], records: Iterable[Record]) -> Iterator[Record]:
     """A step that was lost and made again is not sent again: no tracker can take one back."""
-    for record in filter(is_metric, records):
-        if record["step"] > reached[record["split"]]:
+    for record in records:
+        if record != BEHIND and record["step"] > reached[record["split"]]:
             reached[record["split"]] = record["step"]
             yield record
 

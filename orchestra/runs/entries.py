@@ -1,0 +1,98 @@
+"""What readers rely on in the journals' records and in the summary. The rest may be anything."""
+
+from typing import Any, NotRequired, TypedDict
+
+from orchestra.storage.documents import Seconds
+
+
+class AnyEvent(TypedDict, total=False):
+    since: Seconds
+    step: int
+    steps_lost: int
+    train_s: Seconds
+
+
+class _Check(TypedDict):
+    name: str
+    status: str
+    detail: str
+    remedy: str
+
+
+class _NodeChecked(TypedDict):
+    node: str
+    host: str
+    checks: list[_Check]
+
+
+class _Excluded(TypedDict):
+    node: str
+
+
+class _GroupStarted(TypedDict):
+    workers: int
+    device: str
+    precision: str
+
+
+class _ModelBuilt(TypedDict):
+    parameters: int
+
+
+class _Checkpoint(TypedDict):
+    train_s: Seconds
+
+
+class _Fault(TypedDict):
+    kind: str
+    rows: NotRequired[list[Any]]
+
+
+class _Resumed(TypedDict):
+    step: int
+    steps_lost: int
+
+
+class _Ended(TypedDict):
+    status: str
+
+
+EVENT_FIELDS: dict[str, type] = {
+    "node_checked": _NodeChecked,
+    "node_excluded": _Excluded,
+    "gpu_excluded": _Excluded,
+    "group_started": _GroupStarted,
+    "model_built": _ModelBuilt,
+    "checkpoint": _Checkpoint,
+    "fault": _Fault,
+    "resumed": _Resumed,
+    "ended": _Ended,
+}
+
+
+class Figures(TypedDict):
+    """Of one step and split. A figure that was not finite is null."""
+
+    loss: float | None
+    rows: NotRequired[int]
+    baselines: NotRequired[dict[str, Any]]
+
+
+class _CostedFault(TypedDict):
+    kind: str
+    time: Seconds
+    cost_s: Seconds
+
+
+class Summary(TypedDict):
+    status: str
+    step: int
+    parameters: int | None
+    workers: int
+    restarts: int
+    steps_lost: int
+    train: Figures | None
+    valid: Figures | None
+    faults: list[_CostedFault]
+    wall_s: Seconds
+    kept_share: float
