@@ -6,7 +6,7 @@ import time
 
 import orchestra
 from benchmarks.harness import Row, at_most, below
-from tests.checks.nodes import Nodes
+from tests.ray_nodes import Nodes
 from tests.support import run_cli
 from tests.workloads import Toy
 

@@ -1,4 +1,4 @@
-"""Real Ray clusters on this machine, started as a user starts them: with `ray start`."""
+"""Real Ray clusters on this machine, each of which takes its processes and files with it."""
 
 import os
 import secrets
@@ -7,8 +7,10 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, chdir, suppress
+from functools import cached_property
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -29,46 +31,97 @@ def keep_ray_local():
     )
 
 
-class LocalCluster:
-    """A head alone. On loopback `ray start` adds no second node; `tests.checks.nodes` does."""
+class RayHome:
+    """A cluster's directory, and the environment by which its processes are found and ended."""
 
-    def __init__(self, cpus, dashboard=False, cwd=None, env=None, gpus=0, store_mb=200):
-        self._directory = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
+    def __init__(self):
+        # Not under pytest's directory: a socket's path must be short.
+        self.home = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
         # With this file in its home, Ray does not ask cloud metadata addresses where it is.
-        (self._directory / "ray_bootstrap_config.yaml").write_text("{}")
-        port, dashboard_port = free_port(), free_port()
-        self.address = f"127.0.0.1:{port}"
-        self.dashboard = f"http://127.0.0.1:{dashboard_port}"
-        command = [RAY, "start", "--head", "--block", f"--num-cpus={cpus}", f"--num-gpus={gpus}"]
-        command += [f"--port={port}", f"--temp-dir={self._directory}", "--disable-usage-stats"]
-        command += [f"--include-dashboard={dashboard}", f"--dashboard-port={dashboard_port}"]
-        command += [f"--object-store-memory={store_mb}000000"]
-        command += ["--min-worker-port=0", "--max-worker-port=0"]
-        command += [f"--dashboard-agent-listen-port={free_port()}"]
-        environment = {
-            **os.environ,
-            "HOME": str(self._directory),
-            "PYTHONPATH": str(ROOT),
+        (self.home / "ray_bootstrap_config.yaml").write_text("{}")
+        self.variables = {
+            "HOME": str(self.home),
+            "RAY_TMPDIR": str(self.home),
             "PYTHONUNBUFFERED": "1",
             "SPT_NOENV": "1",  # Or renaming a process would wipe the mark from its environment.
-            _MARK: self._directory.name,
-            **(env or {}),
+            _MARK: self.home.name,
         }
-        log = self._directory / "start.log"
-        with log.open("w") as output:
-            self._process = subprocess.Popen(
-                command, stdout=output, stderr=output, env=environment, cwd=cwd or self._directory
+        self.process = None
+
+    def start_head(self, ray, options, cwd=None):
+        """As a user starts one. `ray` is the command."""
+        port, dashboard_port, agent_port = self._ports
+        command = [*ray, "start", "--head", "--block", f"--port={port}", *options]
+        command += [f"--dashboard-port={dashboard_port}", "--disable-usage-stats"]
+        command += [f"--dashboard-agent-listen-port={agent_port}"]
+        command += ["--min-worker-port=0", "--max-worker-port=0"]
+        log, environment = self.home / "start.log", os.environ | self.variables
+        with ExitStack() as on_failure, log.open("w") as output:
+            on_failure.push(self)
+            self.process = subprocess.Popen(
+                command, stdout=output, stderr=output, env=environment, cwd=cwd or self.home
             )
-        wait_until(lambda: "--block" in log.read_text() or self._process.poll() is not None)
-        assert self._process.poll() is None, log.read_text()
+            wait_until(lambda: "--block" in log.read_text() or self.process.poll() is not None)
+            assert self.process.poll() is None, log.read_text()
+            on_failure.pop_all()
+
+    @cached_property
+    def _ports(self):
+        return free_ports(3)
+
+    @property
+    def address(self):
+        return f"127.0.0.1:{self._ports[0]}"
+
+    @property
+    def dashboard(self):
+        return f"http://127.0.0.1:{self._ports[1]}"
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        kill_marked(_MARK, self._directory.name)
-        self._process.wait()
-        shutil.rmtree(self._directory, ignore_errors=True)
+        kill_marked(_MARK, self.home.name)
+        self._reap()
+        shutil.rmtree(self.home, ignore_errors=True)
+
+    def _reap(self):
+        if self.process:
+            self.process.wait()
+
+
+class LocalCluster(RayHome):
+    """A head alone. On loopback `ray start` adds no second node; `Nodes` does."""
+
+    def __init__(self, cpus, dashboard=False, cwd=None, env=None, gpus=0, store_mb=200):
+        super().__init__()
+        self.variables |= {"PYTHONPATH": str(ROOT), **(env or {})}
+        options = [f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--temp-dir={self.home}"]
+        options += [f"--include-dashboard={dashboard}", f"--object-store-memory={store_mb}000000"]
+        self.start_head([RAY], options, cwd)
+
+
+class Nodes(RayHome):
+    """Nodes that each have their own directory and environment."""
+
+    def __init__(self):
+        from ray.cluster_utils import Cluster
+
+        self._cluster = Cluster()
+        super().__init__()
+
+    @property
+    def address(self):
+        return self._cluster.address
+
+    def add(self, directory=ROOT, **variables):
+        """A node of one CPU that runs in `directory`, and imports from its `lib`. Gives its id."""
+        own = {"PYTHONPATH": f"{directory}/lib:{ROOT}", "RAY_CHDIR_TO_TRIAL_DIR": "0", **variables}
+        with mock.patch.dict(os.environ, self.variables | own), chdir(directory):
+            return self._cluster.add_node(include_dashboard=False).node_id
+
+    def _reap(self):
+        self._cluster.shutdown()
 
 
 def marked_processes(variable, value):
@@ -89,7 +142,7 @@ def kill_marked(variable, value):
                 process.kill()
 
 
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+def free_ports(count):
+    with ExitStack() as stack:
+        taken = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in taken]

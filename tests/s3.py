@@ -36,7 +36,7 @@ class S3Server:
             self._process = subprocess.Popen(
                 self._command,
                 cwd=self._directory,
-                env={**os.environ, **self.environment},
+                env={**os.environ, **self.environment, "TMPDIR": str(self._directory)},
                 stdout=log,
                 stderr=log,
             )

@@ -2,20 +2,14 @@
 
 import json
 import os
-import secrets
-import shutil
 import site
-import socket
 import subprocess
 import sys
-import tempfile
 import venv
 from pathlib import Path
 
-from tests.ray_nodes import kill_marked
-from tests.support import wait_until
+from tests.ray_nodes import RayHome
 
-_MARK = "ORCHESTRA_TEST_HEAD"
 _RAY = ["-m", "ray.scripts.scripts"]
 
 
@@ -27,73 +21,39 @@ def python_without_orchestra(directory):
     return Path(directory, "bin", "python")
 
 
-class Head:
+class Head(RayHome):
     """`node_types` maps a name to a node's resources and the most nodes of that type."""
 
     def __init__(
         self, cpus=0, node_types=None, idle_s=300, python=sys.executable, cwd=None, env=None
     ):
-        self._home = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
-        # With this file in its home, Ray does not ask cloud metadata addresses where it is.
-        (self._home / "ray_bootstrap_config.yaml").write_text("{}")
-        self._mark, self._python = secrets.token_hex(8), python
-        port, dashboard_port, agent_port = free_ports(3)
-        self.address, self._dashboard = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard_port}"
-        self._environment = {
-            **os.environ,
-            "HOME": str(self._home),
-            "RAY_TMPDIR": str(self._home),
-            "PATH": f"{os.path.dirname(python)}{os.pathsep}{os.environ['PATH']}",
-            "PYTHONPATH": "",
-            "PYTHONUNBUFFERED": "1",
-            "SPT_NOENV": "1",
-            _MARK: self._mark,
-            **(env or {}),
-        }
+        super().__init__()
+        self._ray = [python, *_RAY]
+        path = os.pathsep.join([os.path.dirname(python), os.environ["PATH"]])
+        self.variables |= {"PATH": path, "PYTHONPATH": "", **(env or {})}
         options = [f"--num-cpus={cpus}", "--num-gpus=0", "--object-store-memory=200000000"]
-        options += [f"--port={port}", f"--dashboard-port={dashboard_port}"]
-        options += [f"--dashboard-agent-listen-port={agent_port}"]
-        options += ["--min-worker-port=0", "--max-worker-port=0"]
         if node_types:
             options.append(f"--autoscaling-config={self._autoscale(node_types, idle_s)}")
-        log = self._home / "start.log"
-        with log.open("w") as output:
-            self.process = subprocess.Popen(
-                [python, *_RAY, "start", "--head", "--block", *options],
-                stdout=output,
-                stderr=output,
-                env=self._environment,
-                cwd=cwd or self._home,
-            )
-        wait_until(lambda: "--block" in log.read_text() or self.process.poll() is not None)
-        assert self.process.poll() is None, log.read_text()
+        self.start_head(self._ray, options, cwd)
 
     def job(self, verb, *words, cwd=None):
         return subprocess.run(
-            [self._python, *_RAY, "job", verb, f"--address={self._dashboard}", *words],
-            cwd=cwd or self._home,
-            env=self._environment,
+            [*self._ray, "job", verb, f"--address={self.dashboard}", *words],
+            cwd=cwd or self.home,
+            env=os.environ | self.variables,
             capture_output=True,
             text=True,
             timeout=600,
         )
 
     def uploads(self):
-        return list(self._home.glob("ray/session_2*/runtime_resources/working_dir_files/*/"))
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        kill_marked(_MARK, self._mark)
-        self.process.wait()
-        shutil.rmtree(self._home, ignore_errors=True)
+        return list(self.home.glob("ray/session_2*/runtime_resources/working_dir_files/*/"))
 
     def _autoscale(self, node_types, idle_s):
         """Ray's fake provider starts each node as processes on this machine."""
         from ray.autoscaler._private.fake_multi_node import node_provider as fake
 
-        self._environment |= {
+        self.variables |= {
             "RAY_FAKE_CLUSTER": "1",
             "RAY_enable_autoscaler_v2": "1",
             "RAY_CLOUD_INSTANCE_ID": fake.FAKE_HEAD_NODE_ID,
@@ -127,13 +87,5 @@ class Head:
             **{f"{who}setup_commands": [] for who in ("", "head_", "worker_")},
             "idle_timeout_minutes": idle_s / 60,
         }
-        (path := self._home / "autoscaling.yaml").write_text(json.dumps(config))
+        (path := self.home / "autoscaling.yaml").write_text(json.dumps(config))
         return path
-
-
-def free_ports(count):
-    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in listeners]
-    for listener in listeners:
-        listener.close()
-    return ports

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.deploy.clusters import free_ports
 from tests.deploy.manifests import OVERLAYS, overlay
+from tests.ray_nodes import free_ports
 from tests.support import program, shared_file, wait_until
 
 pytestmark = pytest.mark.slow

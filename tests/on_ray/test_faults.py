@@ -12,7 +12,6 @@ import pytest
 
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
-from tests.checks.nodes import Nodes
 from tests.on_ray.drivers import (
     STEPS,
     Driver,
@@ -22,7 +21,7 @@ from tests.on_ray.drivers import (
     logged_steps,
     undisturbed_weights,
 )
-from tests.ray_nodes import RAY, kill_marked
+from tests.ray_nodes import RAY, Nodes, kill_marked
 from tests.support import final_weights, require, run_cli
 from tests.workloads import traced_rows
 

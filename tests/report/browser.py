@@ -1,6 +1,7 @@
 """Headless Chromium with its network switched off."""
 
 import os
+import tempfile
 from pathlib import Path
 
 from tests.support import program, wait_until
@@ -36,8 +37,16 @@ class Browser:
             options.add_argument(flag)
         options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND")
         options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-        self.driver = webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver")))
+        # Chromium leaves files in its temporary directory, whose path must be short for a socket.
+        self._scratch = tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)
+        environment = os.environ | {"TMPDIR": self._scratch.name}
+        service = webdriver.ChromeService(program("chromedriver"), env=environment)
+        self.driver = webdriver.Chrome(options, service)
         self.driver.set_network_conditions(offline=True, latency=0, throughput=0)
+
+    def close(self):
+        self.driver.quit()
+        self._scratch.cleanup()
 
     def open(self, page, size=DESKTOP):
         metrics = {"width": size[0], "height": size[1], "deviceScaleFactor": 1}

@@ -36,7 +36,7 @@ def _trackers_offline(tmp_path_factory):
 def browser():
     opened = Browser()
     yield opened
-    opened.driver.quit()
+    opened.close()
 
 
 @pytest.fixture(scope="session")

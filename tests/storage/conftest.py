@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from orchestra.storage import Location, cache
-from tests.ray_nodes import free_port
+from tests.ray_nodes import free_ports
 from tests.s3 import S3Server
 
 
@@ -26,7 +26,7 @@ def s3_server(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def gcs_emulator():
-    port = free_port()
+    (port,) = free_ports(1)
     code = (
         "import sys; from gcp_storage_emulator.server import create_server; "
         f"create_server('127.0.0.1', {port}, True, 'bucket').start(); print(flush=True); "
