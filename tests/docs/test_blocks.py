@@ -1,0 +1,97 @@
+"""Every code block of the README and the manual is run, or listed with the reason why not."""
+
+import shutil
+from contextlib import chdir
+from pathlib import Path
+
+import pytest
+import torch
+
+import orchestra
+from orchestra.driver.job.settings import configure
+from tests.docs import stand_ins
+from tests.docs.pages import PAGES, blocks
+from tests.docs.reader import NOT_RUN, TESTED_BY, Reader, commands, listed, shrinking
+from tests.support import ROOT
+
+RUNS = {
+    "genome": ("hyenadna", "hg38.fa"),
+    "audio": ("apc", "recordings"),
+    "expression": ("geneformer", "cells.h5ad"),
+}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    stand_ins.write_all(folder := tmp_path_factory.mktemp("stand-ins"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def runs(files, tmp_path_factory):
+    def train(recipe, path):
+        given = {"data.path": files / path, "run.storage": tmp_path_factory.mktemp("runs")}
+        return orchestra.pretrain(recipe, given | shrinking(configure(recipe, given).config))
+
+    made = {workload: train(*how) for workload, how in RUNS.items()}
+    # In place of a release from the Hugging Face hub: the same two files.
+    with chdir(files):
+        orchestra.export(made["genome"], "tiny")
+        for file in Path("tiny").iterdir():
+            if file.name not in ("config.json", "model.safetensors"):
+                file.unlink()
+    return made
+
+
+@pytest.fixture
+def reader(files, runs, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "desk"))
+    monkeypatch.setenv("ORCHESTRA_STORAGE", str(tmp_path / "runs"))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.syspath_prepend(Path.cwd())
+    reader = Reader(monkeypatch, runs)
+    yield reader
+    reader.notebook.names.clear()  # Or `load` would find these classes in other tests.
+
+
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+def test_the_pages_blocks_run(page, reader, runs):
+    reader.notebook.names.update(
+        run=runs.get(page.stem, runs["genome"]),
+        GENOME_RUN=runs["genome"].path,
+        AUDIO_RUN=runs["audio"].path,
+        CELL_RUN=runs["expression"].path,
+        features=torch.zeros(1, 10, 80),
+        length=torch.tensor([10]),
+    )
+    for line, language, text in blocks(page):
+        try:
+            reader.follow(language, text)
+        except (Exception, SystemExit) as error:
+            raise AssertionError(f"The block at {page.name}:{line} fails") from error
+
+
+@pytest.mark.parametrize(
+    ("language", "text", "complaint"),
+    [
+        ("", "orchestra recipes", "Tag the block"),
+        ("sh", "helm install orchestra", "Nothing covers"),
+        ("sh", "kubectl apply -k k8s/overlays/gone", "k8s/overlays/gone"),
+        ("sh", "sbatch slurm/pretrain.sbatch hyenadna data.path=gone.fa", "gone.fa"),
+        ("sh", "ray job submit --gone -- orchestra recipes", "--gone"),
+        ("sh", "make gone", "exit status 2"),
+        ("yaml", "extends: demo\ntrain: {gone: 1}", "train.gone"),
+        ("python", "class A(orchestra.Workload):\n    def gone(self): ...", "never call"),
+    ],
+)
+def test_a_wrong_block_fails(reader, language, text, complaint):
+    with pytest.raises(Exception, match=complaint):
+        reader.follow(language, text)
+
+
+def test_the_lists_of_exceptions_are_current():
+    scripts = [text for page in PAGES for _, language, text in blocks(page) if language == "sh"]
+    exceptions = TESTED_BY | NOT_RUN
+    used = {listed(words, exceptions) for script in scripts for words in commands(script)}
+    assert used - {None} == exceptions.keys()
+    assert all((ROOT / test).exists() for test in TESTED_BY.values())
