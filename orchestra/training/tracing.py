@@ -1,27 +1,39 @@
-"""`log.profile`: a torch profiler trace of one step, from each rank."""
+"""`log.profile`: a torch profiler trace of chosen steps, from each rank."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from orchestra.errors import StorageError
-from orchestra.storage import Location
 from orchestra.training.link import Link
-from orchestra.training.messages import Notice, Stage
+from orchestra.training.messages import Notice, Plan, Stage
 
 
-@contextmanager
-def traced(run: Location, step: int, link: Link, device: torch.device) -> Iterator[None]:
-    """A trace that cannot be written costs a notice, not the run."""
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
-    link.mark(Stage.SETUP)  # The profiler may take seconds to start, and to stop.
-    with profile(activities=activities, record_shapes=True, acc_events=True) as profiler:
-        yield
-        link.mark(Stage.SAVE)
-    try:
-        with (run / f"profiles/step-{step}-rank-{link.rank}.json").staged() as path:
-            profiler.export_chrome_trace(str(path))
-    except (StorageError, OSError, RuntimeError) as error:
-        link.send(Notice(f"Rank {link.rank} could not write its trace of step {step}. {error}"))
+class Tracer:
+    def __init__(self, plan: Plan, link: Link, device: torch.device) -> None:
+        self._run, self._link = plan.run, link
+        self._steps = set(plan.workload.config.log.profile)
+        self._activities = [ProfilerActivity.CPU]
+        if device.type == "cuda":
+            self._activities.append(ProfilerActivity.CUDA)
+        if link.rank == 0 and (late := sorted(step for step in self._steps if step > plan.steps)):
+            link.send(Notice(f"log.profile has {late}, but the run ends at step {plan.steps}."))
+
+    def around(self, step: int) -> AbstractContextManager[None]:
+        return self._traced(step) if step in self._steps else nullcontext()
+
+    @contextmanager
+    def _traced(self, step: int) -> Iterator[None]:
+        """A trace that cannot be written costs a notice, not the run."""
+        link = self._link
+        link.mark(Stage.SETUP)  # The profiler may take seconds to start, and to stop.
+        with profile(activities=self._activities, record_shapes=True, acc_events=True) as profiler:
+            yield
+            link.mark(Stage.SAVE)
+        try:
+            with (self._run / f"profiles/step-{step}-rank-{link.rank}.json").staged() as path:
+                profiler.export_chrome_trace(str(path))
+        except (StorageError, OSError, RuntimeError) as error:
+            link.send(Notice(f"Rank {link.rank} could not write its trace of step {step}. {error}"))

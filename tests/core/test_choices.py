@@ -100,7 +100,7 @@ def with_backend(monkeypatch):
 
         monkeypatch.setattr(torch, "compile", compile_with)
         monkeypatch.setattr("orchestra.driver.supervision.choices.is_long", lambda *_: True)
-        monkeypatch.setattr("orchestra.training.loop.tune_process", lambda *_: None)
+        monkeypatch.setattr("orchestra.training.replica.tune_process", lambda *_: None)
         monkeypatch.setattr(gather, "_BF16_FLAGS", frozenset())
 
     yield install

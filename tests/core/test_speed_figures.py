@@ -11,7 +11,7 @@ import torch
 
 import orchestra
 from orchestra.driver.job.settings import configure
-from orchestra.training import loop
+from orchestra.training import replica
 from orchestra.training.checkpoint import Checkpoint
 from orchestra.training.feed import Share
 from orchestra.training.flops import flops_per_row, peak_flops
@@ -55,14 +55,14 @@ def test_only_tokens_are_counted_as_tokens(name, shape, kind, tokens):
 
 
 def test_waits_are_journalled_with_the_step_that_they_held_up(tmp_path, monkeypatch):
-    prefetch = loop.prefetch
+    prefetch = replica.prefetch
 
     def late_third(*arguments, **options):
         for number, share in enumerate(prefetch(*arguments, **options), 1):
             time.sleep(0.05 * (number == 3))
             yield share
 
-    monkeypatch.setattr(loop, "prefetch", late_third)
+    monkeypatch.setattr(replica, "prefetch", late_third)
     run = train_here(Toy(), tmp_path, {"train.steps": 4, "checkpoint.every": 2})
     records = journal(run, "metrics", split="train")
     assert records[2]["data_wait_s"] >= 0.05
