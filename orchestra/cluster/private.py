@@ -24,6 +24,7 @@ _FRUGAL = {
     "RAY_task_events_report_interval_ms": "0",
     "RAY_event_stats": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
     # Look for new log files twice a second, not ten times.
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
 }

@@ -186,11 +186,11 @@ def _work(mailbox: Any, meeting_place: str | None) -> None:
     def exchange(reports: list[Report]) -> list[Command]:
         nonlocal seen
         packed: Any = dumps_whole(reports)
-        if len(reports) > 1:
+        urgent = not all(isinstance(report, Beat | Trained) for report in reports)
+        if urgent:
             # Through the object store. An object dies with its worker, so the mailbox must have
             # its value before this call returns.
             packed = ray.put(packed)
-        urgent = not all(isinstance(report, Beat | Trained) for report in reports)
         commands = ray.get(mailbox.exchange.remote(group, rank, packed, seen, urgent))
         if commands is None:
             return [Quit()]

@@ -3,7 +3,7 @@
 import queue
 import threading
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -13,8 +13,7 @@ from orchestra.contract.batch import Batch
 _CHUNKS_AHEAD = 2
 
 
-@dataclass(frozen=True)
-class Share:
+class Share(NamedTuple):
     """A rank's rows of one batch. The ids stay on the host, where a lost device leaves them."""
 
     ids: torch.Tensor
@@ -45,9 +44,7 @@ def prefetch(
     ready: queue.Queue[list[Share] | Exception | None] = queue.Queue(_CHUNKS_AHEAD)
     closed = threading.Event()
 
-    def tensor(array: object) -> torch.Tensor:
-        values = torch.from_numpy(array)
-        return values.pin_memory() if device.type == "cuda" else values
+    tensor = _pinned if device.type == "cuda" else torch.from_numpy
 
     def fill() -> None:
         try:
@@ -77,6 +74,10 @@ def prefetch(
         closed.set()
         while not ready.empty():
             ready.get()
+
+
+def _pinned(array: object) -> torch.Tensor:
+    return torch.from_numpy(array).pin_memory()
 
 
 def _uploaded(shares: list[Share], consumer: torch.cuda.Stream) -> list[Share]:

@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from orchestra.training.messages import (
     Beat,
@@ -19,7 +19,8 @@ from orchestra.training.messages import (
     Stage,
 )
 
-BEAT_S = 0.25
+# With the driver's own wait for reports, this keeps the journals current within a second.
+_BEAT_S = 0.4
 _EAGER_BEAT_S = 0.02
 
 Exchange = Callable[[list[Report]], list[Command]]
@@ -46,6 +47,8 @@ class Link:
         self.step = 0
         self.stage = Stage.SETUP
         self.warm = False
+        self.rows: Any = None
+        """The ids of the rows in hand, for the report of an error."""
         self.rescuable: Rescuable | None = None
         self._exchange, self._on_quit = exchange, on_quit
         self._trainer = threading.get_ident()
@@ -122,7 +125,7 @@ class Link:
                 self._obey(command)
                 if isinstance(command, Quit):
                     return
-            self._wake.wait(_EAGER_BEAT_S if self._expecting or self._halted else BEAT_S)
+            self._wake.wait(_EAGER_BEAT_S if self._expecting or self._halted else _BEAT_S)
 
     def _obey(self, command: Command) -> None:
         # Freezing and saving may take long, and the beats must go on meanwhile.

@@ -1,4 +1,4 @@
-"""Settings of a worker's whole process that make it faster."""
+"""Settings of a worker's whole process: threads, determinism, and what makes it faster."""
 
 import ctypes
 import os
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from orchestra.config.schema import NO_CLUSTER
 from orchestra.training.messages import Plan
 from orchestra.training.work import is_long
 
@@ -16,12 +17,19 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 _THREAD_HEAP = 64 << 20
 
 
+def configure_torch(plan: Plan) -> None:
+    torch.set_num_threads(plan.threads)
+    if plan.workload.config.train.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
+
 def tune_process(plan: Plan, device: torch.device) -> None:
     if device.type == "cuda":
         # For the parts that leave autocast. Whoever asks for fp32 gets all its bits.
         torch.backends.cuda.matmul.allow_tf32 = plan.precision != "fp32"
         torch.backends.cudnn.allow_tf32 = plan.precision != "fp32"
-    elif is_long(plan.workload, plan.steps, device.type):
+    elif _has_own_process(plan) or is_long(plan.workload, plan.steps, device.type):
         keep_freed_memory()
     if plan.compile:
         _place_compile_cache(plan.workload.config.cluster.scratch_dir)
@@ -29,6 +37,11 @@ def tune_process(plan: Plan, device: torch.device) -> None:
         # Or compiled code would let threads add into a gradient in any order.
         torch.use_deterministic_algorithms(True, warn_only=True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def _has_own_process(plan: Plan) -> bool:
+    """A change to the allocator cannot be undone, so a short run spares its caller's."""
+    return plan.workload.config.cluster.address != NO_CLUSTER
 
 
 def keep_freed_memory() -> None:
