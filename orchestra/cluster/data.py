@@ -15,6 +15,7 @@ from orchestra.errors import OrchestraError, users_code
 
 T = TypeVar("T")
 _MAX_TASKS = 10_000
+_FEWEST_QUEUED = 32
 
 
 def ordered_map(
@@ -36,13 +37,18 @@ def ordered_map(
         results = [_outcome(call, cloudpickle.loads(item)) for item in table["item"].to_pylist()]
         return pa.table({"result": pa.array(map(cloudpickle.dumps, results), pa.large_binary())})
 
+    # Ray Data's own budget allows one task in the first second, and is looked at only ten times a
+    # second. With a task queued behind each running one, no core waits for it.
+    queued = max(_FEWEST_QUEUED, 2 * int(ray.cluster_resources().get("CPU", 0)))
     dataset = ray.data.from_blocks(tables).map_batches(
         run,
+        compute=ray.data.TaskPoolStrategy(size=min(queued, len(tables))),
         batch_size=None,
         batch_format="pyarrow",
         **({"label_selector": among(nodes)} if nodes else {}),
     )
     dataset.context.execution_options.preserve_order = True
+    dataset.context.op_resource_reservation_enabled = False
     dataset.context.enable_progress_bars = False
     dataset.context.print_on_execution_start = False
     for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
