@@ -1,9 +1,8 @@
 """Gathering rows from mapped blocks."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,14 +16,14 @@ _MAPPED_BLOCKS = 2048
 _CHUNK_BYTES = 4 << 20
 _CHUNK_ROWS = 16384
 _CHUNKS_AHEAD = 8
+_ROWS_ORDERED_AT_ONCE = 1 << 15
 _LOOKS_PER_WINDOW = 8
 _VALID_IDS = 1 << 62
 
 Columns = dict[str, NDArray[Any]]
 
 
-@dataclass(frozen=True)
-class HostBatch:
+class HostBatch(NamedTuple):
     ids: Indices
     columns: Columns
 
@@ -41,7 +40,7 @@ class Reader:
         self._starts = np.cumsum([0] + [block.rows for block in self._blocks])
         self._verified: set[int] = set()
         self.is_remote = manifest.directory.is_remote
-        self._fetcher = Fetcher(manifest.directory, on_fetch)
+        self._fetcher = Fetcher(manifest.directory, on_fetch) if self.is_remote else None
         # A mapped file keeps its room after the cache has evicted it.
         self._mapped = lru_cache(0 if self.is_remote else _MAPPED_BLOCKS)(self._map)
         row_bytes = sum(column.row_bytes for column in self._columns)
@@ -53,7 +52,8 @@ class Reader:
     def fetch_ahead(self, groups: Sequence[Indices]) -> None:
         """Have these groups of blocks brought from the bucket, the first one first."""
         wanted = dict.fromkeys(index for group in groups for index in np.unique(group).tolist())
-        self._fetcher.want(self._blocks[index] for index in wanted)
+        if self._fetcher:
+            self._fetcher.want(self._blocks[index] for index in wanted)
 
     def gather(self, rows: Indices) -> Columns:
         """Block by block and then into order: two copies with `take` beat one with a scatter."""
@@ -63,11 +63,12 @@ class Reader:
             raise IndexError(f"rows {rows[0]} to {rows[-1]} of {self._starts[-1]}")
         edges = np.searchsorted(rows, self._starts)
         staged = {c.name: np.empty((len(rows), *c.shape), c.dtype) for c in self._columns}
-        for block in np.flatnonzero(np.diff(edges)).tolist():
-            part = slice(edges[block], edges[block + 1])
-            within = rows[part] - self._starts[block]
+        blocks = np.flatnonzero(counts := np.diff(edges))
+        within = rows - np.repeat(self._starts[blocks], counts[blocks])
+        for block, start, stop in np.array([blocks, edges[blocks], edges[blocks + 1]]).T.tolist():
             for name, values in self._mapped(block).items():
-                values.take(within, 0, staged[name][part], "clip")  # Any other mode copies again.
+                # Any mode but "clip" copies again.
+                values.take(within[start:stop], 0, staged[name][start:stop], "clip")
         places = np.empty_like(ascending)
         places[ascending] = np.arange(len(rows))
         return {name: values.take(places, 0) for name, values in staged.items()}
@@ -86,22 +87,32 @@ def training_batches(
     reader: Reader, order: Order, steps: range, slots: range
 ) -> Iterator[list[HostBatch]]:
     """A rank's rows for each step, several steps at a time, which costs less than one by one."""
-    step, stride = steps.start, max(1, reader.chunk_rows // len(slots))
+    stride = max(1, reader.chunk_rows // len(slots))
     look = max(1, order.window_steps // _LOOKS_PER_WINDOW)
     if reader.is_remote:  # Or one gather could need more blocks than the cache holds.
         stride = min(stride, look)
     try:
-        while step < steps.stop:
-            next_epoch = (order.epoch(step) + 1) * order.steps_per_epoch + 1
-            end = min(steps.stop, next_epoch, step + stride)
-            rows = order.rows(range(step, end), slots).ravel()
+        for end, rows in _chunks_of_rows(order, steps, slots, stride):
             if reader.is_remote:
                 soon = order.blocks_open_at(min(end + look, steps[-1]), slots)
                 reader.fetch_ahead([reader.blocks_of(rows), soon])
             yield _cut(rows, reader.gather(rows), len(slots))
-            step = end
     finally:
         reader.fetch_ahead([])
+
+
+def _chunks_of_rows(
+    order: Order, steps: range, slots: range, stride: int
+) -> Iterator[tuple[int, Indices]]:
+    """The rows of `stride` steps at a time, and the step that follows them."""
+    step, at_once = steps.start, stride * max(1, _ROWS_ORDERED_AT_ONCE // (stride * len(slots)))
+    while step < steps.stop:
+        next_epoch = (order.epoch(step) + 1) * order.steps_per_epoch + 1
+        ordered = order.rows(range(step, min(steps.stop, next_epoch, step + at_once)), slots)
+        for start in range(0, len(ordered), stride):
+            rows = ordered[start : start + stride]
+            step += len(rows)
+            yield step, rows.ravel()
 
 
 def held_out_batches(
@@ -111,12 +122,14 @@ def held_out_batches(
     count = min(total, limit or total)
     mine = share(count, rank, workers)
     stride = size * max(1, reader.chunk_rows // size)
-    for start in range(mine.start, mine.stop, stride):
-        rows = np.arange(start, min(start + stride, mine.stop)) * total // count
-        if reader.is_remote:
+    try:
+        for start in range(mine.start, mine.stop, stride):
             soon = np.arange(start, min(start + _CHUNKS_AHEAD * stride, mine.stop)) * total // count
-            reader.fetch_ahead([reader.blocks_of(soon)])
-        yield _cut(rows + _VALID_IDS, reader.gather(rows), size)
+            if reader.is_remote:
+                reader.fetch_ahead([reader.blocks_of(soon)])
+            yield _cut(soon[:stride] + _VALID_IDS, reader.gather(soon[:stride]), size)
+    finally:
+        reader.fetch_ahead([])
 
 
 def _cut(ids: Indices, columns: Columns, size: int) -> list[HostBatch]:
