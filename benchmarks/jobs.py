@@ -67,13 +67,14 @@ class Job:
     def pause(self):
         self._signal(signal.SIGSTOP)
 
-    def resume(self):
-        self._signal(signal.SIGCONT)
+    def resume(self, pids=None):
+        self._signal(signal.SIGCONT, pids)
 
-    def _signal(self, number):
+    def _signal(self, number, pids=None):
         for process in self.processes():
             with suppress(psutil.Error):
-                process.send_signal(number)
+                if pids is None or process.pid in pids:
+                    process.send_signal(number)
 
 
 def orchestra_job(*arguments, settings):

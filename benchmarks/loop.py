@@ -1,6 +1,6 @@
 """Steps a second on two workers, beside torchrun, Ray Train with Ray Data, and Lightning.
 
-All four are started, and then take turns of a few seconds while the others' processes are stopped.
+All are started, and then take turns of a few seconds while the others' processes are stopped.
 So each meets the same machine, and pays for its own daemons.
 """
 
@@ -8,6 +8,7 @@ import json
 import tempfile
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ from orchestra.blocks.manifest import Manifest
 from orchestra.storage import Location
 from tests.support import journal
 
-ROUNDS, TURN_S, ALONE_S, WARM_STEPS = 6, 2.0, 10.0, 5
+ROUNDS, TURN_S, ALONE_S, WARM_STEPS = 10, 2.0, 10.0, 5
 SETTINGS = {
     "workload": "benchmarks.trainers:Timed",
     "data.path": "sample:genome/NC_008253.fna.gz",
@@ -42,6 +43,7 @@ PEERS = {
     "lightning": ("Lightning", above(1)),
     "ray-train": ("Ray Train and Ray Data", above(1)),
 }
+FLOOR = "bare-ray-train"
 
 
 class Contender:
@@ -50,10 +52,10 @@ class Contender:
         job.wait_for(lambda: len(self._times()) > WARM_STEPS)
         job.pause()
 
-    def turn(self):
+    def turn(self, pids=None):
         """Steps a second, over the whole steps of one turn, less the first."""
         before = len(self._times()) + 1
-        self.job.resume()
+        self.job.resume(pids)
         time.sleep(TURN_S)
         times = self.job.wait_for(lambda: len(new := self._times()[before:]) > 2 and new)
         self.job.pause()
@@ -81,9 +83,20 @@ def start(folder, recipe, settings, peers, stack):
     return contenders
 
 
+def workers_of(run):
+    return {event["pid"] for event in journal(run, event="worker_started")}
+
+
+def workers_alone(contender, run):
+    """A turn with the driver and Ray's daemons stopped, as if they had a core of their own."""
+    rate = contender.turn(workers_of(run))
+    contender.turn()  # They catch up, at no other turn's cost.
+    return rate
+
+
 def overhead_s(job, run):
     """The CPU time so far of the driver and of Ray: of everything but the workers."""
-    workers = {event["pid"] for event in journal(run, event="worker_started")}
+    workers = workers_of(run)
     return sum(sum(one.cpu_times()[:2]) for one in job.processes() if one.pid not in workers)
 
 
@@ -106,18 +119,24 @@ def costs(model, job, run):
         yield Row(f"Waiting for {what}, {model}", "% of the time", [share], target=below(1))
 
 
-def compare(model, rounds, peers=PEERS):
+def compare(model, rounds):
     recipe, batch_size, every = MODELS[model]
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         settings = {**SETTINGS, "run.storage": scratch, "run.name": "run"}
         settings |= {"train.batch_size": batch_size, "checkpoint.every": every}
         settings["train.micro_batch_size"] = batch_size // WORKERS
-        contenders = start(Path(scratch), recipe, settings, peers, stack)
-        rates = alternate({name: one.turn for name, one in contenders.items()}, rounds)
-        ours = rates["orchestra"]
-        for name, (beside, target) in peers.items():
-            yield Row(f"Training {model}", "steps/s", ours, beside, rates[name], target)
+        contenders = start(Path(scratch), recipe, settings, [*PEERS, FLOOR], stack)
         run = Path(scratch, "run")
+        turns = {name: one.turn for name, one in contenders.items()}
+        turns["alone"] = partial(workers_alone, contenders["orchestra"], run)
+        rates = alternate(turns, rounds)
+        ours, torchrun = rates["orchestra"], (PEERS["torchrun"][0], rates["torchrun"])
+        for name, (beside, target) in PEERS.items():
+            yield Row(f"Training {model}", "steps/s", ours, beside, rates[name], target)
+        what = f"Training {model}, with the driver and Ray's daemons stopped"
+        yield Row(what, "steps/s", rates["alone"], *torchrun)
+        what = f"The limit for {model}: torchrun's own loop, started by Ray Train"
+        yield Row(what, "steps/s", rates[FLOOR], *torchrun)
         yield from costs(model, contenders["orchestra"].job, run)
         if faults := journal(run, event="fault"):
             raise RuntimeError(f"Orchestra's run was not undisturbed: {faults[0]}")

@@ -7,9 +7,11 @@ its processes and the driver are pinned to that many cores, and its other CPUs a
 import os
 import shutil
 import tempfile
+import time
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
@@ -68,17 +70,28 @@ def only(count):
 
 
 def prepare_s(cluster, recipe, path, cores):
+    """The seconds in all, and those in which there were several tasks to run."""
     storage = path.parent / "storage"
     workload = configure(recipe, {"data.path": path, "run.storage": storage})
-    with only(cores):
+    untimed, shared = cluster.map, []
+
+    def timed(function, items):
+        started = time.perf_counter()
+        yield from untimed(function, items)
+        shared.append((time.perf_counter() - started) * (len(items) > 1))
+
+    os.sync()  # Or an earlier turn's files would be written out in this one.
+    with only(cores), patch.object(cluster, "map", timed):
         took = seconds(lambda: Input(workload, None).blocks(cluster, Progress()))
     shutil.rmtree(storage)
-    return took
+    return took, sum(shared)
 
 
 def rows(quick):
     if len(os.sched_getaffinity(0)) < 2:
         raise SystemExit("This benchmark needs two cores.")
+    # Ray would end the second worker in a turn of one core, and its next start would be timed.
+    os.environ.update(RAY_idle_worker_killing_time_threshold_ms="3600000")
     with (
         tempfile.NamedTemporaryFile() as log,
         open_cluster(ClusterSettings(address="local"), Location.of(log.name)) as cluster,
@@ -88,6 +101,8 @@ def rows(quick):
                 prepare_s(cluster, *make(Path(small), 20)[:2], cores=2)  # The workers' imports.
                 recipe, path, size, unit = make(Path(full), 20 if quick else 1)
                 turns = {n: partial(prepare_s, cluster, recipe, path, n) for n in (2, 1)}
-                times = alternate(turns, 1 if quick else 2)
-            two, one = ([size / took for took in times[cores]] for cores in turns)
+                times = alternate(turns, 1 if quick else 3)
+            two, one = ([size / took for took, _ in times[cores]] for cores in turns)
             yield Row(f"Preparing {what} on two cores", unit, two, "One core", one, at_least(1.8))
+            best = [size / (took - shared / 2) for took, shared in times[1]]
+            yield Row(f"The limit for {what}, if tasks halved exactly", unit, best, "One core", one)

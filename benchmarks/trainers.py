@@ -1,7 +1,7 @@
 """One model, objective and optimiser under Orchestra's peers, for `benchmarks.loop`.
 
-`python -m benchmarks.trainers torchrun|ray-train|lightning FOLDER`. The folder holds `job.json`
-and `tokens.npy`. Each trains until it is killed.
+`python -m benchmarks.trainers PEER FOLDER`. The folder holds `job.json` and `tokens.npy`.
+Each trains until it is killed.
 """
 
 import itertools
@@ -42,7 +42,7 @@ class Task(torch.nn.Module):
 
     def __init__(self, folder):
         super().__init__()
-        keep_freed_memory()  # As Orchestra does in a long run.
+        keep_freed_memory()  # As Orchestra does.
         recipe, settings = json.loads((folder / "job.json").read_text())
         self.workload = configure(recipe, settings)
         self.config = config = self.workload.config
@@ -103,10 +103,26 @@ def under_torchrun(folder):
         launch = [sys.executable, "-m", "torch.distributed.run", *options, "-m", __spec__.name]
         os.execv(sys.executable, [*launch, *sys.argv[1:]])
     dist.init_process_group("gloo")
+    bare_loop(folder)
+
+
+def bare_loop(folder):
     task = Task(folder)
     ddp = torch.nn.parallel.DistributedDataParallel(task, **DDP_OPTIONS)
     for _ in steps(task, ddp, task.optimizer(), InMemory(folder, task.rows)):
         pass
+
+
+def bare_under_ray_train(folder):
+    """torchrun's loop, so that all that differs is Ray's presence."""
+    import ray.train.torch
+
+    ray.init(address="local", num_cpus=WORKERS, include_dashboard=False)
+    ray.train.torch.TorchTrainer(
+        lambda: bare_loop(folder),
+        scaling_config=ray.train.ScalingConfig(num_workers=WORKERS),
+        run_config=ray.train.RunConfig(storage_path=str(folder / "bare-ray-train")),
+    ).fit()
 
 
 def ray_train_worker(folder):
@@ -180,7 +196,12 @@ def under_lightning(folder):
     ).fit(module, InMemory(folder, module.task.rows))
 
 
-PEERS = {"torchrun": under_torchrun, "ray-train": under_ray_train, "lightning": under_lightning}
+PEERS = {
+    "torchrun": under_torchrun,
+    "ray-train": under_ray_train,
+    "lightning": under_lightning,
+    "bare-ray-train": bare_under_ray_train,
+}
 
 if __name__ == "__main__":
     # By the module's own name, so that Ray's workers import its functions.
