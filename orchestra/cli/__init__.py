@@ -1,6 +1,7 @@
 """The `orchestra` command. A verb imports what it needs only when it runs, so help is instant."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -10,7 +11,7 @@ from importlib import import_module
 from typing import Any, TextIO
 
 from orchestra import __version__
-from orchestra.cli.command import STOPPED_STATUS, Command, Result
+from orchestra.cli.command import STOPPED_STATUS, Command, Result, printable
 from orchestra.cli.workload_commands import commands_of, workloads_with_commands
 from orchestra.errors import OrchestraError
 
@@ -34,16 +35,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser, verbs = build_parser()
     if words and words[0] in workloads_with_commands():
         parser = verbs[words[0]]
-        verbs = _add_verbs(_subcommands(parser), commands_of(words.pop(0)))
+        verbs = build_workload_parsers(parser, words.pop(0))
     if not words or words[0] not in verbs:
         parser.parse_args(words or ["--help"])
     # Flags may stand between a recipe and its settings.
     options = verbs[words[0]].parse_intermixed_args(words[1:])
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a name's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with _only_our_output(options.json) as output:
         try:
             result: Result = options.run(options)
         except OrchestraError as error:
-            print(f"Error: {error}", file=sys.stderr)
+            print(printable(f"Error: {error}"), file=sys.stderr)
             result = Result({"error": str(error)}, status=error.exit_status)
         except KeyboardInterrupt:
             print("Interrupted. The same command goes on from here.", file=sys.stderr)
@@ -68,6 +71,12 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     for name, commands in workloads_with_commands().items():
         verbs.add_parser(name, help=f"the {name} workload's own commands: {', '.join(commands)}")
     return parser, dict(verbs.choices)
+
+
+def build_workload_parsers(
+    parser: argparse.ArgumentParser, workload: str
+) -> dict[str, argparse.ArgumentParser]:
+    return _add_verbs(_subcommands(parser), commands_of(workload))
 
 
 def _subcommands(parser: argparse.ArgumentParser) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from orchestra.contract.workload import Workload
 
 STOPPED_STATUS = 4
+INPUT_HELP = "a file, directory, quoted glob or URI, or a list such as [a,b]"
 
 
 @dataclass(frozen=True)
@@ -36,29 +38,24 @@ def add_recipe(parser: ArgumentParser, required: bool = False) -> None:
     parser.add_argument("settings", metavar="key=value", nargs="*", default=[], help="settings")
 
 
-def recipe_and_settings(options: Namespace) -> tuple[str | None, list[str]]:
-    """With no recipe, the first setting has taken its place."""
-    recipe = options.recipe
-    if recipe and "=" in recipe and not recipe.lower().endswith((".yaml", ".yml")):
-        return None, [recipe, *options.settings]
-    return recipe, options.settings
-
-
-def configured(options: Namespace) -> Workload:
+def configured(options: Namespace, instead_of_demo: str | None = None) -> Workload:
+    """The recipe's workload, with its settings. With no recipe, the first setting has its place."""
     from orchestra.config.merge import command_line_layer
     from orchestra.contract.registry import import_workload
     from orchestra.driver.job.settings import configure
 
-    recipe, settings = recipe_and_settings(options)
+    recipe, settings = options.recipe, options.settings
+    if recipe and "=" in recipe and not os.path.isfile(recipe):
+        recipe, settings = None, [recipe, *settings]
     layer = command_line_layer(settings)
-    if recipe is None and "workload" in layer.values:
-        return configure(import_workload(layer.values["workload"]), layer)
+    if not recipe and (workload := layer.values.get("workload", instead_of_demo)):
+        recipe = import_workload(workload)
     return configure(recipe or "demo", layer)
 
 
 def add_run_arguments(parser: ArgumentParser, **positionals: str) -> None:
     """RUN_DIR, then `positionals` with their help, then settings; and --checkpoint."""
-    parser.add_argument("run_dir", metavar="RUN_DIR")
+    parser.add_argument("run_dir", metavar="RUN_DIR", help="a run, an export or a release")
     for name, meaning in positionals.items():
         parser.add_argument(name, metavar=name.upper(), help=meaning)
     parser.add_argument(
@@ -80,3 +77,16 @@ def workload_and_settings(options: Namespace) -> tuple[str | None, Layer]:
     layer = command_line_layer(options.settings)
     others = {key: value for key, value in layer.values.items() if key != "workload"}
     return layer.values.get("workload"), replace(layer, values=others)
+
+
+def workload_and_layers(options: Namespace) -> tuple[str | None, list[Layer]]:
+    """As `workload_and_settings`, with INPUT as the first layer."""
+    from orchestra.config.merge import command_line_layer
+
+    workload, layer = workload_and_settings(options)
+    return workload, [command_line_layer([f"data.path={options.input}"]), layer]
+
+
+def printable(text: str) -> str:
+    """Text from a file must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

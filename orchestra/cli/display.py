@@ -2,8 +2,9 @@
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from rich import box
 from rich import progress as bars
@@ -11,7 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from orchestra.driver.job.progress import Progress
+from orchestra.cli.command import printable
+from orchestra.driver.job.progress import Progress, number
 
 _PIPED_WIDTH = 200
 
@@ -41,8 +43,15 @@ def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) ->
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+def metric_lines(record: Mapping[str, Any], prefix: str = "") -> list[tuple[str, str]]:
+    """An evaluation's loss, its other single figures and its baselines, each with a label."""
+    figures = {
+        f"{prefix}{name}".capitalize(): value
+        for name, value in record.items()
+        if isinstance(value, float) or name == "loss"
+    }
+    figures |= {f"Baseline {name}": loss for name, loss in record.get("baselines", {}).items()}
+    return [(label, number(value)) for label, value in figures.items()]
 
 
 class _Notices(logging.Handler):

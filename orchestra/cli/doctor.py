@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
-from orchestra.cli.command import Command, Result, add_recipe, configured, recipe_and_settings
+from orchestra.cli.command import Command, Result, add_recipe, configured
 from orchestra.errors import NodeCheckError
 
 if TYPE_CHECKING:
@@ -13,10 +13,7 @@ if TYPE_CHECKING:
 
 
 def _run(options: Namespace) -> Result:
-    recipe, settings = recipe_and_settings(options)
-    if recipe is None and not any(setting.startswith("workload=") for setting in settings):
-        options.recipe, options.settings = "workload=orchestra.driver.doctor:AnyWorkload", settings
-    workload = configured(options)
+    workload = configured(options, instead_of_demo="orchestra.driver.doctor:AnyWorkload")
     from orchestra.cli.display import live_progress
     from orchestra.driver.doctor import overview, run_doctor
 

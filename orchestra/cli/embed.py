@@ -4,9 +4,13 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from typing import Any
 
-from orchestra.cli.command import Command, Result, add_run_arguments, workload_and_settings
-
-INPUT_HELP = "a file, directory, quoted glob or URI, or a list such as [a,b]"
+from orchestra.cli.command import (
+    INPUT_HELP,
+    Command,
+    Result,
+    add_run_arguments,
+    workload_and_layers,
+)
 
 
 def _add_arguments(parser: ArgumentParser) -> None:
@@ -17,12 +21,10 @@ def _add_arguments(parser: ArgumentParser) -> None:
 
 
 def _run(options: Namespace) -> Result:
-    workload, layer = workload_and_settings(options)
+    workload, layers = workload_and_layers(options)
     from orchestra.cli.display import live_progress
-    from orchestra.config.merge import command_line_layer
     from orchestra.driver.embed import run_embed
 
-    layers = [command_line_layer([f"data.path={options.input}"]), layer]
     out, windows, checkpoint = options.out_file, options.windows, options.checkpoint
     with live_progress() as progress:
         fields = run_embed(options.run_dir, layers, out, windows, checkpoint, workload, progress)

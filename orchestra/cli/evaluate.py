@@ -18,15 +18,11 @@ def _run(options: Namespace) -> Result:
 
 
 def _show(fields: Mapping[str, Any]) -> None:
-    from orchestra.cli.display import print_table
-    from orchestra.driver.job.progress import number
+    from orchestra.cli.display import metric_lines, print_table
 
     step = "" if fields["step"] is None else f", step {fields['step']:,}"
     lines = [("Model", f"{fields['path']}{step}"), ("Rows", f"{fields['rows']:,}")]
-    for name, value in fields.items():
-        if isinstance(value, float) or name == "loss":
-            lines.append((name.capitalize(), number(value)))
-    lines += [(f"Baseline {name}", number(value)) for name, value in fields["baselines"].items()]
+    lines += metric_lines(fields)
     lines += [("Skipped", f"{round(n, 2):,} {reason}") for reason, n in fields["skipped"].items()]
     print_table(lines)
 

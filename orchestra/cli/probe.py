@@ -4,8 +4,13 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from typing import Any
 
-from orchestra.cli.command import Command, Result, add_run_arguments, workload_and_settings
-from orchestra.cli.embed import INPUT_HELP
+from orchestra.cli.command import (
+    INPUT_HELP,
+    Command,
+    Result,
+    add_run_arguments,
+    workload_and_layers,
+)
 
 _KINDS = ("pretrained", "untrained", "simple_features")
 
@@ -25,12 +30,10 @@ def _add_arguments(parser: ArgumentParser) -> None:
 
 
 def _run(options: Namespace) -> Result:
-    workload, layer = workload_and_settings(options)
+    workload, layers = workload_and_layers(options)
     from orchestra.cli.display import live_progress
-    from orchestra.config.merge import command_line_layer
     from orchestra.driver.probe import Labels, run_probe
 
-    layers = [command_line_layer([f"data.path={options.input}"]), layer]
     labels = Labels(options.labels, options.column, options.groups)
     with live_progress() as progress:
         fields = run_probe(options.run_dir, layers, labels, options.checkpoint, workload, progress)

@@ -10,14 +10,15 @@ def _add_arguments(parser: ArgumentParser) -> None:
 
 
 def _run(options: Namespace) -> Result:
-    from orchestra.config.recipes import read_yaml, recipe_file, recipe_names
+    from orchestra.config.recipes import recipe_file, recipe_names
+    from orchestra.config.yaml_text import read_text, read_yaml
 
     if options.recipe:
         path = recipe_file(options.recipe)
         fields = {"name": path.stem, "settings": read_yaml(path)}
-        return Result(fields, lambda: print(path.read_text(errors="replace"), end=""))
+        return Result(fields, lambda: print(read_text(path), end=""))
     headings = {
-        name: recipe_file(name).read_text().partition("\n")[0].lstrip("# ")
+        name: read_text(recipe_file(name)).partition("\n")[0].lstrip("# ")
         for name in recipe_names()
     }
     width = max(map(len, headings))

@@ -23,7 +23,7 @@ def _run(options: Namespace) -> Result:
 
 
 def show_summary(summary: Mapping[str, Any]) -> None:
-    from orchestra.cli.display import print_table
+    from orchestra.cli.display import metric_lines, print_table
     from orchestra.driver.job.progress import number
     from orchestra.runs.summary import REPORT
     from orchestra.storage import Location
@@ -40,11 +40,7 @@ def show_summary(summary: Mapping[str, Any]) -> None:
     ]
     if summary["train"]:
         lines.append(("Training loss", number(summary["train"]["loss"])))
-    valid = summary["valid"] or {}
-    for name, value in valid.items():
-        if isinstance(value, float) or name == "loss":
-            lines.append((f"Held-out {name}", number(value)))
-    lines += [(f"Baseline {name}", number(v)) for name, v in valid.get("baselines", {}).items()]
+    lines += metric_lines(summary["valid"] or {}, "Held-out ")
     if "error" in summary:
         lines.append(("Error", summary["error"]))
     if (page := Location.of(summary["path"]) / REPORT).exists():

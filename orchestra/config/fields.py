@@ -31,13 +31,16 @@ class Rule:
             for item in value:
                 self.enforce(key, item)
         elif need := self._unmet(value):
-            raise ConfigError(f"{key}={value} is not allowed: it must be {need}.")
+            raise ConfigError(f"{key}={value!s:.200} is not allowed: it must be {need}.")
 
     def _unmet(self, value: Any) -> str | None:
         if self.choices is not None and value not in self.choices:
             return "one of " + ", ".join(map(str, self.choices))
-        if self.path and (not isinstance(value, str) or not value):
+        if self.path and (not isinstance(value, str) or not value or "\0" in value):
             return "a path, or a list of paths"
+        is_bounded = {self.minimum, self.maximum, self.above, self.below} != {None}
+        if is_bounded and not isinstance(value, int | float):
+            return "a number"
         if isinstance(value, float) and not math.isfinite(value):
             return "a finite number"
         if self.minimum is not None and value < self.minimum:
@@ -80,6 +83,10 @@ def setting(
 def rule_of(field: dataclasses.Field[Any]) -> Rule:
     rule: Rule = field.metadata.get(_RULE, Rule())
     return rule
+
+
+def default_of(field: dataclasses.Field[Any]) -> Any:
+    return field.default_factory() if callable(field.default_factory) else field.default
 
 
 def leaves(settings: Any, prefix: str = "") -> Iterator[tuple[str, Rule, Any]]:

@@ -1,5 +1,6 @@
 """Which settings make a run the run it is: its default name, and what a resume may change."""
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -7,9 +8,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from orchestra.config.fields import default_of
 from orchestra.config.merge import flat_settings
 from orchestra.config.recipes import PACKAGE
-from orchestra.config.schema import Config
+from orchestra.config.schema import CORE_GROUPS, Config
 
 _FREE_GROUPS = ("cluster.", "log.", "eval.", "checkpoint.")
 _FREE_KEYS = {
@@ -33,8 +35,14 @@ def within_upload(path: object) -> str | None:
 
 
 def default_name(recipe: str, config: Config, arguments: str = "") -> str:
-    """`arguments` stands for what a workload was given other than by its settings."""
-    shaping = json.dumps(_shaping(flat_settings(config)), sort_keys=True) + arguments
+    """`arguments` stands for what a workload was given other than by its settings.
+
+    Orchestra's own keys count only where they differ from their defaults, so that a run keeps its
+    name under a later release that has more of them.
+    """
+    defaults = _own_defaults(config)
+    chosen = {k: v for k, v in flat_settings(config).items() if (k, v) not in defaults.items()}
+    shaping = json.dumps(_shaping(chosen), sort_keys=True) + arguments
     return f"{recipe}-{hashlib.sha256(shaping.encode()).hexdigest()[:8]}"
 
 
@@ -49,6 +57,16 @@ def forbidden_changes(stored: Mapping[str, Any], config: Config) -> list[str]:
         for key, value in after.items()
         if key in before and key not in _LENGTH_KEYS and before[key] != value
     ]
+
+
+def _own_defaults(config: Config) -> dict[str, Any]:
+    is_built_in = ":" not in config.workload
+    groups = [*CORE_GROUPS, *(("data", "model", "objective") if is_built_in else ())]
+    return {
+        f"{group}.{field.name}": default_of(field)
+        for group in groups
+        for field in dataclasses.fields(getattr(config, group))
+    }
 
 
 def _shaping(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import os
 import re
 import types
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -16,13 +16,15 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from orchestra.config.fields import Rule, leaves, rule_of
-from orchestra.config.recipes import Layer, parse_yaml
+from orchestra.config.recipes import Layer
 from orchestra.config.schema import CORE_GROUPS, Config
+from orchestra.config.yaml_text import Written, dump_yaml, parse_yaml
 from orchestra.errors import ConfigError
 from orchestra.storage.location import require_sound_address
 
 SAMPLE_PREFIX = "sample:"
 _CLEARS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+_OPENING = re.compile(r"(?<!\\)(\\*)\$\{")
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 Schema = dict[str, tuple[Any, Rule]]
@@ -93,44 +95,45 @@ def to_yaml(config: Config) -> str:
     tree: dict[str, Any] = {}
     for key, value in flat_settings(config).items():
         *parents, name = key.split(".")
-        reduce(lambda node, part: node.setdefault(part, {}), parents, tree)[name] = _literal(value)
-    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Also quotes text such as `1e5`, which recipes read as a number."""
-
-
-_Dumper.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9.]+([eE][-+]?[0-9]+)?$"), None
-)
+        reduce(lambda node, part: node.setdefault(part, {}), parents, tree)[name] = value
+    return dump_yaml(_each_text(_escaped, tree))
 
 
 def _apply(tree: DictConfig, layer: Layer, schema: Schema) -> None:
     where = f"{layer.origin}: " if layer.origin else ""
-    values = dict(_dotted(layer.values, "", schema))
+    values: dict[str, Any] = {}
+    for key, given in _dotted(layer.values, "", schema):
+        if key not in schema and key != "workload":
+            raise ConfigError(where + _unknown(key, schema))
+        if key in values and layer.origin:
+            raise ConfigError(f"{where}{key} is set twice. Keep one.")
+        values[key] = given
     values.pop("workload", None)
     for key, given in values.items():
-        if key not in schema:
-            raise ConfigError(where + _unknown(key, schema))
         hint, rule = schema[key]
-        value = _plain(given) if layer.typed else _parse(given, hint, rule)
-        if _bare(hint) is int and isinstance(value, float) and value.is_integer():
-            value = int(value)
-        if typing.get_origin(_bare(hint)) is list and _is_single(value):
-            value = [value]
+        value = _fitted(given if layer.typed else _parse(given, hint, rule), hint, rule)
+        if not layer.interpolate:
+            value = _each_text(_escaped, _each_text(_unescaped, value) if layer.foreign else value)
         try:
-            OmegaConf.update(
-                tree, key, value if layer.interpolate else _literal(value), merge=False
-            )
-        except OmegaConfBaseException as error:
+            OmegaConf.update(tree, key, value, merge=False)
+        except (OmegaConfBaseException, OverflowError, RecursionError) as error:
             kind = _KINDS.get(_bare(hint))
             reason = f"it must be {kind}" if kind else str(error).splitlines()[0]
-            raise ConfigError(f"{where}{key}={given} is not allowed: {reason}.") from None
+            raise ConfigError(f"{where}{key}={given!s:.200} is not allowed: {reason}.") from None
         if key in _CLEARS and value is not None:
             if values.get(_CLEARS[key]) not in (None, "null"):
                 raise ConfigError(f"{where}Set train.steps or train.epochs, not both.")
             OmegaConf.update(tree, _CLEARS[key], None)
+
+
+def _fitted(given: Any, hint: Any, rule: Rule) -> Any:
+    """Take `1e4` for a whole number, `1.10` for a name, and one item for a list."""
+    hint = _bare(hint)
+    value = _plain(given, as_written=rule.path or hint in (str, list[str]))
+    if hint is int and isinstance(value, float) and value.is_integer():
+        return int(value)
+    is_single = isinstance(value, str | int | float) and "${" not in str(value)
+    return [value] if typing.get_origin(hint) is list and is_single else value
 
 
 def _dotted(values: Mapping[Any, Any], prefix: str, schema: Schema) -> Iterator[tuple[str, Any]]:
@@ -143,13 +146,15 @@ def _dotted(values: Mapping[Any, Any], prefix: str, schema: Schema) -> Iterator[
 
 
 def _unknown(key: str, schema: Schema) -> str:
-    same_name = [known for known in schema if known.split(".")[-1] == key.split(".")[-1]]
-    near = difflib.get_close_matches(key, same_name or [*schema, "workload"], n=1, cutoff=0)
-    return f"There is no setting '{key}'. The nearest is '{near[0]}'."
-
-
-def _is_single(value: Any) -> bool:
-    return isinstance(value, str | int | float) and "${" not in str(value)
+    if members := [known for known in schema if known.startswith(f"{key}.")]:
+        return (
+            f"'{key}' is a group of settings, such as '{members[0]}', and takes no value. "
+            "In YAML, write each beneath it as 'key: value'."
+        )
+    lower = key.lower()[:200]
+    same_name = [known for known in schema if known.split(".")[-1] == lower.split(".")[-1]]
+    near = difflib.get_close_matches(lower, same_name or [*schema, "workload"], n=1, cutoff=0)
+    return f"There is no setting {key!r:.200}. The nearest is '{near[0]}'."
 
 
 def _bare(hint: Any) -> Any:
@@ -170,12 +175,14 @@ def _parse(text: str, hint: Any, rule: Rule) -> Any:
         value = parse_yaml(text)
     except yaml.YAMLError:
         return text
-    if rule.path and isinstance(value, list):
-        return [str(item) for item in value]
+    if rule.path and not isinstance(value, list):
+        return text
     return text if isinstance(value, str) else value
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, as_written: bool = False) -> Any:
+    if isinstance(value, Written):
+        return value.text if as_written else typing.cast(float, value).real
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, enum.Enum):
@@ -183,19 +190,27 @@ def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return _plain(dataclasses.asdict(value))
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_plain(item, as_written) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _literal(value: Any) -> Any:
-    """Escape what OmegaConf would take for an interpolation."""
-    if isinstance(value, str):
-        return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", value)
+def _each_text(change: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
-    return [_literal(item) for item in value] if isinstance(value, list) else value
+        return {key: _each_text(change, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_each_text(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _escaped(text: str) -> str:
+    """So that OmegaConf takes none of it for an interpolation."""
+    return _OPENING.sub(lambda match: match[1] * 2 + "\\${", text)
+
+
+def _unescaped(text: str) -> str:
+    return _OPENING.sub(lambda match: match[1][: len(match[1]) // 2] + "${", text)
 
 
 def _absolute(path: Any) -> Any:

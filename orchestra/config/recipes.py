@@ -1,21 +1,19 @@
-"""Finding and reading recipes: the shipped ones by name, a user's by path."""
+"""Finding and reading recipes: the shipped ones by name, a user's or a run's by path."""
 
 import difflib
 import os
-import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from orchestra.config.yaml_text import read_text, read_yaml
 from orchestra.errors import ConfigError
 
 PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel holds the recipes inside the package, a checkout beside it.
 RECIPES = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
-MAX_BYTES = 16 << 20
-MAX_DEPTH = 32
+RUN_CONFIG = "config.yaml"
 
 
 @dataclass(frozen=True)
@@ -28,9 +26,13 @@ class Layer:
     """Whether `${other.key}` refers to another setting; otherwise it is plain text."""
     typed: bool = True
     """False on a command line, where every value is still text."""
+    foreign: bool = False
+    """True for the config of a run that may be someone else's."""
 
-    def sets(self, group: str, name: str) -> bool:
-        return f"{group}.{name}" in self.values or name in (self.values.get(group) or ())
+    def sets(self, key: str) -> bool:
+        group, _, name = key.partition(".")
+        nested = self.values.get(group)
+        return key in self.values or (isinstance(nested, Mapping) and name in nested)
 
 
 def recipe_names() -> list[str]:
@@ -41,12 +43,11 @@ def recipe_file(recipe: str, beside: Path = Path()) -> Path:
     names = recipe_names()
     if recipe in names:
         return RECIPES / f"{recipe}.yaml"
-    path = beside / os.path.expanduser(recipe)
-    if os.path.isfile(path):
+    if "\0" not in recipe and os.path.isfile(path := beside / os.path.expanduser(recipe)):
         return path
-    near = difflib.get_close_matches(recipe, names, n=1)
+    near = difflib.get_close_matches(recipe.lower(), names, n=1)
     raise ConfigError(
-        f"There is no recipe or YAML file '{recipe}'. "
+        f"There is no recipe or YAML file {recipe!r:.300}. "
         + (f"Did you mean '{near[0]}'?" if near else f"The recipes are: {', '.join(names)}.")
     )
 
@@ -54,11 +55,16 @@ def recipe_file(recipe: str, beside: Path = Path()) -> Path:
 def recipe_layers(recipe: str) -> list[Layer]:
     """The recipe's settings, after those of each recipe that it extends."""
     layers: list[Layer] = []
-    seen: list[Path] = []
+    seen: set[Path] = set()
     path = recipe_file(recipe)
     while path.resolve() not in seen:
-        seen.append(path.resolve())
+        seen.add(path.resolve())
         values = read_yaml(path)
+        if _is_foreign(path):
+            return [Layer(values, str(path), foreign=True), *layers]
+        for key in map(str, values):
+            if key != key.lower() in ("extends", "workload"):
+                raise ConfigError(f"{path}: keys are in lower case. Write '{key.lower()}'.")
         parent = values.pop("extends", None)
         layers.insert(0, Layer(values, str(path), interpolate=True))
         if parent is None:
@@ -67,77 +73,14 @@ def recipe_layers(recipe: str) -> list[Layer]:
     raise ConfigError(f"{path} extends itself. Remove one 'extends:' from the chain.")
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise ConfigError(f"{path} is too large to be a recipe. Give data as data.path=FILE.")
-        values = parse_yaml(content)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{line}: {error.problem}. Correct the YAML there.") from None
-    except yaml.YAMLError:
-        raise ConfigError(
-            f"{path} is not YAML text. Save a recipe as UTF-8; give data as data.path=FILE."
-        ) from None
-    if not isinstance(values, dict):
-        raise ConfigError(
-            f"{path} holds no 'key: value' settings. "
-            "`orchestra recipes demo` prints a recipe to start from; give data as data.path=FILE."
-        )
-    return values
+def made_in(directory: str | Path) -> str:
+    """The first line of a run's config. No copy, archive or download makes it true elsewhere."""
+    return f"# Written by Orchestra in the directory with inode {os.stat(directory).st_ino}.\n"
 
 
-def parse_yaml(content: str | bytes) -> Any:
-    return yaml.load(content, _Loader)
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML 1.2 scalars, so that `no`, `12:00:00` and `007` stay text; no repeated key."""
-
-    depth = 0
-    nodes = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        mark = self.peek_event().start_mark  # type: ignore[no-untyped-call]
-        self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise yaml.MarkedYAMLError(problem="nested too deeply", problem_mark=mark)
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        if self.depth == 0:
-            self._count(node, 0, mark)
-        return node
-
-    def _count(self, node: Any, depth: int, mark: Any) -> None:
-        """Aliases can make a short file stand for an enormous, or endless, value."""
-        self.nodes += 1
-        if self.nodes > 1_000_000 or depth > MAX_DEPTH:
-            raise yaml.MarkedYAMLError(problem="its aliases expand too far", problem_mark=mark)
-        if isinstance(node, yaml.CollectionNode):
-            for item in node.value:
-                for child in item if isinstance(item, tuple) else (item,):
-                    self._count(child, depth + 1, mark)
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                problem = f"'{key.value}' appears twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-_Loader.yaml_implicit_resolvers = {}
-for _tag, _pattern in {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9][0-9_]*)",
-    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
-    "merge": r"<<",
-}.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
+def _is_foreign(path: Path) -> bool:
+    """Whether this is a run's config, other than one that this user made in this place."""
+    if path.name.lower() != RUN_CONFIG or not path.with_name("orchestra.json").exists():
+        return False
+    is_ours = path.stat().st_uid == os.geteuid()
+    return not (is_ours and read_text(path).startswith(made_in(path.parent)))

@@ -10,6 +10,8 @@ from orchestra.errors import ConfigError
 
 AUTO = "auto"
 NO_CLUSTER = "none"
+OWN_ADDRESSES = (NO_CLUSTER, "local", AUTO)
+"""The values of `cluster.address` that name no other machine."""
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -204,6 +206,8 @@ class ClusterSettings:
     )
 
     def __post_init__(self) -> None:
+        if self.address and self.address.lower() in OWN_ADDRESSES:
+            self.address = self.address.lower()
         if self.workers and self.min_workers and self.min_workers > self.workers:
             raise ConfigError(
                 f"cluster.min_workers={self.min_workers} exceeds cluster.workers={self.workers}. "

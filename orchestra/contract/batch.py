@@ -15,7 +15,16 @@ _SECOND = 0x94D049BB133111EB - 2**64
 
 
 class Batch(Mapping[str, "Tensor"]):
-    """Columns by name, on the worker's device, in the types that the source gave them."""
+    """Columns by name, on the worker's device, in the types that the source gave them.
+
+    To try a `step` on its own, make one: `key` stands for the seed and the epoch in `uniform`.
+    """
+
+    ids: Tensor
+    """An opaque int64 for each row."""
+    step: int
+    """In training the step that this batch makes, from 1; in evaluation the last one made."""
+    training: bool
 
     def __init__(
         self,
@@ -26,12 +35,7 @@ class Batch(Mapping[str, "Tensor"]):
         training: bool = True,
         key: int = 0,
     ) -> None:
-        self._columns = columns
-        self.ids = ids
-        """An opaque int64 for each row."""
-        self.step = step
-        """In training the step that this batch makes, from 1; in evaluation the last one made."""
-        self.training = training
+        self._columns, self.ids, self.step, self.training = columns, ids, step, training
         # A tensor, so that a compiled step is not compiled again for each epoch.
         self._key = ids.new_full((), key)
         self._draws = 0

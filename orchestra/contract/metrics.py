@@ -10,6 +10,8 @@ from typing import Any, Self
 class MetricState(ABC):
     """Named arrays of a fixed size. Subclass it, and pass the arrays to this constructor."""
 
+    arrays: dict[str, Any]
+
     def __init__(self, **arrays: Any) -> None:
         self.arrays = arrays
 
@@ -49,8 +51,8 @@ class Confusion(MetricState):
     def __init__(
         self, predicted: Any, target: Any, classes: int | Sequence[str], *, mask: Any = None
     ) -> None:
-        self.classes = list(map(str, range(classes) if isinstance(classes, int) else classes))
-        size = len(self.classes)
+        self._classes = list(map(str, range(classes) if isinstance(classes, int) else classes))
+        size = len(self._classes)
         cells = (target.long() * size + predicted.long()).flatten()
         weights = cells.new_ones(cells.shape) if mask is None else mask.flatten().long()
         # Unlike bincount, this needs no synchronisation with the device.
@@ -64,7 +66,7 @@ class Confusion(MetricState):
         def share(wholes: Any) -> dict[str, float]:
             return {
                 name: float(part / whole) if whole else math.nan
-                for name, part, whole in zip(self.classes, right, wholes, strict=True)
+                for name, part, whole in zip(self._classes, right, wholes, strict=True)
             }
 
         return {

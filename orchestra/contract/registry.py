@@ -6,6 +6,7 @@ import importlib
 import inspect
 import os
 import pkgutil
+import shlex
 import sys
 from collections.abc import Iterator
 from functools import cache, reduce
@@ -44,7 +45,7 @@ def import_workload(name: str) -> type[Workload]:
         sys.path.append(os.getcwd())
     try:
         kind: object = reduce(getattr, attribute.split("."), importlib.import_module(module))
-    except (ImportError, AttributeError, ValueError) as error:
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise ConfigError(
             f"workload={name} cannot be loaded: {error}. "
             "Install its package, or run from the directory that holds it."
@@ -66,7 +67,8 @@ def known_workload(name: str) -> type[Workload]:
         return (exact or alike)[-1]
     raise ConfigError(
         f"The run was made with the workload {name}, and opening a run never imports code. "
-        "Import that class first, or pass it as `workload`."
+        "Import that class first, or if you trust it, give it: on a command line, add "
+        f"{shlex.quote(f'workload={name}')}."
     )
 
 
@@ -124,12 +126,10 @@ def _with_common_keys(kind: type[Any]) -> type:
 def _built_in(name: str) -> type[Workload]:
     names = built_in_names()
     if name not in names:
-        near = difflib.get_close_matches(name, names, n=1)
-        raise ConfigError(
-            f"There is no workload '{name}'. "
-            + (f"Did you mean '{near[0]}'?" if near else "")
-            + ("" if near else f"Use one of {', '.join(names)}, or package.module:Class.")
-        )
+        near = difflib.get_close_matches(name.lower(), names, n=1)
+        usual = f"Use one of {', '.join(names)}, or package.module:Class."
+        remedy = f"Did you mean '{near[0]}'?" if near else usual
+        raise ConfigError(f"There is no workload {name!r:.200}. {remedy}")
     importlib.import_module(f"{BUILT_IN_PACKAGE}.{name}")
     found: type[Workload] = next(kind for kind in _subclasses(Workload) if name_of(kind) == name)
     return found

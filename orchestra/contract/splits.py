@@ -1,8 +1,14 @@
 """Deciding what is held out from its origin alone."""
 
-import numpy as np
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import xxhash
-from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 def held_out(origin: str, fraction: float) -> bool:
@@ -19,5 +25,7 @@ def held_out_by_position(first: int, count: int, fraction: float) -> NDArray[np.
     Multiples of the golden ratio spread evenly and never repeat, so even a few rows give nearly
     the share asked for, and no pattern in the rows' order lines up with the split.
     """
+    import numpy as np  # Not before it is needed, so that a wrong setting is refused sooner.
+
     positions = np.arange(first, first + count, dtype=np.uint64)
     return positions * np.uint64(0x9E3779B97F4A7C15) < fraction * 2.0**64

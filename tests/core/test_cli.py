@@ -88,6 +88,17 @@ def test_inspect_decodes_rows_and_keeps_a_users_text_as_text(cli, storage, tmp_p
     assert "\x1b" not in shown
 
 
+def test_a_recipe_is_printed_whatever_its_encoding_and_the_terminals(tmp_path):
+    (tmp_path / "mine.yaml").write_text("# Café\nextends: demo\n", "utf-16")
+    environment = {**os.environ, "PYTHONIOENCODING": "ascii"}
+    done = run_cli("recipes", tmp_path / "mine.yaml", env=environment)
+    assert done.stdout == "# Caf\\xe9\nextends: demo\n"
+
+
+def test_an_error_does_not_steer_the_terminal(cli):
+    assert "\\x1b[2J is not allowed" in cli("pretrain", "train.steps=\x1b[2J")[2]
+
+
 def test_json_is_alone_on_stdout_and_status_agrees(cli, storage, tmp_path):
     (tmp_path / "noisy.py").write_text(
         "import os\nfrom tests.workloads import Toy\nprint('imported')\n"

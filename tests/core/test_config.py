@@ -1,14 +1,17 @@
+import json
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import orchestra
+from orchestra.config.identity import default_name
 from orchestra.config.merge import command_line_layer, flat_settings, to_yaml
 from orchestra.config.recipes import recipe_names
+from orchestra.config.yaml_text import dump_yaml, parse_yaml
 from orchestra.driver.job.settings import configure
 from tests.workloads import Toy
 
@@ -34,6 +37,7 @@ def from_yaml(tmp_path, content):
         ("train.batch_size=0", "at least 1"),
         ("optim.lr=nan", "finite"),
         ("optim.betas=0.9", "two numbers"),
+        ("optim.betas=${train}", "must be a number"),
         ("train.precision=fp8", "one of auto, fp32, bf16, fp16"),
         ("train.micro_batch_size=-1", "auto, or at least 1"),
         ("data.valid_fraction=1", "below 1"),
@@ -69,7 +73,7 @@ def test_steps_and_epochs_clear_each_other():
         typed("train.epochs=2", "train.steps=3")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_recipe_extends_another_however_it_was_saved(tmp_path, encoding, newline):
     text = "extends: demo\n\noptim:\n  lr: 1e-4\nlog.every: ${train.batch_size}\nmodel:\n"
@@ -82,30 +86,116 @@ def test_a_recipe_extends_another_however_it_was_saved(tmp_path, encoding, newli
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("extends: demo\ntrain:\n\tsteps: 1\n", "mine.yaml, line 3"),
+        ("extends: demo\ntrain:\n\tsteps: 1\n", "mine.yaml, line 3: it has a tab"),
+        ("extends:\tdemo\n", "line 1: it has a tab"),
+        ("extends = demo\ntrain.steps = 1\n", "line 1: it has '='"),
+        ("extends: demo\ntrain.steps=1\n\nlog.every: 1\n", "line 2: it has '='"),
+        ("extends: demo\ntrain:\n  steps=1\n", "'train' is a group .* 'key: value'"),
+        ("extends:\xa0demo\nlog.every: 1\n", "line 1: it has a no-break space"),
+        ("extends:demo\n", "line 1: it has no space after the colon"),
+        ("My recipe\n\nextends: demo\n", "line 1: .* Put # before a title"),
+        ("Extends: demo\n", "lower case. Write 'extends'"),
+        ("extends: DEMO\n", "Did you mean 'demo'"),
+        ("extends: demo\nTRAIN: {STEPS: 1}\n", "nearest is 'train.steps'"),
+        ("extends: demo\nlog: {every: 1}\nlog.every: 2\n", "log.every is set twice"),
+        ("extends: demo\n---\nextends: apc\n", "line 2: but found another document"),
+        ("extends: demo\n\x1a", "line 2: it has the control character"),
+        ('extends: "\\UFFFFFFFF"', "line 1: a number or an escape is out of range"),
+        ("extends: demo\n[a]: 1\n", "line 2: a key is a list"),
+        ('extends: demo\ndata.path: "a\\0"', "must be a path"),
+        ("extends: demo\ntrain.steps: !!int many\n", "line 2: a recipe takes no tags"),
+        ("# Café\nextends: demo\n".encode("cp1252"), "not UTF-8"),
+        (b"#" * (16 * 2**20 + 1), "over 16 MiB"),
+        (
+            "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9)),
+            "line 6: its aliases expand too far",
+        ),
         ("extends: demo\nlog: {every: 1}\nlog: {every: 2}\n", "line 3: 'log' appears twice"),
         ("extends: demo\ntrian: {steps: 1}\n", "mine.yaml: .* nearest is 'train.steps'"),
         ("extends: mine.yaml\n", "extends itself"),
         ("extends: dmeo\n", "Did you mean 'demo'"),
         ("train: {steps: 1}\n", "names no workload"),
         ("", "holds no"),
-        (b"\x1f\x8b\x08\x00\xff", "not YAML text"),
-        ("a: " + "[" * 100 + "]" * 100, "nested too deeply"),
+        (b"\x1f\x8b\x08\x00\xff", "not UTF-8 text"),
+        ("a: " + "[" * 100 + "]" * 100, "nested over 32 deep"),
         ("a: &a [*a]", "aliases expand too far"),
-        ("workload: !!python/name:os.system", "could not determine a constructor"),
+        ("workload: !!python/name:os.system", "takes no tags"),
     ],
+    ids=lambda value: ascii(value[:30]),
 )
 def test_a_bad_recipe_is_explained(tmp_path, content, message):
     with pytest.raises(orchestra.ConfigError, match=message):
         from_yaml(tmp_path, content)
 
 
-@given(st.text(st.sampled_from("ab1e.-${}\\: #'\"é?"), min_size=1).filter(lambda t: t != "???"))
+@settings(max_examples=50)
+@given(st.text(st.sampled_from("ab1e.-${}\\: #'\"é?\x85"), min_size=1).filter(lambda t: t != "???"))
 def test_text_stays_text_through_config_yaml(tmp_path_factory, text):
     config = configure(Toy(), {"objective.trace": text}).config
     assert config.objective.trace == text
     again = from_yaml(tmp_path_factory.mktemp("yaml"), to_yaml(config))
     assert flat_settings(again) == flat_settings(config)
+
+
+def test_a_name_that_looks_like_a_number_keeps_its_spelling(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = "extends: demo\nrun: {name: 1.10}\ndata.path: [2024_01, 1e3]\ntrain.steps: 1_000\n"
+    words = "run.name=1.10", "data.path=[2024_01,1e3]", "train.steps=1_000"
+    for config in (from_yaml(tmp_path, text), typed(*words)):
+        assert (config.run.name, config.train.steps) == ("1.10", 1000)
+        assert config.data.path == [f"{tmp_path}/2024_01", f"{tmp_path}/1e3"]
+    assert typed("cluster.address=None").cluster.address == "none"
+
+
+def test_anchors_and_merges_work(tmp_path):
+    text = "extends: demo\neval: &often {every: 7}\nlog:\n  <<: *often\n"
+    assert from_yaml(tmp_path, text).log.every == 7
+
+
+PLAIN = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text()
+    | st.text("01_.e+-:x~<"),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("a1.<"), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(PLAIN)
+def test_yaml_reads_back_what_it_wrote(value):
+    assert json.dumps(parse_yaml(dump_yaml({"key": value}))) == json.dumps({"key": value})
+
+
+KEYS = st.sampled_from([*flat_settings(typed()), "train", "extends", "", "a.b"][1:])
+SCRAPS = ("1", "-", "e400", ".", "[", "]", "{", "}", ",", ": ", "'", '"', "\\", "${", "&a ", "*a")
+SCRAPS += ("!!int ", "null", "???", "\n", "\t", "\0", "~", "=", "<<", "train.steps", "s3://", " #")
+VALUES = st.lists(st.sampled_from(SCRAPS), max_size=5).map("".join)
+
+
+@settings(max_examples=60)
+@given(KEYS, VALUES)
+def test_any_setting_is_refused_in_words_or_can_be_stored(tmp_path_factory, key, text):
+    folder = tmp_path_factory.mktemp("yaml")
+    recipe = f"workload: tests.workloads:Toy\n{key}: {text}\n"
+    for read in (lambda: typed(f"{key}={text}"), lambda: from_yaml(folder, recipe)):
+        try:
+            config = read()
+        except orchestra.ConfigError:
+            continue
+        assert flat_settings(from_yaml(folder, to_yaml(config))) == flat_settings(config)
+
+
+def test_a_key_that_a_later_release_adds_leaves_the_default_name_alone():
+    config = configure("demo").config
+    name = default_name("demo", config)
+    later = make_dataclass("Later", [("added", int, 5)], bases=(type(config.optim),))
+    config.optim = later(**vars(config.optim))
+    assert default_name("demo", config) == name
+    config.optim.added = 6
+    assert default_name("demo", config) != name
 
 
 def test_the_default_name_follows_only_what_shapes_the_result(tmp_path):
@@ -137,6 +227,6 @@ def test_every_recipe_is_read_without_torch_or_ray():
     code = (
         "import sys; from orchestra.driver.job.settings import configure\n"
         f"for name in {recipe_names()}: configure(name)\n"
-        "print(sorted({'torch', 'ray', 'pyarrow', 'scipy', 'h5py'} & set(sys.modules)))"
+        "print(sorted({'torch', 'ray', 'numpy', 'pyarrow', 'scipy', 'h5py'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

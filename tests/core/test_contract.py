@@ -58,6 +58,29 @@ def test_a_mean_weighs_by_count():
     assert math.isnan(Mean(0.0, 0).compute())
 
 
+@given(st.lists(st.tuples(st.floats(0, 1e6), st.floats(0.01, 100)), min_size=1), st.data())
+def test_means_merge_alike_in_any_order_and_grouping(parts, data):
+    states = [Mean(*part) for part in data.draw(st.permutations([*parts, (0.0, 0)]))]
+    while len(states) > 1:
+        at = data.draw(st.integers(0, len(states) - 2))
+        states[at : at + 2] = [states[at] + states[at + 1]]
+    totals, counts = zip(*parts, strict=True)
+    assert states[0].compute() == pytest.approx(math.fsum(totals) / math.fsum(counts))
+
+
+@given(st.lists(st.lists(st.integers(0, 4), max_size=5), min_size=2, max_size=5))
+def test_a_state_of_ones_own_merges_by_addition_and_changes_neither_part(groups):
+    class Histogram(orchestra.MetricState):
+        def compute(self):
+            return self.arrays["counts"].tolist()
+
+    states = [Histogram(counts=np.bincount(np.int64(group), minlength=5)) for group in groups]
+    before = [state.compute() for state in states]
+    total = reduce(operator.add, states).compute()
+    assert total == [sum(group.count(value) for group in groups) for value in range(5)]
+    assert [state.compute() for state in states] == before
+
+
 def test_held_out_shares_are_nested_and_near_the_fraction():
     few, more = ({n for n in range(5000) if orchestra.held_out(f"c{n}", f)} for f in (0.1, 0.3))
     assert few < more

@@ -49,6 +49,20 @@ def test_an_epoch_sees_each_row_at_most_once_however_it_is_sliced(blocks, batch,
     assert np.hstack(slices)[0].tolist() == rows[-1].tolist()
 
 
+@settings(max_examples=25)
+@given(st.sampled_from([5, 600]), seeds, st.lists(st.integers(1, 400), min_size=1, max_size=4))
+def test_a_step_has_the_same_rows_however_it_was_reached(blocks, seed, steps):
+    def made(seed):
+        return Order(np.random.default_rng(blocks).integers(8, 12, blocks), seed, 32)
+
+    places, wandering = range(32), made(seed)
+    for step in steps:
+        epoch, within = divmod(step - 1, wandering.steps_per_epoch)
+        expected = epoch_rows(made(seed), epoch)[within].tolist()
+        assert wandering.rows(range(step, step + 1), places).tolist() == [expected]
+        assert made(seed ^ 1).rows(range(step, step + 1), places).tolist() != [expected]
+
+
 @pytest.mark.parametrize("blocks", [3, 600])
 def test_the_remainder_differs_each_epoch(blocks):
     order = Order([101] * blocks, 0, 64)

@@ -2,15 +2,22 @@
 
 import glob
 import os
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from orchestra.config.identity import default_name, within_upload
-from orchestra.config.merge import flat_settings, merge, named_workload
-from orchestra.config.recipes import Layer, recipe_layers
-from orchestra.config.schema import Config
-from orchestra.contract.registry import import_workload, instantiate, name_of, settings_groups
+from orchestra.config.merge import flat_settings, merge, named_workload, to_yaml
+from orchestra.config.recipes import RUN_CONFIG, Layer, made_in, recipe_layers
+from orchestra.config.schema import OWN_ADDRESSES, Config
+from orchestra.contract.registry import (
+    import_workload,
+    instantiate,
+    known_workload,
+    name_of,
+    settings_groups,
+)
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError, InputError
 from orchestra.storage import Location
@@ -24,17 +31,14 @@ def configure(subject: Subject, overrides: Overrides = None) -> Workload:
     layers = [overrides if isinstance(overrides, Layer) else Layer(dict(overrides or {}))]
     if isinstance(subject, str | os.PathLike):
         layers[:0] = recipe_layers(os.fspath(subject))
-        name = named_workload(layers)
-        if name is None:
-            raise ConfigError(
-                f"{subject} names no workload. Begin it with 'extends: RECIPE' or 'workload: NAME'."
-            )
-        workload, label = instantiate(import_workload(name)), Path(subject).stem
+        workload, label = instantiate(_named_class(subject, layers)), Path(subject).stem
     else:
         workload = as_workload(subject)
         label = type(workload).__name__.lower()
     name, groups = name_of(type(workload)), settings_groups(workload)
     config = merge(name, groups, layers)
+    if layers[0].foreign:
+        _require_own_choices(config, layers)
     run_name = config.run.name or default_name(label.lstrip("."), config, _arguments(workload))
     config.run.name = run_name
     if config.run.init_from:
@@ -43,6 +47,28 @@ def configure(subject: Subject, overrides: Overrides = None) -> Workload:
     workload.config = config
     _check_upload(workload)
     return workload
+
+
+def _named_class(recipe: object, layers: list[Layer]) -> type[Workload]:
+    if name := named_workload([layer for layer in layers if not layer.foreign]):
+        return import_workload(name)
+    if name := named_workload(layers):
+        return known_workload(name)
+    raise ConfigError(
+        f"{recipe} names no workload. Begin it with 'extends: RECIPE' or 'workload: NAME'."
+    )
+
+
+def _require_own_choices(config: Config, layers: list[Layer]) -> None:
+    """A cluster sends code to whoever joins it, and compiled code is read from scratch space."""
+    cluster = config.cluster
+    address = None if cluster.address in OWN_ADDRESSES else cluster.address
+    for key, value in (("cluster.address", address), ("cluster.scratch_dir", cluster.scratch_dir)):
+        if value and not any(layer.sets(key) for layer in layers[1:]):
+            raise ConfigError(
+                f"{layers[0].origin} was copied here or is someone else's, so it cannot choose "
+                f"{key}. Add {key}=null, or if you trust it, {shlex.quote(f'{key}={value}')}."
+            )
 
 
 def _check_upload(workload: Workload) -> None:
@@ -92,7 +118,7 @@ def _inherit_model_settings(config: Config, layers: list[Layer], workload: Workl
 
     own, earlier = flat_settings(config), inherited_model_settings(config, workload)
     inherited = {key: value for key, value in earlier.items() if key in own}
-    naming = max(i for i, layer in enumerate(layers) if layer.sets("run", "init_from"))
+    naming = max(i for i, layer in enumerate(layers) if layer.sets("run.init_from"))
     layers.insert(naming, Layer(inherited, str(config.run.init_from)))
 
 
@@ -105,6 +131,11 @@ def as_workload(workload: object) -> Workload:
         f"A {type(workload).__name__} is not a workload. "
         "Pass a recipe's name or file, or an instance of an orchestra.Workload subclass."
     )
+
+
+def write_config(run: Location, config: Config) -> None:
+    text = ("" if run.is_remote else made_in(run.uri)) + to_yaml(config)
+    (run / RUN_CONFIG).write_bytes(text.encode(errors="backslashreplace"))
 
 
 def storage_of(workload: Workload) -> Location:
