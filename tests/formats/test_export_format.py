@@ -1,7 +1,5 @@
 """An export of format 1 must open in every later release. Never regenerate it."""
 
-import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -18,10 +16,3 @@ def test_an_export_gives_the_logits_that_its_run_gave():
     workload = orchestra.load_workload(FROZEN)
     assert workload.config.data.length == 14
     assert workload.dataset.metadata["vocabulary"][7:] == list("ACGTN")
-
-
-def test_a_newer_export_is_refused(tmp_path):
-    record = shutil.copytree(FROZEN, tmp_path / "export") / "orchestra-export.json"
-    record.write_text(json.dumps({**json.loads(record.read_text()), "format_version": 2}))
-    with pytest.raises(orchestra.ConfigError, match=r"format 2.*Upgrade"):
-        orchestra.load(record.parent)

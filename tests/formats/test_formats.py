@@ -1,6 +1,7 @@
 """What a release has stored must open in every later one. Never regenerate `version-1/`."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 
 import orchestra
 from orchestra.cli import main
+from tests.formats.frozen import edit_json
 from tests.support import journal
 
 SETTINGS = {"run.name": "run", "train.batch_size": 4, "log.every": 1, "cluster.address": "none"}
@@ -72,10 +74,47 @@ def test_a_run_goes_on_as_it_would_have(stored):
     )
 
 
-@pytest.mark.parametrize("file", ["orchestra.json", "checkpoints/step-3/checkpoint.json"])
-def test_a_newer_format_is_refused_and_left_alone(stored, file):
-    path = stored / "run" / file
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 2}))
-    with pytest.raises(orchestra.ConfigError, match=r"format 2.*Upgrade"):
-        orchestra.load(stored / "run")
-    assert path.exists()
+@pytest.mark.parametrize(
+    ("kind", "file", "unaffected"),
+    [
+        ("run", "orchestra.json", ()),
+        ("run", "checkpoints/step-4/checkpoint.json", ("status", "report")),
+        ("export", "orchestra-export.json", ()),
+    ],
+)
+def test_a_newer_format_is_refused_and_left_alone(cli, commands, genome, kind, file, unaffected):
+    directory = getattr(genome, kind)
+    edit_json(directory / file, format_version=2)
+    before = (directory / file).read_bytes()
+    for name, words in commands(directory).items():
+        if name not in unaffected:
+            status, printed = cli(*words, *(["train.steps=5"] if name == "resume" else []))
+            assert status == 2, (name, printed)
+            assert re.search(rf"{file} has format 2.*Upgrade", printed["error"])
+    assert (directory / file).read_bytes() == before
+
+
+def test_newer_blocks_and_a_newer_order_are_refused(cli, commands, genome):
+    resume = [*commands(genome.run)["resume"], "train.steps=5"]
+    edit_json(genome.blocks / "manifest.json", format_version=2)
+    for words in (
+        ["inspect", genome.blocks],
+        ["evaluate", genome.run, "cluster.address=none"],
+        resume,
+    ):
+        assert re.search("format 2.*Upgrade", cli(*words)[1]["error"])
+    edit_json(genome.run / "orchestra.json", order_version=2)
+    assert "orders its rows" in cli(*resume)[1]["error"]
+
+
+def test_what_a_later_release_adds_is_ignored(cli, commands, genome):
+    for path in genome.run.parent.parent.rglob("*.json"):
+        if path.name not in ("state.json", "config.json"):  # One is checksummed, one not ours.
+            edit_json(path, added_later={"by": 2})
+    edit_json(genome.run / "orchestra.json", settings={"train.added_later": 1})
+    with (genome.run / "events.jsonl").open("a") as events:
+        events.write('{"time": 1900000000, "event": "added_later"}\n')
+    assert cli("inspect", genome.blocks)[0] == 0
+    assert orchestra.load(genome.export).training is False
+    for name in ("status", "report", "export", "resume"):
+        assert cli(*commands(genome.run)[name])[0] == 0

@@ -1,0 +1,45 @@
+"""What each command prints with `--json`. Keys may be added, and none may go."""
+
+SUMMARY = "path status step parameters workers restarts steps_lost train valid faults wall_s"
+BLOCKS = "path fingerprint splits.train.rows splits.valid.blocks skipped"
+PROBED = "accuracy deviation macro_f1 by_split width"
+KEYS = {
+    "evaluate": "path step rows loss baselines skipped",
+    "embed": "path step rows width skipped",
+    "probe": "path step items classes splits skipped largest_class untrained simple_features "
+    + " ".join(f"pretrained.{key}" for key in PROBED.split()),
+    "export": "path step parameters files",
+    "score": "path scored skipped",
+    "status": f"{SUMMARY} kept_share steps valid.loss valid.rows valid.baselines",
+    "report": "path",
+    "resume": f"{SUMMARY} kept_share",
+    "init_from": f"{SUMMARY} train.loss train.lr train.grad_norm train.epoch train.rows_per_s",
+    "inspect": f"{BLOCKS} rows",
+    "prepare": BLOCKS,
+    "doctor": "ok nodes.node nodes.ok "
+    + " ".join(f"nodes.checks.{key}" for key in ("name", "status", "detail", "remedy")),
+    "recipes": "recipes.demo",
+    "recipe": "name settings.train.steps",
+}
+
+
+def keys_of(value, prefix=""):
+    for item in value if isinstance(value, list) else [value]:
+        for key, inner in item.items() if isinstance(item, dict) else ():
+            yield prefix + key
+            yield from keys_of(inner, f"{prefix}{key}.")
+
+
+def test_every_command_prints_the_keys_that_it_did(cli, commands, genome):
+    small = [f"data.path={genome.input}", "data.length=32", "train.batch_size=2"]
+    words = commands(genome.run) | {
+        "inspect": ["inspect", genome.blocks],
+        "prepare": ["prepare", "demo", *small, "cluster.address=none"],
+        "doctor": ["doctor", "cluster.address=none"],
+        "recipes": ["recipes"],
+        "recipe": ["recipes", "demo"],
+    }
+    assert words.keys() == KEYS.keys()
+    for name, expected in KEYS.items():
+        status, printed = cli(*words[name])
+        assert (status, set(expected.split()) - set(keys_of(printed))) == (0, set()), printed
