@@ -1,10 +1,12 @@
 """HDF5 files that reach outside themselves, or claim more than they hold."""
 
+import re
+
 import h5py
 import numpy as np
 import pytest
 
-from orchestra import InputError
+from orchestra import InputError, check_hdf5, find_files
 from orchestra.workloads.expression.readers import hdf5
 from tests.expression.matrices import h5ad, random_counts, tenx_h5
 
@@ -94,3 +96,17 @@ def test_too_few_feature_types_are_damage(prepare, tmp_path):
     file = tenx_h5(tmp_path / "a.h5", COUNTS, 3, ["Peaks", "Gene Expression"])
     with pytest.raises(InputError, match=r"a\.h5 is damaged.*unlike its names"):
         prepare(file)
+
+
+def test_a_damaged_text_type_is_refused_before_libhdf5_crashes_on_it(prepare, tmp_path):
+    file = h5ad(tmp_path / "a.h5ad", COUNTS)
+    with h5py.File(file, "a") as root:
+        root.create_dataset("uns/lists", (1,), h5py.vlen_dtype("i4"))
+    prepare(file)
+    content, text_type = file.read_bytes(), rb"\x19\x01\x01\x00\x10\x00\x00\x00"
+    places = [found.start() + 1 for found in re.finditer(text_type, content)]
+    assert len(places) > 10
+    for at in places:
+        file.write_bytes(content[:at] + b"\x09" + content[at + 1 :])
+        with h5py.File(file) as root, pytest.raises(InputError, match=r"a type in .* is damaged"):
+            check_hdf5(find_files(file)[0], root)
