@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from orchestra.blocks.format import checksum
 from orchestra.errors import InputError, StorageError
-from orchestra.storage import Location, require_format
+from orchestra.storage import Location
+from orchestra.storage.documents import conform, document
 from orchestra.training.checkpoint import WEIGHTS
 
 FORMAT_VERSION = 1
@@ -23,13 +24,8 @@ class ExportedWeights:
 
     @classmethod
     def of(cls, directory: Location) -> "ExportedWeights":
-        location = directory / EXPORT_RECORD
-        stored = location.read_json()
-        require_format(stored, FORMAT_VERSION, location)
-        try:
-            return cls(*(stored["weights"][name] for name in cls.__match_args__))
-        except (KeyError, TypeError) as error:
-            raise StorageError(f"{location} is damaged ({error!r}). Export again.") from None
+        with document(directory / EXPORT_RECORD, FORMAT_VERSION, "Export again.") as stored:
+            return conform(cls, stored.get("weights"))
 
 
 def read_exported(directory: Location) -> tuple[bytes, bool]:
