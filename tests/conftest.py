@@ -1,13 +1,17 @@
 import atexit
 import os
+import shutil
 import signal
 import sys
+import tempfile
 
 import pytest
 from hypothesis import settings
 
 from tests.ray_nodes import LocalCluster, keep_ray_local
 
+# Killed processes and compilers leave files behind. The name is short, as Ray's sockets go here.
+_SCRATCH = os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(prefix="o-", dir="/tmp")
 keep_ray_local()
 # So that a suite that is told to end still takes its clusters down.
 signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -26,6 +30,10 @@ def _leave_with_the_verdict():
 
     That has crashed after a clean suite, in this process which joins and leaves many Ray clusters.
     """
+    if _sessions and _sessions[-1].testsfailed:
+        print(f"The tests' files are kept in {_SCRATCH}")
+    else:
+        shutil.rmtree(_SCRATCH, ignore_errors=True)
     if _sessions:
         sys.stdout.flush()
         sys.stderr.flush()
