@@ -18,6 +18,7 @@ from orchestra.blocks.loader import Reader, training_batches, training_order
 from orchestra.blocks.manifest import Manifest
 from orchestra.storage import Location
 from orchestra.training.feed import prefetch
+from orchestra.training.tuning import keep_freed_memory
 from orchestra.workloads.genome.tokens import LETTERS
 from tests.ray_nodes import LocalCluster
 
@@ -122,6 +123,7 @@ def rate(epoch):
 def rows(quick):
     import ray
 
+    keep_freed_memory()  # As in a worker, and for every contender.
     with tempfile.TemporaryDirectory() as folder, LocalCluster(1, store_mb=1000) as cluster:
         write_fasta(fasta := Path(folder, "genome.fa"), 1 << (25 if quick else 28))
         settings = {"data.path": fasta, "data.length": LENGTH, "data.valid_fraction": 0}

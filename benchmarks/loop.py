@@ -1,6 +1,6 @@
 """Steps a second on two workers, beside torchrun, Ray Train with Ray Data, and Lightning.
 
-All are started, and then take turns of a few seconds while the others' processes are stopped.
+All are started, and then take turns of a second or so while the others' processes are stopped.
 So each meets the same machine, and pays for its own daemons.
 """
 
@@ -22,7 +22,7 @@ from orchestra.blocks.manifest import Manifest
 from orchestra.storage import Location
 from tests.support import journal
 
-ROUNDS, TURN_S, ALONE_S, WARM_STEPS = 10, 2.0, 10.0, 5
+ROUNDS, TURN_S, ALONE_S, WARM_STEPS = 16, 1.0, 10.0, 5
 SETTINGS = {
     "workload": "benchmarks.trainers:Timed",
     "data.path": "sample:genome/NC_008253.fna.gz",
@@ -90,7 +90,9 @@ def workers_of(run):
 def workers_alone(contender, run):
     """A turn with the driver and Ray's daemons stopped, as if they had a core of their own."""
     rate = contender.turn(workers_of(run))
-    contender.turn()  # They catch up, at no other turn's cost.
+    contender.job.resume()  # They catch up, at no other turn's cost.
+    time.sleep(TURN_S / 2)
+    contender.job.pause()
     return rate
 
 
