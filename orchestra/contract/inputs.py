@@ -3,6 +3,7 @@
 import glob
 import io
 import os
+import re
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +16,8 @@ from orchestra.contract.text import MAX_LINE_BYTES, read_chunks, read_lines
 from orchestra.errors import InputError
 from orchestra.storage import Location
 from orchestra.storage.stream import ObjectStream
+
+_PACKED = re.compile(r"(?<=.)\.(b?gz|bz2|xz)$")
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class InputFile:
             return io.BufferedReader(ObjectStream(location, self.size))
         return open(self.uri, "rb")
 
-    def lines(self, max_bytes: int = MAX_LINE_BYTES) -> Generator[str, None, None]:
+    def lines(self, *, max_bytes: int = MAX_LINE_BYTES) -> Generator[str, None, None]:
         """Its lines without their endings, from UTF-8, UTF-16, UTF-32 or Windows-1252.
 
         gzip, bzip2 and xz are unpacked. A longer line, or a damaged file, raises `InputError`.
@@ -71,7 +74,9 @@ class InputFile:
         return Location(self.uri).tag()
 
 
-def find_files(path: Any, suffixes: Sequence[str] = (), key: str = "data.path") -> list[InputFile]:
+def find_files(
+    path: Any, suffixes: Sequence[str] = (), *, key: str = "data.path"
+) -> list[InputFile]:
     """The files that a file, directory or glob names, or a list of them; never none.
 
     A directory or glob gives the files that end in one of `suffixes`, in any letter case, and no
@@ -95,7 +100,9 @@ def _expand(entry: str, suffixes: tuple[str, ...], key: str) -> list[InputFile]:
         return files
     wanted = [file for file in files if not suffixes or file.uri.lower().endswith(suffixes)]
     if not wanted:
-        kinds = f" ending in {', '.join(suffixes)}" if suffixes else ""
+        plain = dict.fromkeys(_PACKED.sub("", suffix) for suffix in suffixes)
+        kinds = f" ending in {', '.join(plain)}" if suffixes else ""
+        kinds += ", compressed or not" if len(plain) < len(suffixes) else ""
         raise InputError(f"{entry} holds no file{kinds}. Correct {key}, or name a file outright.")
     return sorted(wanted, key=lambda file: file.uri)
 

@@ -20,6 +20,7 @@ MAX_EXPANSION = 500
 ALWAYS_UNPACKED_BYTES = 1 << 28
 """Up to here any expansion is allowed: a chromosome may be all N."""
 
+_READ_AHEAD = 1 << 17  # An unpacker may have read this much more than it has unpacked.
 _UNPACKERS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
@@ -48,42 +49,34 @@ def read_chunks(label: str, open_file: Callable[[], BinaryIO]) -> Generator[byte
 
 def read_lines(label: str, chunks: Iterator[bytes], max_bytes: int) -> Generator[str, None, None]:
     count = 0
-    unfinished = bytearray()
+    held = bytearray()  # A line may span many chunks.
     for chunk in chunks:
-        if unfinished or not chunk.endswith((b"\n", b"\r")):
-            unfinished += chunk
-            if not chunk.endswith((b"\n", b"\r")) and len(unfinished) <= max_bytes:
-                _require_text(label, chunk, count)
-                continue
-            chunk, unfinished = bytes(unfinished), bytearray()
-        lines = _checked_lines(label, chunk, count, max_bytes)
-        count += len(lines)
-        yield from lines
-    yield from _checked_lines(label, bytes(unfinished), count, max_bytes)
+        if (at := chunk.find(0)) >= 0:
+            raise InputError(
+                f"{label}, line {count + len(chunk[: at + 1].splitlines())} is not text: it holds "
+                "a zero byte. Check that this is the right file, and save it as UTF-8."
+            )
+        held += chunk
+        if chunk.endswith((b"\n", b"\r")) or len(held) > max_bytes:
+            lines = _checked_lines(label, bytes(held), count, max_bytes)
+            count += len(lines)
+            held.clear()
+            yield from lines
+    yield from _checked_lines(label, bytes(held), count, max_bytes)
 
 
 def _checked_lines(label: str, chunk: bytes, before: int, max_bytes: int) -> list[str]:
-    _require_text(label, chunk, before)
     lines = chunk.splitlines()
-    if len(chunk) > max_bytes:
-        for number, line in enumerate(lines, before + 1):
-            if len(line) > max_bytes:
-                raise InputError(
-                    f"{label}, line {number} is longer than {max_bytes:,} bytes. "
-                    "Check that this is the right file, and that it has its line breaks."
-                )
+    for number, line in enumerate(lines if len(chunk) > max_bytes else (), before + 1):
+        if len(line) > max_bytes:
+            raise InputError(
+                f"{label}, line {number} is longer than {max_bytes:,} bytes. "
+                "Check that this is the right file, and that it has its line breaks."
+            )
     if chunk.isascii() and b"\x1a" not in chunk:
         return list(map(bytes.decode, lines))
     # Files that were joined have byte-order marks inside, and DOS ended a file with Ctrl-Z.
     return [_decoded(line.replace(codecs.BOM_UTF8, b"").replace(b"\x1a", b"")) for line in lines]
-
-
-def _require_text(label: str, chunk: bytes, before: int) -> None:
-    if (at := chunk.find(0)) >= 0:
-        raise InputError(
-            f"{label}, line {before + len(chunk[: at + 1].splitlines())} is not text: it holds a "
-            "zero byte. Check that this is the right file, and save it as UTF-8."
-        )
 
 
 def _decoded(line: bytes) -> str:
@@ -109,14 +102,15 @@ def _unpacked(label: str, stored: BinaryIO) -> Iterator[bytes]:
         while chunk := stream.read(CHUNK_BYTES):
             size += len(chunk)
             held.append(chunk)
-            if size <= MAX_EXPANSION * stored.tell():
-                yield from held
-                held.clear()
-            elif size > ALWAYS_UNPACKED_BYTES:
+            is_large = size > ALWAYS_UNPACKED_BYTES
+            if is_large and size > MAX_EXPANSION * stored.tell():
                 raise InputError(
                     f"{label} unpacks to over {ALWAYS_UNPACKED_BYTES:,} bytes and over "
                     f"{MAX_EXPANSION} times its size. If it is the right file, unpack it yourself."
                 )
+            if is_large or size <= MAX_EXPANSION * (stored.tell() - _READ_AHEAD):
+                yield from held
+                held.clear()
     yield from held
 
 

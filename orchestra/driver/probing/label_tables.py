@@ -2,6 +2,8 @@
 
 import csv
 import unicodedata
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from orchestra.contract.inputs import InputFile
@@ -43,6 +45,12 @@ def readings(file: InputFile) -> list[list[Line]]:
 
 
 def _lines(texts: list[str], separator: str) -> list[Line]:
-    reader = csv.reader(texts, delimiter=separator, skipinitialspace=True)
-    lines = (Line(reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+    split = partial(csv.reader, delimiter=separator, skipinitialspace=True)
+    reader = split([*texts, "\n"])
+    rows = []
+    with suppress(csv.Error):
+        rows = [(reader.line_num, cells) for cells in reader]
+    if not rows or rows[-1][1]:  # A quotation mark that is never closed took all the rest.
+        rows = [(number, next(split([text]))) for number, text in enumerate(texts, 1)]
+    lines = (Line(number, [cell.strip() for cell in cells]) for number, cells in rows)
     return [line for line in lines if any(line.cells)]

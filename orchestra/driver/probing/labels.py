@@ -3,6 +3,7 @@
 import logging
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -187,9 +188,12 @@ def _keys(
     lines: list[Line], origins: Origins, fields: Sequence[str]
 ) -> Iterator[tuple[tuple[int, bool], _Key]]:
     """Each way that a column names items, the likeliest first, with a score."""
-    labelled = [line for line in lines if len(line.cells) > 1]
-    columns = {c: [line.cell(c) for line in labelled] for c in _filled(labelled)}
-    distinct = {column: set(cells) for column, cells in columns.items()}
+    columns = defaultdict(list)
+    for line in lines:
+        for column, cell in enumerate(line.cells):
+            if cell and len(line.cells) > 1:
+                columns[column].append(cell)
+    distinct = {column: set(columns[column]) for column in sorted(columns)}
     for form in _FORMS:
         formed = {column: set(map(form, cells)) for column, cells in distinct.items()}
         for field in fields:

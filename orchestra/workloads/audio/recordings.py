@@ -161,7 +161,7 @@ def _with_speaker(recording: Recording, pattern: str | None) -> Recording:
 
 def _files(path: Any, key: str) -> list[InputFile]:
     """The audio that a path names; if there is none, its lists. A stray table is no list."""
-    files = find_files(path, AUDIO_SUFFIXES + LIST_SUFFIXES, key)
+    files = find_files(path, AUDIO_SUFFIXES + LIST_SUFFIXES, key=key)
     if audio := [file for file in files if file.name.lower().endswith(AUDIO_SUFFIXES)]:
         if scp := next((file for file in files if Path(file.name).name == "wav.scp"), None):
             logger.warning(

@@ -10,6 +10,7 @@ from orchestra.workloads.genome.settings import GenomeData
 
 MAX_LINE_BYTES = 100_000
 MAX_TITLE_LINES = 100
+_SEPARATORS = "\t;,|"
 _FORM = "Each line needs a contig, a start, an end and optionally a split, with tabs between."
 _ASIDE = re.compile(r"""["']?(#|(track|browser)\s|sep=)""")
 _GROUPED = re.compile(r"\d{1,3}([,' \xa0\u202f]\d{3})+")
@@ -62,16 +63,17 @@ def _some(labels: set[str]) -> str:
 def listed_intervals(file: InputFile) -> Iterator[Interval]:
     titles = 0
     started = False
-    for number, line in enumerate(map(str.strip, file.lines(MAX_LINE_BYTES)), 1):
-        fields = [] if _ASIDE.match(line) else _fields(line)
-        if not any(fields):
+    for number, line in enumerate(map(str.strip, file.lines(max_bytes=MAX_LINE_BYTES)), 1):
+        separated = _separated(line)
+        fields = separated or [word.strip('"') for word in line.split()]
+        if _ASIDE.match(line) or not line.strip(_SEPARATORS + '" '):
             continue
         contig, first, last, label = [*fields, "", "", ""][:4]
         start, end = _position(first), _position(last)
         if start is None or end is None or not contig:
             # Above the first interval, a line is a title or a header unless it looks like a slip.
             slip = first.lstrip("-")[:1].isdigit() and (len(fields) == 2 or last[:1].isdigit())
-            slip |= "\t" in line and (start is not None or end is not None)
+            slip |= bool(separated or "\t" in line) and (start is not None or end is not None)
             if started or slip or (titles := titles + 1) > MAX_TITLE_LINES:
                 raise InputError(f"{file}, line {number}: cannot read {line[:80]!r}. {_FORM}")
             continue
@@ -81,14 +83,16 @@ def listed_intervals(file: InputFile) -> Iterator[Interval]:
         yield Interval(contig, start, end, label.lower(), number)
 
 
-def _fields(line: str) -> list[str]:
-    for separator in "\t;,|":
+def _separated(line: str) -> list[str]:
+    """The fields, if something other than spaces lies between them."""
+    for separator in _SEPARATORS:
         if line.count(separator) >= 2:
             fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             fields = [field.strip() for field in fields]
-            if len(fields) > 2 and " " not in fields[0]:
+            # In `chr1 1,000 2,000` the commas separate nothing.
+            if len(fields) > 2 and not re.search(r"\s\d", fields[0]):
                 return fields
-    return [field.strip('"') for field in line.split()]
+    return []
 
 
 def _position(field: str) -> int | None:

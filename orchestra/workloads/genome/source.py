@@ -126,13 +126,13 @@ class GenomeSource(Source):
         train = find_files(settings.path, SUFFIXES)
         valid, bed = [], []
         if settings.valid_path:
-            valid = find_files(settings.valid_path, SUFFIXES, "data.valid_path")
+            valid = find_files(settings.valid_path, SUFFIXES, key="data.valid_path")
             held = {file.uri for file in valid}
             train = [file for file in train if file.uri not in held]
             if not train:
                 raise InputError("data.valid_path holds every file of data.path. Change one.")
         if settings.intervals:
-            bed = find_files(settings.intervals, (), "data.intervals")
+            bed = find_files(settings.intervals, key="data.intervals")
             if len(bed) > 1:
                 raise InputError(f"{settings.intervals} is {len(bed)} files. Name one BED file.")
         return _Inputs(train + valid, len(valid), bed[0] if bed else None)

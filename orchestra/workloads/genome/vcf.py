@@ -35,7 +35,7 @@ def read_vcf(file: InputFile) -> Iterator[Record]:
         if beginning.startswith(start):
             raise InputError(f"{file} is {kind}.")
     is_empty = True
-    for number, line in enumerate(map(str.lstrip, file.lines(MAX_LINE_BYTES)), 1):
+    for number, line in enumerate(map(str.lstrip, file.lines(max_bytes=MAX_LINE_BYTES)), 1):
         if not line:
             continue
         is_empty = False

@@ -87,7 +87,7 @@ class PileupSource(Source):
 
     def _valid_files(self) -> list[InputFile]:
         path = self.settings.valid_path
-        return find_files(path, SUFFIXES, "data.valid_path") if path else []
+        return find_files(path, SUFFIXES, key="data.valid_path") if path else []
 
     def _common_shape(self, surveys: list[Survey]) -> tuple[int, ...]:
         shapes = {shape: found.file for found in surveys for shape in sorted(found.shapes)}

@@ -27,7 +27,7 @@ class MatrixFile:
 
 def find_matrices(path: Any, key: str, other_uses: Collection[str] = ()) -> list[MatrixFile]:
     """The matrices under `path`, less the files whose addresses are in `other_uses`."""
-    matrices = [_with_companions(file) for file in find_files(path, _SUFFIXES, key)]
+    matrices = [_with_companions(file) for file in find_files(path, _SUFFIXES, key=key)]
     taken = {*other_uses, *(file.uri for matrix in matrices for file in matrix.companions)}
     matrices = [matrix for matrix in matrices if matrix.file.uri not in taken]
     if not matrices:

@@ -1,22 +1,29 @@
 """The files of `data.genes` and `data.gene_vectors`."""
 
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import numpy as np
 
 from orchestra import InputError, InputFile
-from orchestra.workloads.expression.genes import MIN_OVERLAP, NAME_COLUMNS, examples, unversioned
+from orchestra.workloads.expression.genes import MIN_OVERLAP, examples, unversioned
 from orchestra.workloads.expression.readers.files import is_hdf5, leading_bytes
 from orchestra.workloads.expression.readers.hdf5 import open_hdf5
 from orchestra.workloads.expression.readers.matrix import INDEX, Array
-from orchestra.workloads.expression.readers.text import is_counter, records
+from orchestra.workloads.expression.readers.records import Record, is_counter, records
 from orchestra.workloads.expression.settings import MAX_GENES, ExpressionData
 
 logger = logging.getLogger(__name__)
 
-_HEADINGS = NAME_COLUMNS | {"", "0", "gene", "genes", "id", "index", "name", "symbols", "v1", "x"}
+_HEADER_WITHIN = 20
+_HEADING = re.compile(
+    r"([a-z]+[ ._-])?(gene[ ._-]?(id|name|symbol)?|symbol|(ensembl|feature)[ ._-]?(id|name))s?",
+    re.IGNORECASE,
+)
+# What pandas and R write, and words that head a column only on the first line.
+_PLAIN_HEADINGS = {"", "0", "id", "index", "name", "v1", "x"}
 
 
 def read_gene_list(file: InputFile) -> list[str]:
@@ -37,26 +44,62 @@ def read_gene_list(file: InputFile) -> list[str]:
     return list(places)
 
 
+def _uncommented(file: InputFile) -> Iterator[Record]:
+    return ((number, fields) for number, fields in records(file) if not fields[0].startswith("#"))
+
+
 def _listed(file: InputFile) -> list[tuple[str, str]]:
-    """The first column, after any row numbers, without comments or a heading."""
-    found = islice(records(file), 2 * MAX_GENES)
-    rows = [(number, fields) for number, fields in found if not fields[0].startswith("#")]
+    rows = list(islice(_uncommented(file), 2 * MAX_GENES))
     if not rows:
         return []
-    top = rows[0][1]
-    numbered = len(rows[-1][1]) > 1 and is_counter([fields[0] for _, fields in rows[1:]] or [""])
-    numbered = numbered or (len(top) > 1 and is_counter([fields[0] for _, fields in rows]))
-    if "_".join(top[0].lower().split()) in _HEADINGS and not (numbered and top[0] == "0"):
-        rows = rows[1:]
-    names = [(f"line {number}", "".join(fields[numbered:][:1])) for number, fields in rows]
+    rows, column = _below_heading(rows) or _without_heading(file, rows)
+    names = [(f"line {number}", "".join(fields[column:][:1])) for number, fields in rows]
     for place, name in names:
         if not name or len(name.split()) > 1:
             raise InputError(
-                f"{file}, {place}: {name[:60]!r} is no gene's name. Keep one gene on each line."
+                f"{file}, {place}: {name[:60]!r} is no gene's name. Keep one gene on each line, "
+                "and begin any other line with #."
             )
     return names
 
 
+def _below_heading(rows: list[Record]) -> tuple[list[Record], int] | None:
+    """The rows below a heading such as `symbol`, which may have titles above it, and its column."""
+    width = len(rows[-1][1])
+    for index, (_, fields) in reversed(list(enumerate(rows[:_HEADER_WITHIN]))):
+        if headed := [place for place, field in enumerate(fields) if _HEADING.fullmatch(field)]:
+            below = rows[index + 1 :]
+            numbered = width > 1 and is_counter([fields[0] for _, fields in below] or [""])
+            if numbered and len(fields) == width - 1:  # R leaves out the corner.
+                return below, headed[0] + 1
+            if headed[0] == 0 or (not numbered and fields[0].lower() in _PLAIN_HEADINGS):
+                return below, int(numbered)
+            # `gene` may also be what a second column calls every row.
+            if not any(fields[headed[0]] in others for _, others in rows if others is not fields):
+                return below, headed[0]
+    return None
+
+
+def _without_heading(file: InputFile, rows: list[Record]) -> tuple[list[Record], int]:
+    """The rows that hold genes, and the first column after any row numbers."""
+    (number, top), rest = rows[0], rows[1:]
+    numbered = len(rows[-1][1]) > 1 and is_counter([fields[0] for _, fields in rest] or [""])
+    if len(top) > 1 and is_counter([fields[0] for _, fields in rows]):
+        return rows, 1
+    if top[0].lower() in _PLAIN_HEADINGS:
+        return rest, int(numbered)
+    if not rest and len(top) > 1:
+        raise InputError(f"{file} is a single row. Keep one gene on each line.")
+    apart = len(rest) > 1 and rest[0][0] - number > rest[1][0] - rest[0][0]
+    if apart and top[0].isalpha() and not top[0].isupper():
+        raise InputError(
+            f"{file}, line {number}: {top[0][:60]!r} stands apart like a title. If it is one, "
+            "begin it with #; if it is a gene, move it next to the others."
+        )
+    return rows, int(numbered)
+
+
+@np.errstate(over="ignore", invalid="ignore")  # What is not finite is refused below.
 def read_gene_vectors(file: InputFile, genes: Sequence[str]) -> Array:
     if leading_bytes(file).startswith(b"\x93NUMPY"):
         vectors = _from_array(file, len(genes))
@@ -81,16 +124,16 @@ def _from_array(file: InputFile, genes: int) -> Array:
 
 
 def _from_text(file: InputFile, genes: Sequence[str]) -> Array:
-    """Lines of a name and its numbers, perhaps after word2vec's sizes or a header."""
+    """Lines of a name and its numbers, perhaps after titles, a header or word2vec's sizes."""
     found: dict[str, Array] = {}
-    rows = (row for row in records(file) if not row[1][0].startswith("#"))
-    width = 0
-    for index, (number, (name, *fields)) in enumerate(rows):
+    width, wanted = 0, set(genes)
+    for index, (number, (name, *fields)) in enumerate(_uncommented(file)):
         try:
             vector = np.array([field.replace(",", ".") for field in fields if field], np.float32)
         except ValueError:
             vector = np.empty(0, np.float32)
-        if index == 0 and (not name or len(vector) < 2 or is_counter(fields)):
+        may_be_header = not found and (index == 0 or unversioned(name) not in wanted)
+        if may_be_header and (not name or len(vector) < 2 or is_counter(fields)):
             continue
         width = width or len(vector)
         if len(vector) != width or not width:

@@ -9,25 +9,27 @@ import numpy as np
 from orchestra import InputError, InputFile
 from orchestra.workloads.expression.readers import spill
 from orchestra.workloads.expression.readers.files import MatrixFile
+from orchestra.workloads.expression.readers.hdf5 import MAX_FEATURES
 from orchestra.workloads.expression.readers.matrix import INDEX, Array
-from orchestra.workloads.expression.readers.text import records
-from orchestra.workloads.expression.settings import MAX_GENES
+from orchestra.workloads.expression.readers.records import records
 
 _BATCH_LINES = 1 << 19
+_SEPARATORS = "\t;,|"
 _KINDS = [["matrix", "coordinate", field, "general"] for field in ("integer", "real", "double")]
 
 
 def spill_market(matrix: MatrixFile, genes_in: str, folder: Path) -> None:
     file, (gene_file, barcode_file) = matrix.file, matrix.companions
     genes = _write_genes(gene_file, folder)
-    cells = spill.write_cells(folder, (), (fields[:1] for _, fields in records(barcode_file, "\t")))
+    barcodes = (fields[:1] for _, fields in records(barcode_file, _SEPARATORS))
+    cells = spill.write_cells(folder, (), barcodes)
     stream = file.lines()
     number, shape, entries = _header(file, stream)
     if shape not in ((genes, cells), (cells, genes)):
         raise InputError(
             f"{file} is {shape[0]:,} × {shape[1]:,}, but {gene_file} has {genes:,} genes and "
             f"{barcode_file} has {cells:,} barcodes. Check that the three belong together, and "
-            "that neither list has a header."
+            "that neither list has a title or a header."
         )
     cell_axis = 0 if shape != (genes, cells) or (genes == cells and genes_in == "columns") else 1
 
@@ -50,14 +52,21 @@ def spill_market(matrix: MatrixFile, genes_in: str, folder: Path) -> None:
 
 
 def _write_genes(file: InputFile, folder: Path) -> int:
-    rows = [fields for _, fields in islice(records(file, "\t;,|"), MAX_GENES + 1)]
+    rows = [fields for _, fields in islice(records(file, _SEPARATORS), MAX_FEATURES + 1)]
+    if len(rows) > MAX_FEATURES:
+        raise InputError(
+            f"{file} has more than {MAX_FEATURES:,} features. Save the genes' matrix alone."
+        )
+    if all(len(row) == 1 for row in rows):  # Pasting turns tabs into spaces.
+        rows = [row[0].split(maxsplit=2) for row in rows]
 
     def column(index: int) -> list[str]:
         values = [row[index] if index < len(row) else "" for row in rows]
         return values if any(values) else []
 
     ids, symbols = column(0), column(1)
-    spill.write_genes(folder, {INDEX: symbols or ids, "gene_ids": ids or symbols}, column(2))
+    types = [" ".join(kind.split()) for kind in column(2)]
+    spill.write_genes(folder, {INDEX: symbols or ids, "gene_ids": ids or symbols}, types)
     return len(rows)
 
 

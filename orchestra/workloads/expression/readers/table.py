@@ -11,7 +11,7 @@ from orchestra import InputError, InputFile
 from orchestra.workloads.expression.genes import ENSEMBL, examples
 from orchestra.workloads.expression.readers import spill
 from orchestra.workloads.expression.readers.matrix import CHUNK_ENTRIES, INDEX, Array
-from orchestra.workloads.expression.readers.text import Record, is_counter, records
+from orchestra.workloads.expression.readers.records import Record, is_counter, records
 from orchestra.workloads.expression.settings import ExpressionData
 
 _HEAD_ROWS = 24
@@ -108,6 +108,7 @@ class _Table:
         if not self.columns or (repeats and all(map(_NUMBER.fullmatch, self.columns))):
             raise self._not_a_table()
         self._decimal_comma = False
+        self._first_point: str | None = None
         self._doubtful_comma: str | None = None
 
     def rows(self) -> Iterator[Record]:
@@ -128,12 +129,20 @@ class _Table:
 
     def numbers(self, number: int, fields: list[str]) -> Array:
         texts = [fields[i] for i in self._numeric]
+        if not self._first_point and "." in "".join(texts):
+            column = next(i for i in self._numeric if "." in fields[i])
+            self._first_point = self._place(number, fields, column)
         try:
             return np.array(texts, np.float64)
         except ValueError:
             return np.array([self._number(number, fields, i) for i in self._numeric])
 
     def check_commas(self) -> None:
+        if self._decimal_comma and self._first_point:
+            raise InputError(
+                f"{self._first_point} has a point, but other numbers have decimal commas. "
+                "Save the table with decimal points and no thousands separators."
+            )
         if self._doubtful_comma and not self._decimal_comma:
             raise InputError(
                 f"{self._doubtful_comma} may hold a decimal comma or a thousands separator. "

@@ -41,7 +41,7 @@ def is_counter(column: Sequence[str]) -> bool:
 
 
 def _lines(file: InputFile, separators: str) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(file.lines(MAX_LINE_BYTES), 1):
+    for number, line in enumerate(file.lines(max_bytes=MAX_LINE_BYTES), 1):
         if len(line) >= MAX_COLUMNS and max(map(line.count, separators)) >= MAX_COLUMNS:
             raise InputError(
                 f"{file}, line {number} has more than {MAX_COLUMNS:,} columns. "
