@@ -24,6 +24,7 @@ from orchestra.storage.location import require_sound_address
 
 SAMPLE_PREFIX = "sample:"
 _CLEARS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+_MISSING = re.compile(r"\\*\?\?\?")
 _OPENING = re.compile(r"(?<!\\)(\\*)\$\{")
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
@@ -50,17 +51,18 @@ def named_workload(layers: Sequence[Layer]) -> str | None:
 
 def merge(workload: str, own_groups: Mapping[str, type], layers: Sequence[Layer]) -> Config:
     """Apply the layers over the defaults of the core's groups and the workload's."""
-    groups = {**CORE_GROUPS, **own_groups}
-    schema = {key: leaf for name, kind in groups.items() for key, leaf in describe(name, kind)}
+    groups, schema = {**CORE_GROUPS, **own_groups}, schema_of(own_groups)
     try:
         tree = OmegaConf.create({name: OmegaConf.structured(kind) for name, kind in groups.items()})
         for key in schema:  # A frozen dataclass is made only once its values are known.
             OmegaConf.set_readonly(OmegaConf.select(tree, key.rpartition(".")[0]), False)
+        origins: dict[str, str] = {}
         for layer in layers:
-            _apply(tree, layer, schema)
+            origins |= _apply(tree, layer, schema)
         for key, (_, rule) in schema.items():
             value = OmegaConf.select(tree, key)
-            rule.enforce(key, OmegaConf.to_object(value) if OmegaConf.is_config(value) else value)
+            value = OmegaConf.to_object(value) if OmegaConf.is_config(value) else value
+            rule.enforce(origins.get(key, "") + key, value)
         settings: dict[str, Any] = {name: OmegaConf.to_object(tree[name]) for name in groups}
     except MissingMandatoryValue as error:
         raise ConfigError(f"{error.full_key} has no default. Give it a value.") from None
@@ -74,13 +76,18 @@ def merge(workload: str, own_groups: Mapping[str, type], layers: Sequence[Layer]
     return config
 
 
-def describe(prefix: str, kind: type) -> Iterator[tuple[str, tuple[Any, Rule]]]:
-    """The dotted key, type and rule of each setting that a dataclass declares."""
+def schema_of(own_groups: Mapping[str, type]) -> Schema:
+    """The type and rule of each setting, the core's and the workload's, by its dotted key."""
+    groups = {**CORE_GROUPS, **own_groups}
+    return {key: leaf for name, kind in groups.items() for key, leaf in _declared(name, kind)}
+
+
+def _declared(prefix: str, kind: type) -> Iterator[tuple[str, tuple[Any, Rule]]]:
     hints = typing.get_type_hints(kind)
     for field in dataclasses.fields(kind):
         hint = hints[field.name]
         if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-            yield from describe(f"{prefix}.{field.name}", hint)
+            yield from _declared(f"{prefix}.{field.name}", hint)
         else:
             yield f"{prefix}.{field.name}", (hint, rule_of(field))
 
@@ -99,7 +106,8 @@ def to_yaml(config: Config) -> str:
     return dump_yaml(_each_text(_escaped, tree))
 
 
-def _apply(tree: DictConfig, layer: Layer, schema: Schema) -> None:
+def _apply(tree: DictConfig, layer: Layer, schema: Schema) -> dict[str, str]:
+    """Gives, for each key that the layer sets, the words that name it in a message."""
     where = f"{layer.origin}: " if layer.origin else ""
     values: dict[str, Any] = {}
     for key, given in _dotted(layer.values, "", schema):
@@ -124,6 +132,7 @@ def _apply(tree: DictConfig, layer: Layer, schema: Schema) -> None:
             if values.get(_CLEARS[key]) not in (None, "null"):
                 raise ConfigError(f"{where}Set train.steps or train.epochs, not both.")
             OmegaConf.update(tree, _CLEARS[key], None)
+    return dict.fromkeys(values, where)
 
 
 def _fitted(given: Any, hint: Any, rule: Rule) -> Any:
@@ -205,11 +214,15 @@ def _each_text(change: Callable[[str], str], value: Any) -> Any:
 
 
 def _escaped(text: str) -> str:
-    """So that OmegaConf takes none of it for an interpolation."""
+    """So that OmegaConf takes none of it for an interpolation, or for its mark of no value."""
+    if _MISSING.fullmatch(text):
+        return f"\\{text}"
     return _OPENING.sub(lambda match: match[1] * 2 + "\\${", text)
 
 
 def _unescaped(text: str) -> str:
+    if _MISSING.fullmatch(text):
+        return text.removeprefix("\\")
     return _OPENING.sub(lambda match: match[1][: len(match[1]) // 2] + "${", text)
 
 

@@ -167,7 +167,7 @@ class _Loader(yaml.SafeLoader):
 
     def fetch_more_tokens(self) -> None:
         try:
-            super().fetch_more_tokens()  # type: ignore[no-untyped-call]
+            super().fetch_more_tokens()
         except (ValueError, OverflowError):  # As on the escape \UFFFFFFFF.
             raise yaml.MarkedYAMLError(
                 problem="a number or an escape is out of range", problem_mark=self.get_mark()

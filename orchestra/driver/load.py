@@ -6,9 +6,8 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from orchestra.config.merge import describe, merge
+from orchestra.config.merge import merge, schema_of
 from orchestra.config.recipes import Layer
-from orchestra.config.schema import CORE_GROUPS
 from orchestra.contract.registry import (
     import_workload,
     instantiate,
@@ -71,23 +70,14 @@ def open_saved(
 
 
 def _restore(directory: Location, given: GivenWorkload) -> tuple[Workload, RunRecord]:
-    workload = None if given is None else _instance(given)
+    """The workload, with its config and dataset. Keys that it does not know are passed over."""
+    given = import_workload(given) if isinstance(given, str) else given
+    workload = None if given is None else as_workload(given)
     record = read_record(directory, workload)
-    return restore_workload(record, workload), record
-
-
-def _instance(given: Workload | type[Workload] | str) -> Workload:
-    return as_workload(import_workload(given) if isinstance(given, str) else given)
-
-
-def restore_workload(record: RunRecord, given: GivenWorkload) -> Workload:
-    """The run's workload, with its config and dataset."""
-    workload = instantiate(known_workload(record.workload)) if given is None else _instance(given)
+    workload = workload or instantiate(known_workload(record.workload))
     groups = settings_groups(workload)
-    known = {
-        key for name, kind in (CORE_GROUPS | groups).items() for key, _ in describe(name, kind)
-    }
+    known = schema_of(groups)
     stored = {key: value for key, value in record.settings.items() if key in known}
-    workload.config = merge(record.workload, groups, [Layer(stored)])
+    workload.config = merge(record.workload, groups, [Layer(stored, str(directory))])
     workload.dataset = record.dataset
-    return workload
+    return workload, record

@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass, make_dataclass
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import orchestra
@@ -94,6 +94,7 @@ def test_a_recipe_extends_another_however_it_was_saved(tmp_path, encoding, newli
         ("extends:\xa0demo\nlog.every: 1\n", "line 1: it has a no-break space"),
         ("extends:demo\n", "line 1: it has no space after the colon"),
         ("My recipe\n\nextends: demo\n", "line 1: .* Put # before a title"),
+        ("extends: demo\ntrain.precision: BF16\n", "mine.yaml: train.precision=BF16 .* bf16"),
         ("Extends: demo\n", "lower case. Write 'extends'"),
         ("extends: DEMO\n", "Did you mean 'demo'"),
         ("extends: demo\nTRAIN: {STEPS: 1}\n", "nearest is 'train.steps'"),
@@ -129,7 +130,9 @@ def test_a_bad_recipe_is_explained(tmp_path, content, message):
 
 
 @settings(max_examples=50)
-@given(st.text(st.sampled_from("ab1e.-${}\\: #'\"é?\x85"), min_size=1).filter(lambda t: t != "???"))
+@given(st.text(st.sampled_from("ab1e.-${}\\: #'\"é?\x85"), min_size=1))
+@example("???")
+@example("\\???")
 def test_text_stays_text_through_config_yaml(tmp_path_factory, text):
     config = configure(Toy(), {"objective.trace": text}).config
     assert config.objective.trace == text
