@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from tests.support import program, wait_until
 
@@ -14,7 +15,7 @@ class S3Server:
     """`launch` is what its command is run through, to put it on another host."""
 
     def __init__(self, directory, host="127.0.0.1", launch=()):
-        s3, master, volume, filer = _free_ports(4)
+        s3, master, volume, filer = self._ports = _free_ports(4)
         self.environment = {
             **KEYS,
             "AWS_ENDPOINT_URL": f"http://{host}:{s3}",
@@ -52,6 +53,8 @@ class S3Server:
     def kill(self):
         self._process.kill()
         self._process.wait()
+        for path in (path for port in self._ports for path in _sockets(port)):
+            path.unlink(missing_ok=True)
 
     def __enter__(self):
         self.start()
@@ -61,6 +64,12 @@ class S3Server:
         self.kill()
 
 
+def _sockets(port):
+    """SeaweedFS puts these in /tmp whatever it is told, and cannot replace another user's."""
+    patterns = (f"seaweedfs-*-{number}.sock" for number in (port, port + 10000))
+    return [path for pattern in patterns for path in Path("/tmp").glob(pattern)]
+
+
 def _free_ports(count):
     """Each also takes the port 10,000 above it. All lie below those that the kernel hands out."""
     found = []
@@ -68,7 +77,7 @@ def _free_ports(count):
         with ExitStack() as stack, suppress(OSError):
             for needed in (port, port + 10000):
                 stack.enter_context(socket.socket()).bind(("127.0.0.1", needed))
-            found.append(port)
+            found += [] if _sockets(port) else [port]
         if len(found) == count:
             return found
     raise AssertionError("no free ports")

@@ -13,7 +13,7 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from orchestra.errors import DamagedBlockError, StorageError
+from orchestra.errors import DamagedBlockError, InputError
 from orchestra.storage import Bytes, Location
 from orchestra.storage.cache import node_cache
 from orchestra.storage.documents import Positive, Rule
@@ -127,14 +127,16 @@ def _require_plain_types(directory: Location, block: Block, content: memoryview)
         raise DamagedBlockError(message, block.file)
 
 
-def batch_columns(batch: pa.RecordBatch, columns: Sequence[Column]) -> dict[str, NDArray[Any]]:
+def batch_columns(
+    batch: pa.RecordBatch, columns: Sequence[Column], directory: Location
+) -> dict[str, NDArray[Any]]:
     """Views of the columns that enter a batch."""
     with suppress(AttributeError, TypeError, ValueError):
         if {column.name for column in columns} <= set(batch.schema.names):
             return {column.name: _view(batch, column) for column in columns if not column.origin}
-    raise StorageError(
-        f"A block has the columns {', '.join(batch.schema.names)}, and its manifest.json gives "
-        "them other names, types or shapes. Delete that file and prepare again."
+    raise InputError(
+        f"{directory}/manifest.json is damaged: the blocks' columns have other names, types or "
+        "shapes. Delete it and prepare again."
     )
 
 

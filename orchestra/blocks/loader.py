@@ -76,7 +76,7 @@ class Reader:
     def _map(self, index: int) -> Columns:
         batch = open_block(self._directory, self._blocks[index], verify=index not in self._verified)
         self._verified.add(index)
-        return batch_columns(batch, self._columns)
+        return batch_columns(batch, self._columns, self._directory)
 
 
 def training_order(manifest: Manifest, seed: int, batch_size: int) -> Order:

@@ -18,7 +18,7 @@ def first_rows(manifest: Manifest, count: int) -> Iterator[dict[str, Any]]:
         if count <= 0:
             return
         batch = open_block(manifest.directory, block)
-        columns = batch_columns(batch, manifest.columns)
+        columns = batch_columns(batch, manifest.columns, manifest.directory)
         for index in range(min(count, block.rows)):
             row = {name: values[index] for name, values in columns.items()}
             place = {name: batch[name][index].as_py() for name in origin}

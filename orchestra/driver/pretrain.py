@@ -145,13 +145,7 @@ def _write_record(
     steps = resume.length_in_steps(config, manifest.dataset)
     decay_steps = earlier.decay_steps if earlier else config.optim.decay_steps or steps
     config.optim.decay_steps = decay_steps
-    decays_to_zero = config.optim.min_lr == 0 and config.optim.schedule != "constant"
-    if steps > decay_steps and decays_to_zero and workload.schedule(steps) is None:
-        log.warning(
-            "With optim.min_lr=0 the steps after %d change nothing. "
-            "To train further, start a new run with run.init_from.",
-            decay_steps,
-        )
+    _warn_of_useless_schedule(workload, steps, decay_steps)
     if earlier and earlier.code != code:
         log.warning("The source of %s has changed since the run began.", type(workload).__name__)
     record = RunRecord(
@@ -169,6 +163,24 @@ def _write_record(
     write_config(run, config)
     record.write(run)
     return record
+
+
+def _warn_of_useless_schedule(workload: Workload, steps: int, decay_steps: int) -> None:
+    optim = workload.config.optim
+    if optim.warmup > steps and workload.schedule(steps) is None:
+        log.warning(
+            "optim.warmup=%d is longer than the run's %d steps, so the rate never reaches "
+            "optim.lr. For a short run, set optim.warmup=0.05.",
+            optim.warmup,
+            steps,
+        )
+    decays_to_zero = optim.min_lr == 0 and optim.schedule != "constant"
+    if steps > decay_steps and decays_to_zero and workload.schedule(steps) is None:
+        log.warning(
+            "With optim.min_lr=0 the steps after %d change nothing. "
+            "To train further, start a new run with run.init_from.",
+            decay_steps,
+        )
 
 
 def _note_start(run: Location, journal: Journal, since: float) -> None:

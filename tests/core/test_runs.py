@@ -343,6 +343,13 @@ def test_a_longer_run_still_learns_or_else_says_so(train, caplog):
     assert "the steps after 20 change nothing" in caplog.text
 
 
+def test_a_warm_up_longer_than_the_run_gets_a_warning(train, caplog):
+    train(optim__warmup=20)
+    assert "optim.warmup" not in caplog.text
+    train(run__name="longer", optim__warmup=10_000)
+    assert "optim.warmup=10000 is longer than the run's 20 steps" in caplog.text
+
+
 def test_batches_that_never_have_a_target_get_a_warning(train, caplog):
     class Aimless(Toy):
         def step(self, model, batch):

@@ -96,6 +96,14 @@ def test_a_manifest_must_agree_with_itself(storage, keys, value):
         Manifest.read(Location.of(manifest.parent))
 
 
+def test_a_manifest_must_agree_with_its_blocks(storage):
+    (manifest,) = storage.glob("blocks/*/manifest.json")
+    edit(manifest, "shapes", "x", to=[4])
+    edit(manifest, "columns", 0, "shape", to=[4])
+    with pytest.raises(orchestra.InputError, match=f"{manifest} is damaged"):
+        train(storage, 5)
+
+
 def test_a_damaged_record_is_named_by_its_line_and_stray_lines_do_not_stop_a_run(storage):
     path = storage / "run/metrics.jsonl"
     before = path.read_text()

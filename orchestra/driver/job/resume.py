@@ -31,7 +31,7 @@ def length_in_steps(config: Config, dataset: Dataset) -> int:
         what = ", ".join(named) if isinstance(named, list) else named or "The input"
         raise InputError(
             f"{what} gives {rows:,} training rows, fewer than one batch of {batch:,}. "
-            "Lower train.batch_size or data.length, or add input."
+            "Lower train.batch_size, or add input."
         )
     return config.train.steps or math.ceil((config.train.epochs or 0) * (rows // batch))
 

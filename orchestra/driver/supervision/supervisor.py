@@ -191,11 +191,11 @@ class Supervisor:
                 Kind.WORKER_DIED: " If it was killed for memory, lower train.micro_batch_size.",
                 Kind.HANG: " If a step really takes that long, raise cluster.stall_timeout_s.",
             }.get(fault.kind, "")
+            hint += f" See {self._run / 'ray.log'}." * self._cluster.isolated
             raise (StorageError if fault.kind is Kind.STORAGE else TrainingError)(
                 f"{fault.detail.rstrip('.')}, at step {fault.step}, and cluster.max_restarts="
                 f"{limit} allows no more restarts without progress.{hint} "
-                f"See {self._run / 'ray.log'}; the same command resumes."
-                + (f"\n{fault.stack}" if fault.stack else "")
+                "The same command resumes." + (f"\n{fault.stack}" if fault.stack else "")
             )
 
     def _wait_for_resources(self, placement: Placement, waited_s: float) -> None:
