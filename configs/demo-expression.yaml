@@ -6,7 +6,6 @@ data:
   length: 128
   min_genes: 100
   valid_fraction: 0.2
-  obs: [cell_type]
 model:
   width: 32
   layers: 2
