@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import xxhash
-from filelock import FileLock
 
 from orchestra.errors import InputError, StorageError
 from orchestra.storage import Location
@@ -42,6 +41,8 @@ class Workspace:
 
         `write` runs once for each key on each node that asks. Spills are cleared afterwards.
         """
+        from filelock import FileLock  # Slow to import, and settings are checked without it.
+
         root = self._root()
         done = root / xxhash.xxh3_128_hexdigest(key.encode(errors="surrogatepass"))
         if done.exists():
