@@ -1,8 +1,8 @@
 """Does what a page's blocks say, on a tiny scale and without Ray."""
 
 import inspect
+import os
 import re
-import runpy
 import shlex
 import subprocess
 import sys
@@ -81,9 +81,10 @@ def shrinking(config):
 
 class Reader:
     def __init__(self, monkeypatch, runs):
-        """`runs` has a finished run of each workload. The working directory has the stand-ins."""
-        self._patch, self._runs = monkeypatch, runs
+        """`runs` has finished runs by their names in the manual."""
+        self._runs = runs
         self.notebook = Notebook(monkeypatch).run("from dataclasses import dataclass")
+        self.notebook.names.update({name: run.path for name, run in runs.items()})
         for verb in (*_TRAINING_VERBS, *_USING_VERBS):
             monkeypatch.setattr(orchestra, verb, partial(_call_small, getattr(orchestra, verb)))
 
@@ -144,10 +145,9 @@ class Reader:
                 subprocess.run([program("make"), "--dry-run", *rest], cwd=ROOT, check=True)
                 for variable in (word.partition("=")[0] for word in rest if "=" in word):
                     assert f"$({variable})" in (ROOT / "Makefile").read_text()
-            case ["python", "-m", module, *rest] if not listed(words, NOT_RUN):
-                self._patch.setattr(sys, "argv", [module, *self._local(rest)])
-                self._patch.delitem(sys.modules, module, raising=False)
-                runpy.run_module(module, run_name="__main__")
+            case ["python", "-m", "tests.pileup.simulate" as module, *rest]:
+                command = [sys.executable, "-m", module, *map(os.path.abspath, self._local(rest))]
+                subprocess.run(command, cwd=ROOT, check=True)
             case _:
                 assert listed(words, TESTED_BY | NOT_RUN), f"Nothing covers {words}"
 
@@ -161,16 +161,11 @@ class Reader:
         assert main(words) == 0, shlex.join(words)
 
     def _local(self, words):
-        """A bucket, and the root of the file system, become the working directory."""
+        """RUN_DIR becomes a run that suits the input. Buckets and `/` become this directory."""
         text = " ".join(words)
-        kind = "expression" if ".h5ad" in text else "audio" if "recordings" in text else "genome"
-        names = {"RUN_DIR": kind, "OTHER_RUN_DIR": "audio"}
-        names |= {"GENOME_RUN": "genome", "AUDIO_RUN": "audio", "CELL_RUN": "expression"}
-        words = [_ELSEWHERE.sub(r"\1", word) for word in words]
-        return [
-            re.sub(rf"\b({'|'.join(names)})\b", lambda m: self._runs[names[m[1]]].path, word)
-            for word in words
-        ]
+        kind = "CELL" if ".h5ad" in text else "AUDIO" if "recordings" in text else "GENOME"
+        runs = {"RUN_DIR": self._runs[f"{kind}_RUN"], "OTHER_RUN_DIR": self._runs["AUDIO_RUN"]}
+        return [runs[word].path if word in runs else _ELSEWHERE.sub(r"\1", word) for word in words]
 
 
 def _call_small(verb, *arguments, **options):

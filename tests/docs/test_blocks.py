@@ -5,7 +5,6 @@ from contextlib import chdir
 from pathlib import Path
 
 import pytest
-import torch
 
 import orchestra
 from orchestra.driver.job.settings import configure
@@ -15,9 +14,9 @@ from tests.docs.reader import NOT_RUN, TESTED_BY, Reader, commands, listed, shri
 from tests.support import ROOT
 
 RUNS = {
-    "genome": ("hyenadna", "hg38.fa"),
-    "audio": ("apc", "recordings"),
-    "expression": ("geneformer", "cells.h5ad"),
+    "GENOME_RUN": ("hyenadna", "hg38.fa"),
+    "AUDIO_RUN": ("apc", "recordings"),
+    "CELL_RUN": ("geneformer", "cells.h5ad"),
 }
 
 
@@ -33,10 +32,10 @@ def runs(files, tmp_path_factory):
         given = {"data.path": files / path, "run.storage": tmp_path_factory.mktemp("runs")}
         return orchestra.pretrain(recipe, given | shrinking(configure(recipe, given).config))
 
-    made = {workload: train(*how) for workload, how in RUNS.items()}
+    made = {name: train(*how) for name, how in RUNS.items()}
     # In place of a release from the Hugging Face hub: the same two files.
     with chdir(files):
-        orchestra.export(made["genome"], "tiny")
+        orchestra.export(made["GENOME_RUN"], "tiny")
         for file in Path("tiny").iterdir():
             if file.name not in ("config.json", "model.safetensors"):
                 file.unlink()
@@ -55,15 +54,7 @@ def reader(files, runs, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_the_pages_blocks_run(page, reader, runs):
-    reader.notebook.names.update(
-        run=runs.get(page.stem, runs["genome"]),
-        GENOME_RUN=runs["genome"].path,
-        AUDIO_RUN=runs["audio"].path,
-        CELL_RUN=runs["expression"].path,
-        features=torch.zeros(1, 10, 80),
-        length=torch.tensor([10]),
-    )
+def test_the_pages_blocks_run(page, reader):
     for line, language, text in blocks(page):
         try:
             reader.follow(language, text)
