@@ -34,7 +34,9 @@ def read_table(path: InputFile) -> Iterable[Entry]:
             # A title or a path may also hold the word `file` between spaces.
             if column and (delimiter != " " or _heads_audio(header, column, below)):
                 return _columns(itertools.chain(below, lines), delimiter, header, column, line[1])
-    if suffix_of(path) == ".csv" and head:
+    cells = [text.strip().split("\t") for _, text in head]
+    with_audio = {place for row in cells for place, cell in enumerate(row) if is_audio(cell)}
+    if (suffix_of(path) == ".csv" and head) or min(with_audio, default=0) > 0:
         raise InputError(
             f"{path} has no column of paths in its first {HEADER_WITHIN} lines. "
             f"Head that column with one of {', '.join(PATH_COLUMNS)}."

@@ -52,7 +52,7 @@ def _listed(file: InputFile) -> list[tuple[str, str]]:
     rows = list(islice(_uncommented(file), 2 * MAX_GENES))
     if not rows:
         return []
-    rows, column = _below_heading(rows) or _without_heading(file, rows)
+    rows, column = _below_heading(file, rows) or _without_heading(file, rows)
     names = [(f"line {number}", "".join(fields[column:][:1])) for number, fields in rows]
     for place, name in names:
         if not name or len(name.split()) > 1:
@@ -63,21 +63,35 @@ def _listed(file: InputFile) -> list[tuple[str, str]]:
     return names
 
 
-def _below_heading(rows: list[Record]) -> tuple[list[Record], int] | None:
+def _below_heading(file: InputFile, rows: list[Record]) -> tuple[list[Record], int] | None:
     """The rows below a heading such as `symbol`, which may have titles above it, and its column."""
+    headed = [_heading_in(fields) is not None for _, fields in rows[:_HEADER_WITHIN]]
+    if not any(headed) or (all(headed) and len(rows) > 1):  # A column may call every row `gene`.
+        return None
+    index = headed.index(True)
+    index += any(headed[index + 1 : index + 2])  # A title such as `Marker genes` reads as one too.
+    heading = rows[index][1]
+    column = _heading_in(heading) or 0
+    for number, (first, *_) in rows[:index]:
+        if first and " " not in first and not (number == rows[0][0] and _is_word(first)):
+            raise InputError(
+                f"{file}, line {number}: {first[:60]!r} stands above the heading in line "
+                f"{rows[index][0]}. Move it below, or if it is a title, begin it with #."
+            )
+    below = [row for row in rows[index + 1 :] if row[1] != heading]  # Files may have been joined.
     width = len(rows[-1][1])
-    for index, (_, fields) in reversed(list(enumerate(rows[:_HEADER_WITHIN]))):
-        if headed := [place for place, field in enumerate(fields) if _HEADING.fullmatch(field)]:
-            below = rows[index + 1 :]
-            numbered = width > 1 and is_counter([fields[0] for _, fields in below] or [""])
-            if numbered and len(fields) == width - 1:  # R leaves out the corner.
-                return below, headed[0] + 1
-            if headed[0] == 0 or (not numbered and fields[0].lower() in _PLAIN_HEADINGS):
-                return below, int(numbered)
-            # `gene` may also be what a second column calls every row.
-            if not any(fields[headed[0]] in others for _, others in rows if others is not fields):
-                return below, headed[0]
-    return None
+    numbered = width > 1 and is_counter([fields[0] for _, fields in below] or [""])
+    if numbered:
+        return below, max(1, column + (len(heading) == width - 1))  # R leaves out the corner.
+    return below, 0 if heading[0].lower() in _PLAIN_HEADINGS else column
+
+
+def _heading_in(fields: list[str]) -> int | None:
+    return next((place for place, field in enumerate(fields) if _HEADING.fullmatch(field)), None)
+
+
+def _is_word(name: str) -> bool:
+    return name.isalpha() and not name.isupper()
 
 
 def _without_heading(file: InputFile, rows: list[Record]) -> tuple[list[Record], int]:
@@ -91,7 +105,7 @@ def _without_heading(file: InputFile, rows: list[Record]) -> tuple[list[Record],
     if not rest and len(top) > 1:
         raise InputError(f"{file} is a single row. Keep one gene on each line.")
     apart = len(rest) > 1 and rest[0][0] - number > rest[1][0] - rest[0][0]
-    if apart and top[0].isalpha() and not top[0].isupper():
+    if apart and _is_word(top[0]):
         raise InputError(
             f"{file}, line {number}: {top[0][:60]!r} stands apart like a title. If it is one, "
             "begin it with #; if it is a gene, move it next to the others."
