@@ -98,6 +98,7 @@ TABLE = "gene;AAACCTGA-1;TTTGGTCA-1\nTP53;1;0\nCD4;0;1.200\nHLA-A;2,5;4\n"
         ("gene list", "TP53\n\nCD4\nHLA-A\n", GENES),
         ("gene list", "Marker genes\nsymbol\nTP53\nCD4\nsymbol\nHLA-A\n", GENES),
         ("utt2spk", '"u1" "ann"\n"u2" "bo"\n', formats.SEGMENTS),
+        ("fairseq", "/data\nA note\né.wav\t1\nb.wav\t7\n", formats.listed("/data")),
         ("plain list", "Audio file list\né.wav,\nb.wav,\n", formats.listed()),
         ("labels", 'b.wav,"dog\né.wav,cat\nc.wav,cat\nd.wav,dog\n', ["cat", "dog", "cat", "dog"]),
     ],
@@ -115,6 +116,7 @@ def test_other_layouts(tmp_path, name, text, value):
         ("gene list", "Our panel\nTP53\nCD4\n", "line 1: 'Our panel' is no gene's name.*with #"),
         ("gene list", "CD4\ngene\nTP53\n", "line 1: 'CD4' stands above the heading in line 2"),
         ("audio table", "size\tsound\n7\ta.wav\n", "has no column of paths"),
+        ("audio table", "a.wav\npath\nz.wav\n", "line 1 stands above the header"),
         ("genes in rows", TABLE, "line 3 .*'1.200' has a point, but .* decimal commas"),
         ("nemo", '{"audio_filepath": "a\\u0000.wav"}', "line 1: .* cannot be a path"),
     ],
@@ -122,6 +124,12 @@ def test_other_layouts(tmp_path, name, text, value):
 def test_what_could_be_misread_is_refused(tmp_path, name, text, message):
     with pytest.raises(InputError, match=message):
         FORMATS[name].read(FORMATS[name].save(tmp_path, text))
+
+
+def test_a_fairseq_entry_of_another_kind_is_no_title(tmp_path):
+    path = FORMATS["fairseq"].save(tmp_path, "/data\na.zip:0:9\t1\nb.wav\t7\n")
+    found = [entry[:2] for entry in formats.recordings(path)]
+    assert found == [["/data", "a.zip:0:9"], ["/data", "b.wav"]]
 
 
 def test_a_list_finds_a_file_whose_own_name_is_not_utf_8(tmp_path):

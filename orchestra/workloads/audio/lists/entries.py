@@ -16,7 +16,7 @@ AUDIO_SUFFIXES = (
     *(".m4a", ".aac", ".wma"),
 )
 SPEAKER_COLUMNS = ("speaker", "speaker_id", "client_id")
-_LIKE_A_PATH = re.compile(r"[/\\]|\.\w+$|\|$")
+_LIKE_A_PATH = re.compile(r"[/\\]|\.\w+(:\d+)*$|\|$")
 
 Line = tuple[str, str]
 """Where a line is, for messages, and its text."""

@@ -19,6 +19,7 @@ from orchestra.workloads.audio.lists.entries import (
 
 HEADER_WITHIN = 20
 PATH_COLUMNS = ("file_path", "filepath", "audio_filepath", "path", "file", "filename", "file_name")
+_WITH_LENGTH = re.compile(r"[^\s./]*[./]\S*\t\d+\s*$")
 # What follows a path where another separator has replaced the tab: a length, and empty cells.
 _LENGTH_AFTER = re.compile(r"([\s,;|]{1,9}\"?\d{1,18}\"?)?[,;]{0,99}$")
 
@@ -33,6 +34,7 @@ def read_table(path: InputFile) -> Iterable[Entry]:
             below = head[index + 1 :]
             # A title or a path may also hold the word `file` between spaces.
             if column and (delimiter != " " or _heads_audio(header, column, below)):
+                _require_no_recording(head[:index], delimiter)
                 return _columns(itertools.chain(below, lines), delimiter, header, column, line[1])
     cells = [text.strip().split("\t") for _, text in head]
     with_audio = {place for row in cells for place, cell in enumerate(row) if is_audio(cell)}
@@ -42,6 +44,12 @@ def read_table(path: InputFile) -> Iterable[Entry]:
             f"Head that column with one of {', '.join(PATH_COLUMNS)}."
         )
     return _fairseq(itertools.chain(head, lines), suffix_of(path) == ".tsv")
+
+
+def _require_no_recording(titles: list[Line], delimiter: str) -> None:
+    for line in titles:
+        if not line[1].startswith("#") and any(map(is_audio, _cells(line, delimiter))):
+            raise InputError(f"{line[0]} stands above the header. Move the header to the top.")
 
 
 def _heads_audio(header: list[str], column: str, below: list[Line]) -> bool:
@@ -93,10 +101,11 @@ def _fairseq(lines: Iterator[Line], tsv: bool) -> Iterable[Entry]:
 
     rest = (line for line in lines if not line[1].startswith("# "))
     head = list(itertools.islice(rest, HEADER_WITHIN))
-    audio = [is_audio(first_cell(text)) for _, text in head]
+    audio = [is_audio(first_cell(text)) or bool(_WITH_LENGTH.match(text)) for _, text in head]
     first = audio.index(True) if any(audio) else min(1, len(head))
     if not tsv and not any("\t" in text.strip() for _, text in head[first:]):
         first = 0
-    root = first_cell(head[first - 1][1]) if first else ""
+    above = [first_cell(text) for _, text in reversed(head[:first])] or [""]
+    root = next((cell for cell in above if cell.startswith(("/", ".", "~"))), above[0])
     lines = itertools.chain(head[first:], rest)
     return without_titles([Entry(first_cell(text), place, root=root) for place, text in lines])
