@@ -32,6 +32,8 @@ _NOT_TEXT = {
     b"\x28\xb5\x2f\xfd": "is compressed with Zstandard. Unpack it with `zstd -d`",
     b"\x1f\x8b": "is compressed twice. Unpack it once with `gunzip`",
 }
+# Its five unassigned bytes keep their numbers, so a name in any other code page loses nothing.
+_WINDOWS_1252 = {n: bytes([n]).decode("cp1252", "ignore") or n for n in range(0x80, 0xA0)}
 _BGZF_END = bytes.fromhex("1f8b08040000000000ff0600424302001b0003000000000000000000")
 
 
@@ -83,7 +85,7 @@ def _decoded(line: bytes) -> str:
     try:
         return line.decode()
     except UnicodeDecodeError:
-        return line.decode("cp1252", "replace")
+        return line.decode("latin-1").translate(_WINDOWS_1252)
 
 
 def _unpacked(label: str, stored: BinaryIO) -> Iterator[bytes]:

@@ -1,4 +1,5 @@
 import json
+import os
 import zipfile
 
 import numpy as np
@@ -67,6 +68,20 @@ def test_paths_may_be_absolute_or_start_at_home_or_here(prepare, corpus, tmp_pat
         assert prepare(file).names() == set(NAMES)
     fairseq = write(tmp_path / "lists/a.tsv", f"{corpus}/wav\na b.wav\t5\n")
     assert prepare(fairseq).names() == {"a b.wav"}
+
+
+def test_a_name_in_another_code_page_finds_its_file(prepare, corpus):
+    name = "wav/水、.wav".encode("shift-jis")
+    (corpus / NAMES[0]).rename(corpus / os.fsdecode(name))
+    listed = prepare(save(corpus / "list.txt", name + b"\n"), valid_fraction=0)
+    (corpus / NAMES[1]).unlink()
+    np.testing.assert_array_equal(listed.features(), prepare(corpus, valid_fraction=0).features())
+
+
+def test_a_third_column_does_not_become_part_of_a_speaker(prepare, corpus):
+    write(corpus / "utt2spk", "one ann\ntwo ann 3.5\n")
+    with pytest.raises(InputError, match="utt2spk, line 2: write only an utterance"):
+        prepare(write(corpus / "wav.scp", LISTS["wav.scp"]))
 
 
 def test_a_glob_of_lists_and_a_kaldi_directory(prepare, corpus, tmp_path):

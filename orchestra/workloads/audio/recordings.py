@@ -213,7 +213,9 @@ def _spellings(path: str) -> Iterator[str]:
     path = path.replace("\\", "/")
     yield from (unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
     with suppress(UnicodeEncodeError):  # The file's own name may not be UTF-8 either.
-        yield os.fsdecode(path.encode("cp1252"))
+        yield os.fsdecode(
+            b"".join(c.encode("cp1252", "ignore") or c.encode("latin-1") for c in path)
+        )
 
 
 def _name(path: str, written: str, base: str) -> str | None:

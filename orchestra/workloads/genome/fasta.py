@@ -191,7 +191,7 @@ def _decoded(text: bytes) -> str:
     try:
         return text.decode()
     except UnicodeDecodeError:
-        return text.decode("cp1252", "replace")
+        return "".join(bytes([n]).decode("cp1252", "ignore") or chr(n) for n in text)
 
 
 def _line_at(file: InputFile, offset: int) -> int:

@@ -21,13 +21,19 @@ def read_kaldi(path: InputFile) -> Iterable[Entry]:
     entries = list(_utterances(path))
     if not (utt2spk := _beside(path, "utt2spk")):
         return entries
-    speakers = {key: unquoted(rest) for _, key, rest in _keyed(utt2spk, "a speaker")}
+    speakers = {key: _speaker(place, rest) for place, key, rest in _keyed(utt2spk, "a speaker")}
     if entries and speakers and not any(entry.name in speakers for entry in entries):
         raise InputError(
             f"{utt2spk} names none of the utterances, such as '{entries[0].name}'. "
             "Begin each of its lines with one, or remove it."
         )
     return (replace(entry, speaker=speakers.get(entry.name or "")) for entry in entries)
+
+
+def _speaker(place: str, text: str) -> str:
+    if len(text.split()) > 1 and unquoted(text) == text:
+        raise InputError(f"{place}: write only an utterance and its speaker, one word each.")
+    return unquoted(text)
 
 
 def _utterances(path: InputFile) -> Iterable[Entry]:
