@@ -198,4 +198,4 @@ def test_a_good_kernel_is_used_whatever_first_asks_for_it(with_kernel, mode):
     assert lengths[1:] == [12] * 4
     if logits.requires_grad:
         logits.sum().backward()
-    assert "agrees" in genome.checks()[0].run(torch.device("cpu"))
+    assert "agrees" in genome.checks()[0].function(torch.device("cpu"))
