@@ -21,8 +21,9 @@ def read_kaldi(path: InputFile) -> Iterable[Entry]:
     entries = list(_utterances(path))
     if not (utt2spk := _beside(path, "utt2spk")):
         return entries
-    speakers = {key: _speaker(place, rest) for place, key, rest in _keyed(utt2spk, "a speaker")}
-    if entries and speakers and not any(entry.name in speakers for entry in entries):
+    lines, names = list(_keyed(utt2spk, "a speaker")), {entry.name for entry in entries}
+    speakers = {key: _speaker(place, rest) for place, key, rest in lines if key in names}
+    if entries and lines and not speakers:
         raise InputError(
             f"{utt2spk} names none of the utterances, such as '{entries[0].name}'. "
             "Begin each of its lines with one, or remove it."
