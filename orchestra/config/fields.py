@@ -71,7 +71,8 @@ def setting(
 
     With `path=True` the value is made absolute, since workers run in another directory. The last
     two matter when a trained model meets another input, in `evaluate`, `embed` and `probe`: a
-    `per_input` setting then returns to its default, and a `fixed` one cannot be changed.
+    `per_input` setting then returns to its default, and a `fixed` one cannot be changed. A `fixed`
+    one also carries over with `run.init_from`.
     """
     rule = Rule(doc, choices, minimum, maximum, above, below, path, per_input, fixed)
     metadata = {_RULE: rule}

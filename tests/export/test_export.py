@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 import orchestra
 from orchestra import ConfigError, InputError, StorageError
 from orchestra.cli import main
+from tests.audio import sounds
 from tests.genome.helpers import dna, encode, write
 from tests.support import ROOT, final_weights, tree_bytes
 
@@ -88,7 +89,9 @@ def test_transformers_gives_the_same_logits_for_bert(train, tmp_path):
     theirs = load_file(tmp_path / "logits")["logits"]
     torch.testing.assert_close(theirs, expected, rtol=0, atol=1e-5)
 
-    later = train("demo-expression", {"data.length": 16, "run.init_from": export, **STILL})
+    with pytest.raises(ConfigError, match=r"data\.genes cannot change"):
+        train("demo-expression", {"data.genes": "other.txt", "run.init_from": export})
+    later = train("demo-expression", {"run.init_from": export, **STILL})
     torch.testing.assert_close(orchestra.load(later)(tokens), expected, rtol=0, atol=1e-12)
     first, second = (orchestra.load_workload(path).dataset.metadata for path in (run, export))
     assert first["genes"] == second["genes"]
@@ -120,6 +123,27 @@ def test_an_export_starts_a_run_when_its_own_run_is_gone(train, tmp_path):
 def test_an_export_brings_its_model_settings_to_a_run(genome_run, train_genome, exported):
     later = train_genome({"data.length": 32, "run.init_from": exported, **STILL})
     assert final_weights(later) == final_weights(genome_run())
+
+
+def test_a_hyenadna_goes_on_at_another_length_as_its_error_says(genome_run, train_genome, exported):
+    for origin in (exported, genome_run()):
+        later = {"data.length": 16, "run.init_from": origin, **STILL}
+        with pytest.raises(ConfigError, match=r"Set model\.max_length=34,"):
+            train_genome(later)
+        run = train_genome({**later, "model.max_length": 34})
+        assert final_weights(run) == final_weights(genome_run())
+
+
+def test_an_export_brings_its_audio_features_and_they_cannot_change(train, tmp_path):
+    audio = {"data.path": sounds.save(tmp_path / "a.wav"), "data.valid_fraction": 0}
+    audio |= {"cluster.workers": 1, "data.length": 10, "train.batch_size": 2}
+    features = {"data.bins": 20, "data.normalize": "none"}
+    export = orchestra.export(train("demo-audio", audio | features), tmp_path / "export").path
+    later = audio | {"run.init_from": export}
+    data = orchestra.load_workload(train("demo-audio", later)).config.data
+    assert (data.bins, data.normalize) == (20, "none")
+    with pytest.raises(ConfigError, match=r"trained with data\.sample_rate=16000\. Leave it out"):
+        train("demo-audio", later | {"data.sample_rate": 8000})
 
 
 def test_evaluate_and_embed_take_an_export_or_a_release(genome_run, exported, tmp_path):

@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from orchestra.config.fields import leaves
+from orchestra.config.merge import flat_settings
 from orchestra.config.schema import Config
 from orchestra.contract.workload import Workload
 from orchestra.driver.job.saved import find_weights, is_release, read_record
+from orchestra.errors import ConfigError
 from orchestra.runs.record import RECORD, RunRecord
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
@@ -39,11 +42,34 @@ def inherited_by(config: Config, own: RunRecord | None = None) -> Inherited | No
     return None if is_release(origin) else Inherited.from_run(read_record(origin))
 
 
-def inherited_model_settings(config: Config, reader: Workload | None = None) -> dict[str, Any]:
+def earlier_record(config: Config, reader: Workload) -> RunRecord:
     own = Location.of(str(config.run.storage)) / str(config.run.name)
     begun = RunRecord.read(own) if (own / RECORD).exists() else None
-    record = begun or read_record(Location.of(str(config.run.init_from)), reader)
-    return {key: value for key, value in record.settings.items() if key.startswith("model.")}
+    return begun or read_record(Location.of(str(config.run.init_from)), reader)
+
+
+def inherited_settings(config: Config, record: RunRecord) -> dict[str, Any]:
+    """Not the earlier input's files, which may be gone: the metadata holds what they gave."""
+    earlier = record.settings
+    return {
+        key: earlier[key]
+        for key, rule, _ in leaves(config)
+        if key in earlier and (key.startswith("model.") or (rule.fixed and not rule.per_input))
+    }
+
+
+def require_fixed_settings(config: Config, record: RunRecord) -> None:
+    """The earlier metadata would overrule a change in silence. The length is not part of it."""
+    values, earlier = flat_settings(config), record.settings
+    for key, rule, _ in leaves(config):
+        # An export does not tell the paths of its run.
+        is_shared = key in earlier or (rule.path and record.workload == config.workload)
+        is_unset = rule.per_input and values[key] is None
+        if not rule.fixed or not is_shared or is_unset or key == "data.length":
+            continue
+        if values[key] != (trained := earlier.get(key)):
+            kept = "keeps its own" if trained is None else f"was trained with {key}={trained}"
+            raise ConfigError(f"{key} cannot change: {config.run.init_from} {kept}. Leave it out.")
 
 
 def initial_weights(config: Config) -> Checkpoint | None:

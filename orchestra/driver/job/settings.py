@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestra.config.identity import default_name, within_upload
-from orchestra.config.merge import flat_settings, merge, named_workload, to_yaml
+from orchestra.config.merge import merge, named_workload, to_yaml
 from orchestra.config.recipes import RUN_CONFIG, Layer, made_in, recipe_layers
 from orchestra.config.schema import OWN_ADDRESSES, Config
 from orchestra.contract.registry import (
@@ -42,8 +42,7 @@ def configure(subject: Subject, overrides: Overrides = None) -> Workload:
     run_name = config.run.name or default_name(label.lstrip("."), config, _arguments(workload))
     config.run.name = run_name
     if config.run.init_from:
-        _inherit_model_settings(config, layers, workload)
-        config = merge(name, groups, [*layers, Layer({"run.name": run_name})])
+        config = _with_inherited(config, [*layers, Layer({"run.name": run_name})], workload)
     workload.config = config
     _check_upload(workload)
     return workload
@@ -112,14 +111,17 @@ def _arguments(workload: Workload) -> str:
     return digest(given) if (given := arguments_of(workload)) else ""
 
 
-def _inherit_model_settings(config: Config, layers: list[Layer], workload: Workload) -> None:
-    """They overrule the recipes beneath the place that names the earlier run, and not that one."""
-    from orchestra.driver.job.origin import inherited_model_settings
+def _with_inherited(config: Config, layers: list[Layer], workload: Workload) -> Config:
+    """The earlier run overrules the recipes beneath the place that names it, and not that one."""
+    from orchestra.driver.job import origin
 
-    own, earlier = flat_settings(config), inherited_model_settings(config, workload)
-    inherited = {key: value for key, value in earlier.items() if key in own}
+    earlier = origin.earlier_record(config, workload)
+    inherited = Layer(origin.inherited_settings(config, earlier), str(config.run.init_from))
     naming = max(i for i, layer in enumerate(layers) if layer.sets("run.init_from"))
-    layers.insert(naming, Layer(inherited, str(config.run.init_from)))
+    layers = [*layers[:naming], inherited, *layers[naming:]]
+    config = merge(config.workload, settings_groups(workload), layers)
+    origin.require_fixed_settings(config, earlier)
+    return config
 
 
 def as_workload(workload: object) -> Workload:
