@@ -12,6 +12,7 @@ from orchestra.contract.dataset import Dataset
 from orchestra.errors import InputError, StorageError
 from orchestra.storage import Location
 from orchestra.storage.documents import MisfitError, Name, conform, document
+from orchestra.storage.location import RESTORE
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -71,7 +72,7 @@ class Manifest:
         with document(location, FORMAT_VERSION, "Delete it and prepare again.") as stored:
             splits = conform(_Listing, stored)["splits"]
             blocks = {"train": splits["train"]["blocks"], "valid": splits["valid"]["blocks"]}
-            dataset = read_dataset(directory, stored)
+            dataset = read_dataset(directory, stored, f"Delete {location} and prepare again.")
             manifest = conform(cls, stored, directory=directory, blocks=blocks, dataset=dataset)
             manifest._require_agreement()
             return manifest
@@ -109,13 +110,13 @@ def write_dataset(directory: Location, dataset: Dataset) -> dict[str, Any]:
     return dict(tree)
 
 
-def read_dataset(directory: Location, stored: dict[str, Any]) -> Dataset:
+def read_dataset(directory: Location, stored: dict[str, Any], remedy: str = RESTORE) -> Dataset:
     """Call it within the `document` that `stored` is."""
     location = directory / _ARRAYS
     tree = {key: stored[key] for key in Dataset.__match_args__ if key in stored}
     try:
         return conform(Dataset, unpack(tree, location.read_bytes()))
     except (FileNotFoundError, SafetensorError):
-        raise StorageError(f"{location} is missing or damaged. Restore it from a copy.") from None
+        raise StorageError(f"{location} is missing or damaged. {remedy}") from None
     except (KeyError, TypeError, RecursionError):
         raise MisfitError(f"names an array that {_ARRAYS} does not hold") from None

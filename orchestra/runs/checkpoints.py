@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from orchestra.errors import ConfigError, InputError
 from orchestra.runs.journal import Journal, read_metrics, valid_losses
+from orchestra.runs.summary import SUMMARY, read_summary
 from orchestra.storage import Location
 from orchestra.training.checkpoint import WEIGHTS, Checkpoint, DamagedCheckpointError
 
@@ -36,7 +37,7 @@ def checkpoint_to_load(run: Location, which: str | int) -> Checkpoint:
         return next(_readable(found), found[-1])
     step: object = which
     if which == "best":
-        step = _best_step(found, valid_losses(read_metrics(run)))
+        step = _best_step(found, _evaluations(run))
         if step is None:
             raise ConfigError(f"{run} has no evaluated checkpoint, so none is best. Choose last.")
     for checkpoint in found:
@@ -62,6 +63,12 @@ def _readable(found: list[Checkpoint]) -> Iterator[Checkpoint]:
             log.warning("%s Falling back to what came before it.", error)
         else:
             yield checkpoint
+
+
+def _evaluations(run: Location) -> dict[int, float]:
+    """A journal that was cut short lacks the last one, which the summary also has."""
+    last = read_summary(run).get("valid") if (run / SUMMARY).exists() else None
+    return valid_losses([*([{**last, "split": "valid"}] if last else []), *read_metrics(run)])
 
 
 def _best_step(found: list[Checkpoint], losses: dict[int, float]) -> int | None:

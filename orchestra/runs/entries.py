@@ -73,6 +73,7 @@ EVENT_FIELDS: dict[str, type] = {
 class Figures(TypedDict):
     """Of one step and split. A figure that was not finite is null."""
 
+    step: int
     loss: float | None
     rows: NotRequired[int]
     baselines: NotRequired[dict[str, Any]]

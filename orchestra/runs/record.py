@@ -60,7 +60,7 @@ class RunRecord:
 
     @property
     def rows_at_once(self) -> int | None:
-        """What one worker evaluated at a time. Releases and older exports do not say."""
+        """What one worker evaluated at a time. A release does not say."""
         sizes = (self.choices.get(name) for name in ("eval_micro_batch_size", "share"))
         return min(filter(None, sizes), default=None)
 

@@ -24,7 +24,7 @@ from typing import (
 )
 
 from orchestra.errors import ConfigError, StorageError
-from orchestra.storage.location import Location
+from orchestra.storage.location import RESTORE, Location
 
 T = TypeVar("T")
 _Reader = Callable[[Any], Any]
@@ -70,24 +70,22 @@ _PLAIN: dict[object, _Reader] = {
 
 
 @contextmanager
-def document(
-    location: Location, newest: int | None, remedy: str = "Restore it from a copy."
-) -> Iterator[Any]:
+def document(location: Location, newest: int | None, remedy: str = RESTORE) -> Iterator[Any]:
     """The file's JSON, of a format up to `newest`. A misfit inside the block is the file's."""
-    stored = location.read_json()
+    stored = location.read_json(remedy)
     if newest is not None:
-        require_format(stored, newest, location)
+        require_format(stored, newest, location, remedy)
     try:
         yield stored
     except MisfitError as misfit:
         raise StorageError(f"{location} is damaged: {misfit}. {remedy}") from None
 
 
-def require_format(stored: Any, newest: int, where: Location) -> None:
+def require_format(stored: Any, newest: int, where: Location, remedy: str = RESTORE) -> None:
     """Refuse a stored description whose format this release does not know."""
     version = stored.get("format_version") if isinstance(stored, dict) else None
     if not isinstance(version, int):
-        raise StorageError(f"{where} is damaged: it has no format version. Restore it from a copy.")
+        raise StorageError(f"{where} is damaged: it has no format version. {remedy}")
     if version > newest:
         raise ConfigError(
             f"{where} has format {version}, and this Orchestra reads up to {newest}. Upgrade it."

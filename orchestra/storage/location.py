@@ -20,6 +20,7 @@ from orchestra.storage.store import Bytes, Store
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
+RESTORE = "Restore it from a copy."
 _DISK = Disk()
 _BUCKETS = {"s3": Buckets("s3"), "gs": Buckets("gs")}
 _URI = re.compile(r"(\w+)://(.*)", re.DOTALL)
@@ -96,11 +97,11 @@ class Location:
         """The content. A missing file raises FileNotFoundError."""
         return self._retry("read", self._store.read)
 
-    def read_json(self) -> Any:
+    def read_json(self, remedy: str = RESTORE) -> Any:
         try:
             return json.loads(self.read_bytes())
         except (ValueError, RecursionError) as error:
-            raise StorageError(f"{self} is damaged ({error}). Restore it from a copy.") from None
+            raise StorageError(f"{self} is damaged ({error}). {remedy}") from None
 
     def write_bytes(self, data: Bytes, durable: bool = True) -> None:
         """Replace the file. A reader sees the old content or the new, never a part.

@@ -79,6 +79,8 @@ class Checkpoint:
             index = json.loads(location.read_bytes())
             if isinstance(index["format_version"], int):
                 require_format(index, FORMAT_VERSION, location)
+            if index["step"] != self.step:
+                raise DamagedCheckpointError(f"{self.directory} holds step {index['step']}.")
             return dict(index["checksums"])
         except (ValueError, KeyError, TypeError, RecursionError):
             raise DamagedCheckpointError(f"{location} is damaged.") from None

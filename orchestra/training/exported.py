@@ -41,8 +41,7 @@ def read_exported(directory: Location) -> tuple[bytes, bool]:
     expected = ExportedWeights.of(directory)
     if checksum(content) != expected.checksum:
         raise StorageError(
-            f"{directory / WEIGHTS} is not the file that was exported. Copy or export it again; "
-            f"if it was changed on purpose, remove {EXPORT_RECORD} to read it as a release."
+            f"{directory / WEIGHTS} is not the file that was exported. Copy or export it again."
         )
     return content, expected.converted
 

@@ -174,6 +174,21 @@ def test_the_best_checkpoint_is_kept_and_a_callback_ends_the_run(train):
         orchestra.load(run.path, checkpoint=4)
 
 
+def test_the_best_checkpoint_is_found_when_the_journal_has_lost_its_end(train):
+    run = train(Worsening, eval__every=4, train__steps=8)
+    metrics = Path(run.path, "metrics.jsonl")
+    metrics.write_bytes(metrics.read_bytes()[:-20])
+    best, last = (orchestra.load(run.path, checkpoint=which) for which in ("best", "last"))
+    assert torch.equal(best[0].weight, last[0].weight)
+
+
+def test_a_renamed_checkpoint_does_not_pass_for_another_step(train):
+    folder = Path(train(eval__every=4, train__steps=8).path, "checkpoints")
+    (folder / "step-4").rename(folder / "step-9")
+    with pytest.raises(orchestra.StorageError, match="step-9 holds step 4"):
+        orchestra.load(folder.parent, checkpoint=9)
+
+
 def test_loading_runs_nothing_that_the_files_name(train, tmp_path, monkeypatch):
     run = train()
     (tmp_path / "planted.py").write_text("raise SystemExit('imported')")

@@ -96,6 +96,24 @@ def test_a_manifest_must_agree_with_itself(storage, keys, value):
         Manifest.read(Location.of(manifest.parent))
 
 
+@pytest.mark.parametrize("content", [b"", b"{}"])
+@pytest.mark.parametrize(
+    ("file", "deleted"),
+    [
+        ("blocks/*/manifest.json", "blocks/*/manifest.json"),
+        ("blocks/*/metadata.safetensors", "blocks/*/manifest.json"),
+        ("run/summary.json", "run/summary.json"),
+    ],
+)
+def test_what_can_be_made_again_needs_no_copy(storage, file, deleted, content):
+    next(storage.glob(file)).write_bytes(content)
+    steps = 5 if file.startswith("blocks") else 4  # Only a finished run needs its summary.
+    with pytest.raises(orchestra.StorageError, match=r"damaged.* Delete "):
+        train(storage, steps)
+    next(storage.glob(deleted)).unlink()
+    assert train(storage, steps).summary["step"] == steps
+
+
 def test_a_manifest_must_agree_with_its_blocks(storage):
     (manifest,) = storage.glob("blocks/*/manifest.json")
     edit(manifest, "shapes", "x", to=[4])
