@@ -46,7 +46,7 @@ def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) ->
 def metric_lines(record: Mapping[str, Any], prefix: str = "") -> list[tuple[str, str]]:
     """An evaluation's loss, its other single figures and its baselines, each with a label."""
     figures = {
-        f"{prefix}{name}".capitalize(): value
+        f"{prefix}{name}".replace("_", " ").capitalize(): value
         for name, value in record.items()
         if isinstance(value, float) or name == "loss"
     }

@@ -146,7 +146,9 @@ def test_every_item_is_used_once_or_counted(extra, seed):
 
 @pytest.mark.parametrize("labels", [["a"] * 9, list("abcdefg"), [*"aabb", *"cdefgh"], [""] * 4])
 def test_labels_that_are_not_classes_are_refused(labels):
-    with pytest.raises(orchestra.InputError, match="needs two or more"):
+    with pytest.raises(
+        orchestra.InputError, match="needs two or more" if any(labels) else "No item has"
+    ):
         choose_sample(labels, None, [None] * len(labels), 0)
 
 

@@ -51,6 +51,11 @@ def choose_sample(
     sizes = Counter(classes[place] for place in places)
     folds = min(FOLDS, [*sorted(sizes.values(), reverse=True), 0, 0][1])
     rare = sum(size for size in sizes.values() if size < folds)
+    if skipped["no label"] and not places:
+        raise InputError(
+            "No item has a label. Choose another column or table; for speakers, set "
+            "data.speaker_pattern."
+        )
     if folds < 2 or 2 * rare > len(places):
         some = ", ".join(f"{name!r} ({size:,})" for name, size in sizes.most_common(5)) or "none"
         raise InputError(

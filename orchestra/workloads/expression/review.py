@@ -33,7 +33,7 @@ def nothing_to_train_on(dropped_by_genes: Array, min_genes: int) -> InputError:
     if not dropped_by_genes.any():
         return InputError("Every cell is held out. Lower data.valid_fraction, or add cells.")
     return InputError(
-        f"No cell is left to train on: {dropped_by_genes.sum():,} have fewer than "
+        f"No cell is left: {dropped_by_genes.sum():,} have fewer than "
         f"data.min_genes={min_genes} of the vocabulary's genes, and the best of them has "
         f"{np.flatnonzero(dropped_by_genes)[-1]:,}. Lower data.min_genes, or check data.genes."
     )
