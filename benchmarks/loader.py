@@ -22,7 +22,7 @@ from orchestra.training.tuning import keep_freed_memory
 from orchestra.workloads.genome.tokens import LETTERS
 from tests.ray_nodes import LocalCluster
 
-LENGTH, BATCH = 1024, 256
+LENGTH, BATCH, TURN_S = 1024, 256, 1.0
 
 
 def write_fasta(path, bases):
@@ -116,8 +116,11 @@ def one_core():
 
 
 def rate(epoch):
-    started = time.perf_counter()
-    return sum(batch.numel() for batch in epoch()) / (time.perf_counter() - started) / 1e6
+    """Over whole epochs. One alone may take a tenth of a second, too short to be steady."""
+    started, tokens = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - started) < TURN_S:
+        tokens += sum(batch.numel() for batch in epoch())
+    return tokens / elapsed / 1e6
 
 
 def rows(quick):
