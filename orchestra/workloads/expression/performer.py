@@ -95,8 +95,9 @@ class Performer(nn.Module):
         """
         states = self.tokens(tokens.long()) + nn.functional.pad(self.genes, (0, 0, 0, 1))
         for depth, layer in enumerate(self.layers, 1):
-            inputs = states, at if depth == len(self.layers) else None
-            again = self.recompute and torch.is_grad_enabled()
+            is_last = depth == len(self.layers)  # The backward pass needs its tensors at once.
+            inputs = states, at if is_last else None
+            again = self.recompute and torch.is_grad_enabled() and not is_last
             states = checkpoint(layer, *inputs, use_reentrant=False) if again else layer(*inputs)
         normalised: Tensor = self.norm(states)
         return normalised
