@@ -23,7 +23,8 @@ def write_manifest(directory, rows):
     blocks = [
         Block(f"train/{i:06d}-0000.arrow", BLOCK_ROWS, 1 << 24, "0" * 32, i) for i in range(count)
     ]
-    dataset = Dataset({"tokens": (1024,)}, rows={"train": count * BLOCK_ROWS, "valid": 0})
+    sizes = {"train": count * BLOCK_ROWS, "valid": 0}
+    dataset = Dataset({"tokens": (1024,)}, dtypes={"tokens": "uint8"}, rows=sizes)
     columns, splits = [Column("tokens", "uint8", (1024,))], {"train": blocks, "valid": []}
     Manifest(directory, "large", "", columns, splits, dataset, False).write()
     return directory

@@ -115,13 +115,17 @@ _HYENADNA = Case("hyenadna", "HyenaDNA", genome.HyenaDNA, 13_300, 8, 2, {"model.
 _APC = Case("apc", "APC", audio.APC, 880_000, 32, 32, length=60, rounds=3, shows_limit=True)
 _SPEECH = replace(_APC, rows=16, length=300, filled=0.44, shows_limit=False)
 _LARGE = {"rounds": 3, "shows_allocator": True}
+_CADUCEUS = Case("caduceus", "Caduceus-PS", genome.Caduceus, 10_000, 4, 4, length=256, rounds=15)
+_SCBERT = Case("scbert", "scBERT", expression.Performer, 18_500, 1, 1, length=2048, **_LARGE)
+_KEEPING = {"model.activation_checkpointing": False}
 CASES = [
     replace(_HYENADNA, shows_limit=True),
-    Case("caduceus", "Caduceus-PS", genome.Caduceus, 10_000, 4, 4, {"model.layers": 1}, 256),
+    replace(_CADUCEUS, cuts={"model.layers": 1}),
     _APC,
     replace(_APC, recipe="vq-apc", title="VQ-APC"),
     replace(_SPEECH, title="APC on rows 44% full"),
-    Case("scbert", "scBERT", expression.Performer, 18_500, 1, 1, length=2048, **_LARGE),
+    _SCBERT,
+    replace(_SCBERT, title="scBERT without recomputing", cuts=_KEEPING, shows_allocator=False),
     Case("geneformer", "Geneformer", expression.Bert, 570_000, 1, 1, **_LARGE),
     Case("pepper", "PEPPER", pileup.Pepper, 10_000_000, 128, 128, shows_limit=True),
 ]
