@@ -149,12 +149,12 @@ def test_recomputing_saves_memory_and_keeps_the_gradients(kind):
     results = []
     for recompute in (False, True):
         torch.manual_seed(0)
-        model = small(kind, 300, activation_checkpointing=recompute, dropout=0.1)
+        model = small(kind, 300, layers=6, activation_checkpointing=recompute, dropout=0.1)
         model(torch.randint(1, 7, (2, 300))).square().sum().backward()
         gradients = [parameter.grad for parameter in model.parameters() if parameter.requires_grad]
         results.append((gradients, saved_for_backward(model, 300)))
     torch.testing.assert_close(results[0][0], results[1][0])
-    assert results[1][1] < results[0][1] / 2
+    assert results[1][1] < results[0][1] / 3
 
 
 def test_attention_in_chunks_equals_attention_at_once():
