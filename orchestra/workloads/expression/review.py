@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from orchestra import Dataset, InputError
-from orchestra.workloads.expression.genes import Alignment, Vocabulary, examples
+from orchestra.workloads.expression.genes import ENSEMBL, Alignment, Vocabulary, examples
 from orchestra.workloads.expression.readers.matrix import Array
 from orchestra.workloads.expression.settings import ExpressionData
 from orchestra.workloads.expression.survey import Survey
@@ -19,6 +19,8 @@ _FILES_REPORTED = 10
 
 def review(dataset: Dataset, settings: ExpressionData, surveys: Sequence[Survey]) -> None:
     report_files(surveys, dataset.metadata["genes"], settings)
+    if settings.genes:
+        _warn_of_a_title(dataset.metadata["genes"], settings, surveys)
     dropped, kept = dataset.totals["dropped_by_genes"], sum(dataset.rows.values())
     if not kept:
         raise nothing_to_train_on(dropped, settings.min_genes)
@@ -26,6 +28,19 @@ def review(dataset: Dataset, settings: ExpressionData, surveys: Sequence[Survey]
         logger.warning(
             f"data.min_genes={settings.min_genes} dropped {dropped.sum():,} cells and "
             f"kept {kept:,}. Lower it, unless those are empty droplets."
+        )
+
+
+def _warn_of_a_title(
+    genes: Sequence[str], settings: ExpressionData, surveys: Sequence[Survey]
+) -> None:
+    """In a list with no heading, only the data can tell a one-word title from a gene."""
+    vocabulary, distinct = Vocabulary(genes), {one.packed_names: one for one in surveys}.values()
+    alignments = (vocabulary.align(one.label, one.names, settings.gene_key) for one in distinct)
+    if not ENSEMBL.fullmatch(genes[0]) and not any(0 in one.positions for one in alignments):
+        logger.warning(
+            f"{settings.genes} begins with {genes[0][:60]!r}, which no file of cells has. "
+            "It was taken as a gene; if it is a title, begin it with #."
         )
 
 
