@@ -159,6 +159,7 @@ HEADER = "gene,AAAAAAAAC,AAAAAAAAG,AAAAAAAAT\n"
         (HEADER + "A,1,2,3\nB,1,2\n", "line 3: its 3 fields do not match the header's 4"),
         (HEADER + "A,1,2,3\nB,1,2,3,4\nC,1,2,3\n", "line 3: its 5 fields"),
         (HEADER + 'A,1,"1,234",3\nB,1,2,3\n', "line 2.*decimal comma or a thousands"),
+        (HEADER + "A,1,2.000,3\nB,1,2,3\n", r"line 2.*'2.000' may hold a decimal point or a th"),
         (HEADER + "A,1,2,3\nB,1,nan,3\n", "cell 'AAAAAAAAG' .number 2. has nan for 'B'"),
         (HEADER + "A,1,2,3\nTotal,1,2,3\n", "Remove the totals"),
         ("A,1,0,0\nB,1,2,3\n", "not an expression table"),

@@ -7,6 +7,7 @@ import pytest
 
 from orchestra import InputError
 from tests.expression import matrices as save
+from tests.readers.formats import gene_vectors
 from tests.support import shared_file
 
 COUNTS = save.random_counts()
@@ -145,6 +146,35 @@ def test_gene_vectors_follow_the_vocabulary(bins, tmp_path, caplog):
     assert "no vector for 1 of 40 genes" in caplog.text
     with pytest.raises(InputError, match=r"shape \(40, 6\).*each of the 39 genes"):
         bins(COUNTS, GENES[1:], gene_vectors=tmp_path / "v.npy")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "outcome"),
+    [
+        ("1,200", "0,5", [1.2, 0.5]),
+        ("1.200", "0.5", [1.2, 0.5]),
+        ("1.200", "0", [1.2, 0]),
+        ("-1.200", "0.000", [-1.2, 0]),
+        ("1,200", "0.5", "'1,200' may hold a decimal comma or a thousands"),
+        ("-1,200", "7", "'-1,200' may hold a decimal comma or a thousands"),
+        ("1.200", "7", "'1.200' may hold a decimal point or a thousands"),
+        ("1.200", "0,5", "'1.200' has a point, but other numbers have decimal commas"),
+    ],
+)
+def test_other_numbers_settle_what_a_separator_means(tmp_path, first, second, outcome):
+    (path := tmp_path / "v.tsv").write_text(f"TP53\t{first}\t0\nCD4\t{second}\t0\n")
+    if isinstance(outcome, str):
+        with pytest.raises(InputError, match=rf"v\.tsv, line 1: {outcome}"):
+            gene_vectors(path, ["TP53", "CD4"])
+    else:
+        assert [row[0] for row in gene_vectors(path, ["TP53", "CD4"])] == pytest.approx(outcome)
+
+
+def test_a_title_taken_for_a_gene_is_named(bins, caplog):
+    bins(COUNTS, [*GENES, "ABSENT"])
+    assert "title" not in caplog.text
+    bins(COUNTS, ["Panel", *GENES])
+    assert "genes.txt begins with 'Panel', which no file of cells has" in caplog.text
 
 
 def test_real_overlap_with_the_scbert_panel(prepare, caplog):

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -11,6 +12,7 @@ from orchestra import InputError, InputFile
 from orchestra.workloads.expression.genes import MIN_OVERLAP, examples, unversioned
 from orchestra.workloads.expression.readers.files import is_hdf5, leading_bytes
 from orchestra.workloads.expression.readers.hdf5 import open_hdf5
+from orchestra.workloads.expression.readers.marks import Marks
 from orchestra.workloads.expression.readers.matrix import INDEX, Array
 from orchestra.workloads.expression.readers.records import Record, is_counter, records
 from orchestra.workloads.expression.settings import MAX_GENES, ExpressionData
@@ -140,7 +142,7 @@ def _from_array(file: InputFile, genes: int) -> Array:
 def _from_text(file: InputFile, genes: Sequence[str]) -> Array:
     """Lines of a name and its numbers, perhaps after titles, a header or word2vec's sizes."""
     found: dict[str, Array] = {}
-    width, wanted = 0, set(genes)
+    width, wanted, marks = 0, set(genes), Marks()
     for index, (number, (name, *fields)) in enumerate(_uncommented(file)):
         try:
             vector = np.array([field.replace(",", ".") for field in fields if field], np.float32)
@@ -155,7 +157,9 @@ def _from_text(file: InputFile, genes: Sequence[str]) -> Array:
                 f"{file}, line {number}: expected a gene and {width or 'its'} numbers. "
                 "Correct that line."
             )
+        marks.see(fields, partial(_place, file, number, fields))
         found.setdefault(unversioned(name), vector)
+    marks.check()
     missing = [gene for gene in genes if gene not in found]
     if len(missing) > (1 - MIN_OVERLAP) * len(genes):
         raise InputError(
@@ -171,3 +175,7 @@ def _from_text(file: InputFile, genes: Sequence[str]) -> Array:
     spread = np.std([found[gene] for gene in genes if gene in found])
     spare = iter(np.random.default_rng(0).normal(0, np.nan_to_num(spread), (len(missing), width)))
     return np.array([found[gene] if gene in found else next(spare) for gene in genes], np.float32)
+
+
+def _place(file: InputFile, number: int, fields: list[str], index: int) -> str:
+    return f"{file}, line {number}: {fields[index][:40]!r}"

@@ -10,6 +10,7 @@ import numpy as np
 from orchestra import InputError, InputFile
 from orchestra.workloads.expression.genes import ENSEMBL, examples
 from orchestra.workloads.expression.readers import spill
+from orchestra.workloads.expression.readers.marks import Marks
 from orchestra.workloads.expression.readers.matrix import CHUNK_ENTRIES, INDEX, Array
 from orchestra.workloads.expression.readers.records import Record, is_counter, records
 from orchestra.workloads.expression.settings import ExpressionData
@@ -17,7 +18,6 @@ from orchestra.workloads.expression.settings import ExpressionData
 _HEAD_ROWS = 24
 _BARCODE = re.compile(r"[ACGT]{8}", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?[\d.,' \xa0\u202f]*\d[.,]?([eE][-+]?\d+)?")
-_GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}")
 _MISSING = {"", "na", "nan", "n/a", "#n/a", "null"}
 _TOTALS = {"total", "totals", "grand total", "sum"}
 # What scanpy, Seurat and featureCounts write beside the counts. None is a gene's symbol.
@@ -51,7 +51,7 @@ def spill_table(
             yield cells, genes, values[down, across]
 
     spill.write_values(folder, triples())
-    table.check_commas()
+    table.marks.check()
     for name in chain(table.columns, (row[0] for row in labels)):
         if name.lower() in _TOTALS:
             raise InputError(f"{file} has a row or column called {name!r}. Remove the totals.")
@@ -107,9 +107,7 @@ class _Table:
         repeats = len(set(self.columns)) < len(self.columns)
         if not self.columns or (repeats and all(map(_NUMBER.fullmatch, self.columns))):
             raise self._not_a_table()
-        self._decimal_comma = False
-        self._first_point: str | None = None
-        self._doubtful_comma: str | None = None
+        self.marks = Marks()
 
     def rows(self) -> Iterator[Record]:
         width = len(self._header)
@@ -129,40 +127,22 @@ class _Table:
 
     def numbers(self, number: int, fields: list[str]) -> Array:
         texts = [fields[i] for i in self._numeric]
-        if not self._first_point and "." in "".join(texts):
-            column = next(i for i in self._numeric if "." in fields[i])
-            self._first_point = self._place(number, fields, column)
+        self.marks.see(texts, lambda index: self._place(number, fields, self._numeric[index]))
         try:
             return np.array(texts, np.float64)
         except ValueError:
             return np.array([self._number(number, fields, i) for i in self._numeric])
 
-    def check_commas(self) -> None:
-        if self._decimal_comma and self._first_point:
-            raise InputError(
-                f"{self._first_point} has a point, but other numbers have decimal commas. "
-                "Save the table with decimal points and no thousands separators."
-            )
-        if self._doubtful_comma and not self._decimal_comma:
-            raise InputError(
-                f"{self._doubtful_comma} may hold a decimal comma or a thousands separator. "
-                "Save the table with decimal points and no separators."
-            )
-
     def _number(self, number: int, fields: list[str], column: int) -> float:
         text = fields[column]
         try:
-            value = float(text.replace(",", "."))
+            return float(text.replace(",", "."))
         except ValueError:
             remedy = "Write 0 if nothing was counted" if text.lower() in _MISSING else "Correct it"
             raise InputError(
                 f"{self._place(number, fields, column)} is not a plain number. "
                 f"{remedy}, or remove its row or column."
             ) from None
-        if "," in text and not self._decimal_comma:
-            self._decimal_comma = not _GROUPED.fullmatch(text)
-            self._doubtful_comma = self._doubtful_comma or self._place(number, fields, column)
-        return value
 
     def _place(self, number: int, fields: list[str], column: int) -> str:
         row, name = fields[self._labels[0]], self._header[column]
