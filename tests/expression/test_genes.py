@@ -170,6 +170,14 @@ def test_other_numbers_settle_what_a_separator_means(tmp_path, first, second, ou
         assert [row[0] for row in gene_vectors(path, ["TP53", "CD4"])] == pytest.approx(outcome)
 
 
+def test_a_bad_first_vector_is_not_taken_for_a_header(tmp_path):
+    (path := tmp_path / "v.vec").write_text("TP53 n/a 0.5 2\nCD4 3 0.5 2\n")
+    with pytest.raises(InputError, match=r"v\.vec, line 1: expected a gene and its numbers"):
+        gene_vectors(path, ["TP53", "CD4"])
+    path.write_text("2 3\n2 1 0.5 2\n920 3 0.5 2\n")
+    assert gene_vectors(path, ["2", "920"]) == [[1, 0.5, 2], [3, 0.5, 2]]
+
+
 def test_a_title_taken_for_a_gene_is_named(bins, caplog):
     bins(COUNTS, [*GENES, "ABSENT"])
     assert "title" not in caplog.text

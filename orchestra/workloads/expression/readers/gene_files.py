@@ -148,7 +148,9 @@ def _from_text(file: InputFile, genes: Sequence[str]) -> Array:
             vector = np.array([field.replace(",", ".") for field in fields if field], np.float32)
         except ValueError:
             vector = np.empty(0, np.float32)
-        may_be_header = not found and (index == 0 or unversioned(name) not in wanted)
+        # A title, or word2vec's sizes, may begin with what is also a gene's name.
+        may_be_title = index == 0 and sum(field[-1:].isdigit() for field in fields) < 2
+        may_be_header = not found and (may_be_title or unversioned(name) not in wanted)
         if may_be_header and (not name or len(vector) < 2 or is_counter(fields)):
             continue
         width = width or len(vector)
