@@ -180,7 +180,7 @@ def test_a_bad_first_vector_is_not_taken_for_a_header(tmp_path):
 
 def test_a_title_taken_for_a_gene_is_named(bins, caplog):
     bins(COUNTS, [*GENES, "ABSENT"])
-    assert "title" not in caplog.text
+    assert "begins with" not in caplog.text
     bins(COUNTS, ["Panel", *GENES])
     assert "genes.txt begins with 'Panel', which no file of cells has" in caplog.text
 
