@@ -5,6 +5,7 @@ import logging
 import numpy as np
 import pytest
 
+import orchestra
 from orchestra import InputError
 from tests.expression import matrices as save
 from tests.readers.formats import gene_vectors
@@ -183,6 +184,22 @@ def test_a_title_taken_for_a_gene_is_named(bins, caplog):
     assert "begins with" not in caplog.text
     bins(COUNTS, ["Panel", *GENES])
     assert "genes.txt begins with 'Panel', which no file of cells has" in caplog.text
+
+
+def test_reused_blocks_bring_no_warning_of_a_title(tmp_path, caplog):
+    settings = {
+        "cluster.address": "none",
+        "run.storage": tmp_path / "storage",
+        "data.path": save.h5ad(tmp_path / "m.h5ad", COUNTS),
+        "data.genes": save.gene_list(tmp_path / "genes.txt", GENES),
+        "data.min_genes": 1,
+        "data.obs": [],
+    }
+    with caplog.at_level(logging.INFO, "orchestra"):
+        for _ in range(2):
+            orchestra.prepare("demo-expression", settings)
+    assert "The blocks are ready" in caplog.text
+    assert "begins with" not in caplog.text
 
 
 def test_real_overlap_with_the_scbert_panel(prepare, caplog):

@@ -19,7 +19,7 @@ _FILES_REPORTED = 10
 
 def review(dataset: Dataset, settings: ExpressionData, surveys: Sequence[Survey]) -> None:
     report_files(surveys, dataset.metadata["genes"], settings)
-    if settings.genes:
+    if settings.genes and surveys:  # Blocks that are used again come with none.
         _warn_of_a_title(dataset.metadata["genes"], settings, surveys)
     dropped, kept = dataset.totals["dropped_by_genes"], sum(dataset.rows.values())
     if not kept:
