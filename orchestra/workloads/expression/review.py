@@ -18,9 +18,15 @@ _FILES_REPORTED = 10
 
 
 def review(dataset: Dataset, settings: ExpressionData, surveys: Sequence[Survey]) -> None:
-    report_files(surveys, dataset.metadata["genes"], settings)
-    if settings.genes and surveys:  # Blocks that are used again come with none.
-        _warn_of_a_title(dataset.metadata["genes"], settings, surveys)
+    genes = dataset.metadata["genes"]
+    found = report_files(surveys, genes, settings)
+    # In a list with no heading, only the data can tell a one-word title from a gene.
+    # Blocks that are used again come with no surveys.
+    if settings.genes and surveys and not found[0] and not ENSEMBL.fullmatch(genes[0]):
+        logger.warning(
+            f"{settings.genes} begins with {genes[0][:60]!r}, which no file of cells has. "
+            "It was taken as a gene; if it is a title, begin it with #."
+        )
     dropped, kept = dataset.totals["dropped_by_genes"], sum(dataset.rows.values())
     if not kept:
         raise nothing_to_train_on(dropped, settings.min_genes)
@@ -28,19 +34,6 @@ def review(dataset: Dataset, settings: ExpressionData, surveys: Sequence[Survey]
         logger.warning(
             f"data.min_genes={settings.min_genes} dropped {dropped.sum():,} cells and "
             f"kept {kept:,}. Lower it, unless those are empty droplets."
-        )
-
-
-def _warn_of_a_title(
-    genes: Sequence[str], settings: ExpressionData, surveys: Sequence[Survey]
-) -> None:
-    """In a list with no heading, only the data can tell a one-word title from a gene."""
-    vocabulary, distinct = Vocabulary(genes), {one.packed_names: one for one in surveys}.values()
-    alignments = (vocabulary.align(one.label, one.names, settings.gene_key) for one in distinct)
-    if not ENSEMBL.fullmatch(genes[0]) and not any(0 in one.positions for one in alignments):
-        logger.warning(
-            f"{settings.genes} begins with {genes[0][:60]!r}, which no file of cells has. "
-            "It was taken as a gene; if it is a title, begin it with #."
         )
 
 
@@ -54,14 +47,20 @@ def nothing_to_train_on(dropped_by_genes: Array, min_genes: int) -> InputError:
     )
 
 
-def report_files(surveys: Sequence[Survey], genes: Sequence[str], settings: ExpressionData) -> None:
-    """Tell what each file was taken to be. Of many files, those that overlap least."""
-    vocabulary = Vocabulary(genes)
+def report_files(
+    surveys: Sequence[Survey], genes: Sequence[str], settings: ExpressionData
+) -> Array:
+    """Tell what each file was taken to be. Of many files, those that overlap least.
+
+    Returns, for each of `genes`, whether any file has it.
+    """
+    vocabulary, found = Vocabulary(genes), np.zeros(len(genes), bool)
     lines: dict[bytes, tuple[int, str, list[str]]] = {}
     for one in surveys:
         if one.packed_names not in lines:
             alignment = vocabulary.align(one.label, one.names, settings.gene_key)
             lines[one.packed_names] = _describe(alignment, len(genes))
+            found[alignment.positions[alignment.positions >= 0]] = True
     shown = sorted(surveys, key=lambda one: lines[one.packed_names][0])[:_FILES_REPORTED]
     for one in shown:
         _, overlap, notes = lines[one.packed_names]
@@ -85,6 +84,7 @@ def report_files(surveys: Sequence[Survey], genes: Sequence[str], settings: Expr
                 f"{one.label} plainly holds {one.meaning.description}, so "
                 f"data.values={settings.values} was not applied to it."
             )
+    return found
 
 
 def _describe(alignment: Alignment, genes: int) -> tuple[int, str, list[str]]:
