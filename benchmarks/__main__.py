@@ -21,7 +21,7 @@ from tests.ray_nodes import keep_ray_local
 FOLDER = Path(__file__).parent
 PAGE = FOLDER.parent / "docs/performance.md"
 LEADING = ["loader", "loop", "models", "start", "commands", "memory", "scaling"]
-ON_REQUEST = ["gpu", "expression_prepare"]  # They need a GPU, and 13 GB of disk.
+ON_REQUEST = ["expression_prepare"]  # It needs 13 GB of disk.
 
 
 def benchmarks():

@@ -103,11 +103,15 @@ def answers(forward, model, columns, at_once, device="cpu"):
     return loss.cpu(), torch.cat(gradients).cpu()
 
 
+def largest_error(found, expected):
+    """As a share of each result's size. NaN if any is."""
+    pairs = zip(found, expected, strict=True)
+    return float(torch.stack([(ours - right).norm() / right.norm() for ours, right in pairs]).max())
+
+
 def require_agreement(what, found, expected, tolerance):
-    for ours, theirs in zip(found, expected, strict=True):
-        error = float((ours - theirs).norm() / theirs.norm())
-        if not error <= tolerance:
-            raise AssertionError(f"{what}: a result is off by {error:.1e} of its size")
+    if not (error := largest_error(found, expected)) <= tolerance:
+        raise AssertionError(f"{what}: a result is off by {error:.1e} of its size")
 
 
 # HyenaDNA's one dropout is off, so that the compiled code that is timed is also what is checked.

@@ -86,12 +86,10 @@ class Agent:
         packed: Any,
         blocks: Location,
         precision: str,
-        rows: int,
+        most_rows: int,
     ) -> dict[str, Outcome]:
-        arguments = "model_step", packed, blocks, precision, rows
-        return _each(
-            devices, lambda device: self._children[device].ask(limit_s, _probe, *arguments, device)
-        )
+        call = _rehearse, packed, blocks, precision, most_rows
+        return _each(devices, lambda device: self._children[device].ask(limit_s, *call, device))
 
     def end(self, devices: Iterable[str] | None = None) -> None:
         for device in self._children if devices is None else devices:
@@ -150,6 +148,10 @@ def _probe_ready() -> Build:
 def _probe(function: str, *arguments: Any) -> Any:
     """By name, so that only the child imports torch."""
     return getattr(importlib.import_module("orchestra.checks.probe"), function)(*arguments)
+
+
+def _rehearse(*arguments: Any) -> Any:
+    return importlib.import_module("orchestra.checks.rehearsal").rehearse(*arguments)
 
 
 def _each(devices: Iterable[str], work: Callable[[str], T]) -> dict[str, T]:

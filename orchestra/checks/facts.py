@@ -6,12 +6,15 @@ from typing import Any
 
 from orchestra.config.schema import AUTO
 from orchestra.storage import Location
+from orchestra.training.messages import kinds_of
 
 CPU = "cpu"
 """The name of a CPU node's one device. A GPU goes by its entry in `CUDA_VISIBLE_DEVICES`."""
 HUNG, CRASHED, KILLED = "Hung", "Crashed", "Killed"
 OPERATORS = ("matmul", "fft", "conv", "gru", "lstm", "attention", "scan")
 _SHORTEST_START_LIMIT_S = 60.0
+# The rest is for fragments, and for what libraries allocate themselves.
+_USABLE_SHARE = 0.8
 
 Version = tuple[int, int]
 
@@ -27,7 +30,7 @@ class Outcome:
 
     @classmethod
     def of_error(cls, error: BaseException) -> "Outcome":
-        kinds = tuple(kind.__name__ for kind in type(error).__mro__)
+        kinds = kinds_of(error)
         text = " ".join(str(error).split())[:400]
         return cls(error=f"{kinds[0]}: {text}" if text else kinds[0], kinds=kinds)
 
@@ -145,3 +148,24 @@ class NodeFacts:
     idle_gpus: int = 0
     """GPUs on a node that was checked as a CPU node."""
     devices: dict[str, DeviceFacts] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The memory that training takes on one device, in bytes."""
+
+    fixed: int
+    per_row: int
+    room: int
+    """What was free. The workers on a node's CPUs share it."""
+
+    def rows_that_fit(self, sharers: int = 1) -> int:
+        return max(1, int((_USABLE_SHARE * self.room / sharers - self.fixed) // self.per_row))
+
+
+@dataclass(frozen=True)
+class Rehearsed:
+    footprint: Footprint | None
+    """Measured only if the micro-batch is to be chosen."""
+    refusal: str = ""
+    """What is wrong with the workload's step, on any device."""

@@ -1,22 +1,15 @@
-"""Running things on a device: operators, a timed multiply, and a step of the user's model."""
+"""Running things on a device: operators, and a timed multiply."""
 
 import math
 import time
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from orchestra.blocks.loader import Reader
-from orchestra.blocks.manifest import Manifest
 from orchestra.checks.facts import CPU
-from orchestra.checks.gather import processor, torch_device, unpack
-from orchestra.storage import Location, cache
-from orchestra.training.feed import Share
-from orchestra.training.forward import build_model, make_forward
+from orchestra.checks.gather import processor, torch_device
 
 _WIDTH = 32
 # cuDNN may use TF32, which keeps ten bits.
@@ -99,19 +92,3 @@ def speed(device: str) -> tuple[str, float]:
         times.append(time.perf_counter() - started)
     kind = processor() if device == CPU else torch.cuda.get_device_name(0)
     return kind, 2 * side**3 / min(times)
-
-
-def model_step(packed: Any, blocks: Location, precision: str, rows: int, device: str) -> None:
-    """Forward and backward on the first rows, as step 0 of a model that is then thrown away."""
-    workload, target = unpack(packed), torch_device(device)
-    cache.configure(workload.config.cluster)
-    ids = np.arange(rows)
-    columns = Reader(Manifest.read(blocks), "train").gather(ids)
-    share = Share(torch.from_numpy(ids), {k: torch.from_numpy(v) for k, v in columns.items()})
-    model = build_model(workload, target).train()
-    metrics = make_forward(workload, target, precision)(model, share.batch(target, 0, True, 0))
-    total = next(iter(metrics["loss"].arrays.values()))
-    if isinstance(total, Tensor) and total.requires_grad:
-        total.backward()
-    if device != CPU:
-        torch.cuda.synchronize()  # CUDA reports errors late.

@@ -17,6 +17,7 @@ from orchestra.errors import OrchestraError
 
 _VERBS = (
     "pretrain",
+    "estimate",
     "prepare",
     "doctor",
     "inspect",

@@ -23,6 +23,7 @@ def _run(options: Namespace) -> Result:
 
 
 def show_summary(summary: Mapping[str, Any]) -> None:
+    from orchestra.checks.findings import size
     from orchestra.cli.display import metric_lines, print_table
     from orchestra.driver.job.progress import number
     from orchestra.runs.summary import REPORT
@@ -38,6 +39,8 @@ def show_summary(summary: Mapping[str, Any]) -> None:
         ("Time", f"{elapsed}, {summary['kept_share']:.0%} of it on steps that were kept"),
         ("Restarts", f"{summary['restarts']}, steps lost: {summary['steps_lost']}"),
     ]
+    if peak := summary.get("peak_memory_bytes"):
+        lines.append(("Peak memory", f"{size(peak)} a worker"))
     if summary["train"]:
         lines.append(("Training loss", number(summary["train"]["loss"])))
     lines += metric_lines(summary["valid"] or {}, "Held-out ")

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from orchestra.cluster.base import Cluster
@@ -32,6 +33,11 @@ def open_cluster(settings: ClusterSettings, log: Location) -> Iterator[Cluster]:
     if settings.address == NO_CLUSTER:
         yield InProcessCluster(settings)
         return
+    if not find_spec("ray"):
+        raise ConfigError(
+            "Ray is not installed. Install Orchestra with its dependencies, or "
+            "set cluster.address=none to run in this process."
+        )
     for name, value in _RAY_DEFAULTS.items():
         os.environ.setdefault(name, value)
     callers_own = "ray" in sys.modules and sys.modules["ray"].is_initialized()

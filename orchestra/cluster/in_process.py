@@ -55,7 +55,7 @@ class _InProcessStation(Station):
         self._kept = kept
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
-        return in_thread(lambda: getattr(self._kept, method)(*arguments))
+        return in_place(lambda: getattr(self._kept, method)(*arguments))
 
     def close(self) -> None:
         pass
@@ -112,6 +112,16 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def in_place(function: Callable[[], T]) -> Future[T]:
+    """In the calling thread, where a debugger and Ctrl-C reach it."""
+    future: Future[T] = Future()
+    try:
+        future.set_result(function())
+    except Exception as error:
+        future.set_exception(error)
     return future
 
 

@@ -1,12 +1,13 @@
 """The verb `export`: one checkpoint as a directory that can be shared."""
 
+import mmap
 import os
 import tempfile
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import safetensors.torch
 import torch
+import xxhash
 
 from orchestra.blocks.format import checksum
 from orchestra.config.fields import leaves
@@ -18,12 +19,20 @@ from orchestra.runs.journal import read_metrics
 from orchestra.runs.record import RunRecord
 from orchestra.storage import Location
 from orchestra.training.checkpoint import WEIGHTS
-from orchestra.training.exported import CONFIG, EXPORT_RECORD, FORMAT_VERSION, ExportedWeights
+from orchestra.training.exported import (
+    CONFIG,
+    EXPORT_RECORD,
+    FORMAT_VERSION,
+    WEIGHT_MAP,
+    ExportedWeights,
+)
 from orchestra.training.forward import where
+from orchestra.training.tensor_files import TensorFiles
 from orchestra.training.weights import Weights, saved_model, through_hook
 
 CARD = "README.md"
 _SHARED_SETTINGS = ("data.", "model.", "objective.", "train.", "optim.", "run.seed")
+_Digests = dict[str, tuple[torch.Size, torch.dtype, str]]
 
 
 @dataclass(frozen=True)
@@ -69,7 +78,9 @@ def _require_vacant(target: Location) -> None:
 def _copy(files: list[Location], target: Location) -> None:
     try:
         for file in files:
-            (target / file.name).write_bytes(file.read_bytes())
+            with file.local().open("rb") as opened:
+                mapped = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+            (target / file.name).write_bytes(memoryview(mapped))
     except BaseException:
         for file in files:
             if (target / file.name).exists():
@@ -82,28 +93,41 @@ def _write(saved: Saved, source: Location, draft: Location) -> int:
     workload = saved.workload
     with users_code(f"Exporting {source} failed"):
         model = saved.model()
-        own = dict(model.state_dict())
-        weights = through_hook(workload.export_weights, _copies(own))
+        own = _digests(model.state_dict())
+        parameters = sum(one.numel() for one in model.parameters() if one.requires_grad)
+        weights = through_hook(workload.export_weights, _untied(model.state_dict()))
         config = dict(workload.export_config())
-    # transformers asks for this mark.
-    content = safetensors.torch.save(_copies(weights), {"format": "pt"})
-    described = ExportedWeights(saved.step, checksum(content), not _same(own, weights))
+    converted = _digests(weights) != own
+    described = ExportedWeights(saved.step, _write_weights(weights, draft), converted)
+    del model, weights  # The round trip builds another.
     record = _without_local_details(saved)
-    parameters = sum(one.numel() for one in model.parameters() if one.requires_grad)
     card = model_card(record, config, saved.step, parameters, _evaluation(source, saved.step))
-    (draft / WEIGHTS).write_bytes(content)
     (draft / CARD).write_bytes(card.encode(errors="backslashreplace"))
     try:
         (draft / CONFIG).write_json(config or _model_settings(record))
     except TypeError as error:
         raise ConfigError(f"{where(workload.export_config)} must give JSON: {error}.") from None
-    record.write(draft, EXPORT_RECORD, format_version=FORMAT_VERSION, weights=asdict(described))
+    version = FORMAT_VERSION if (draft / WEIGHT_MAP).exists() else 1
+    record.write(draft, EXPORT_RECORD, format_version=version, weights=asdict(described))
     if described.converted:
         _require_round_trip(saved, draft, own)
     return parameters
 
 
-def _require_round_trip(saved: Saved, draft: Location, own: Weights) -> None:
+def _write_weights(weights: Weights, draft: Location) -> str:
+    """Gives their checksum."""
+    layout, digest = TensorFiles(WEIGHTS), xxhash.xxh3_128()
+    files = layout.fill(weights)
+    for name, content in files.items():
+        digest.update(content)
+        (draft / name).write_bytes(content, durable=False)
+    if len(files) > 1:
+        size = {"total_size": sum(tensor.nbytes for tensor in weights.values())}
+        (draft / WEIGHT_MAP).write_json({"metadata": size, "weight_map": layout.places})
+    return digest.hexdigest()
+
+
+def _require_round_trip(saved: Saved, draft: Location, own: _Digests) -> None:
     workload = saved.workload
     problem = f"{where(workload.import_weights)} must undo {where(workload.export_weights)}"
     try:
@@ -112,7 +136,7 @@ def _require_round_trip(saved: Saved, draft: Location, own: Weights) -> None:
     except ConfigError as error:
         misfits = "".join(f"\n{line}" for line in str(error).splitlines()[1:])
         raise ConfigError(f"{problem}, or the export could not be loaded.{misfits}") from None
-    if not _same(own, back):
+    if _digests(back) != own:
         raise ConfigError(f"{problem}, but the weights come back changed.")
 
 
@@ -142,15 +166,18 @@ def _evaluation(run: Location, step: int | None) -> dict[str, Any]:
     return next((r for r in read_metrics(run) if (r["split"], r["step"]) == ("valid", step)), {})
 
 
-def _copies(weights: Weights) -> Weights:
-    """safetensors refuses tensors that share memory, as tied ones do."""
-    layout = torch.contiguous_format
-    return {name: tensor.detach().clone(memory_format=layout) for name, tensor in weights.items()}
+def _untied(weights: Weights) -> Weights:
+    """A hook may change each tensor in place, so no two may share memory."""
+    first = {one.untyped_storage().data_ptr(): name for name, one in weights.items()}
+    alone = set(first.values())
+    return {name: one if name in alone else one.clone() for name, one in weights.items()}
 
 
-def _same(first: Weights, second: Weights) -> bool:
-    return first.keys() == second.keys() and all(
-        (tensor.shape, tensor.dtype) == (second[name].shape, second[name].dtype)
-        and bool(tensor.isclose(second[name], rtol=0, atol=0, equal_nan=True).all())
-        for name, tensor in first.items()
-    )
+def _digests(weights: Weights) -> _Digests:
+    """For telling whether weights have changed, without keeping a copy."""
+
+    def content(tensor: torch.Tensor) -> str:
+        dense = tensor.detach().clone(memory_format=torch.contiguous_format)
+        return checksum(dense.view(-1).view(torch.uint8).numpy().data)
+
+    return {name: (one.shape, one.dtype, content(one)) for name, one in weights.items()}

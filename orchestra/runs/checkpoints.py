@@ -7,7 +7,7 @@ from orchestra.errors import ConfigError, InputError
 from orchestra.runs.journal import Journal, read_metrics, valid_losses
 from orchestra.runs.summary import SUMMARY, read_summary
 from orchestra.storage import Location
-from orchestra.training.checkpoint import WEIGHTS, Checkpoint, DamagedCheckpointError
+from orchestra.training.checkpoint import Checkpoint, DamagedCheckpointError
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def prune(run: Location, keep: int, losses: dict[int, float]) -> None:
 def _readable(found: list[Checkpoint]) -> Iterator[Checkpoint]:
     for checkpoint in reversed(found):
         try:
-            checkpoint.read(WEIGHTS)
+            checkpoint.verify(weights_only=True)
         except DamagedCheckpointError as error:
             log.warning("%s Falling back to what came before it.", error)
         else:

@@ -39,6 +39,10 @@ class _ModelBuilt(TypedDict):
     parameters: int
 
 
+class _PeakMemory(TypedDict):
+    bytes: int
+
+
 class _Checkpoint(TypedDict):
     train_s: Seconds
 
@@ -63,6 +67,7 @@ EVENT_FIELDS: dict[str, type] = {
     "gpu_excluded": _Excluded,
     "group_started": _GroupStarted,
     "model_built": _ModelBuilt,
+    "peak_memory": _PeakMemory,
     "checkpoint": _Checkpoint,
     "fault": _Fault,
     "resumed": _Resumed,
@@ -90,6 +95,7 @@ class Summary(TypedDict):
     step: int
     parameters: int | None
     workers: int
+    peak_memory_bytes: NotRequired[int | None]
     restarts: int
     steps_lost: int
     train: Figures | None

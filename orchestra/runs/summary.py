@@ -32,6 +32,7 @@ def summarize(
         "step": step,
         "parameters": last("model_built", "parameters"),
         "workers": last("group_started", "workers", 0),
+        "peak_memory_bytes": last("peak_memory", "bytes"),
         "restarts": sum(event["event"] == "restart" for event in events),
         "steps_lost": sum(event.get("steps_lost", 0) for event in events),
         "train": figures("train"),

@@ -1,16 +1,24 @@
 """Reading the weights of an export, or of a model that was released elsewhere."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from orchestra.blocks.format import checksum
+import xxhash
+
 from orchestra.errors import InputError, StorageError
 from orchestra.storage import Location
 from orchestra.storage.documents import conform, document
-from orchestra.training.checkpoint import WEIGHTS
+from orchestra.training.checkpoint import WEIGHTS, file_names
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 allows several files of weights. An export that needs none is written as 1."""
 EXPORT_RECORD = "orchestra-export.json"
 CONFIG = "config.json"
+WEIGHT_MAP = "model.safetensors.index.json"
+"""Tells transformers which of several files holds each tensor."""
+(_ONE_FILE,) = file_names(WEIGHTS, 1)
+_NUMBERED = re.compile(rf"{WEIGHTS}-\d{{5}}-of-(\d{{5}})\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -19,6 +27,7 @@ class ExportedWeights:
 
     step: int | None
     checksum: str
+    """Of the files, one after another."""
     converted: bool
     """Whether `Workload.export_weights` changed them, so that `import_weights` must undo it."""
 
@@ -28,32 +37,41 @@ class ExportedWeights:
             return conform(cls, stored.get("weights"))
 
 
-def read_exported(directory: Location) -> tuple[bytes, bool]:
-    """The weights' file, and whether it needs `Workload.import_weights`."""
-    require_weights(directory)
-    content = (directory / WEIGHTS).read_bytes()
-    if content.startswith(b"version https://git-lfs"):
-        raise InputError(
-            f"{directory / WEIGHTS} is a Git LFS pointer. Fetch the file with `git lfs pull`."
-        )
-    if not (directory / EXPORT_RECORD).exists():
-        return content, True
-    expected = ExportedWeights.of(directory)
-    if checksum(content) != expected.checksum:
-        raise StorageError(
-            f"{directory / WEIGHTS} is not the file that was exported. Copy or export it again."
-        )
-    return content, expected.converted
+def needs_importing(directory: Location) -> bool:
+    """Whether the weights have to go through `Workload.import_weights`."""
+    return not (directory / EXPORT_RECORD).exists() or ExportedWeights.of(directory).converted
 
 
-def require_weights(directory: Location) -> None:
-    if (directory / WEIGHTS).exists():
-        return
+def exported_files(directory: Location) -> Iterator[tuple[Location, bytes]]:
+    """The weights, a file at a time. An export's checksum is checked before the last is given."""
+    files, digest = weight_files(directory), xxhash.xxh3_128()
+    is_export = (directory / EXPORT_RECORD).exists()
+    for file in files:
+        digest.update(content := file.read_bytes())
+        if content.startswith(b"version https://git-lfs"):
+            raise InputError(f"{file} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
+        if is_export and file == files[-1]:
+            _require_checksum(files, digest.hexdigest())
+        yield file, content
+
+
+def _require_checksum(files: list[Location], found: str) -> None:
+    if found != ExportedWeights.of(files[0].parent).checksum:
+        which = files[0] if len(files) == 1 else f"One of the weights' files in {files[0].parent}"
+        raise StorageError(f"{which} is not the file that was exported. Copy or export it again.")
+
+
+def weight_files(directory: Location) -> list[Location]:
     names = [child.name for child in directory.children()]
-    if pickles := [name for name in names if name.endswith((".bin", ".ckpt", ".pt", ".pth"))]:
+    counts = (int(found[1]) for name in names if (found := _NUMBERED.fullmatch(name)))
+    wanted = file_names(WEIGHTS, 1 if _ONE_FILE in names else max([1, *counts]))
+    if not (missing := sorted(set(wanted) - set(names))):
+        return [directory / name for name in wanted]
+    pickles = [name for name in names if name.endswith((".bin", ".ckpt", ".pt", ".pth"))]
+    if pickles and len(wanted) == 1:
         raise InputError(
             f"{directory} has its weights only in {pickles[0]}, a pickle, which can run code and "
-            f"is never opened. Download the release's {WEIGHTS}; or, if you trust the file, load "
-            "it in transformers and write it with save_pretrained."
+            f"is never opened. Download the release's {_ONE_FILE}; or, if you trust the file, "
+            "load it in transformers and write it with save_pretrained."
         )
-    raise InputError(f"{directory} has no {WEIGHTS}. Copy or download it again, as one file.")
+    raise InputError(f"{directory} has no {missing[0]}. Copy or download it again.")

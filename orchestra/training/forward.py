@@ -82,14 +82,13 @@ def _compiled(workload: Workload) -> Forward:
     _keep_draws_uncompiled()
     torch.compiler.reset()  # An earlier group's shapes, in this process, count against the limit.
     train = workload.config.train
-    options: dict[str, Any] = {"deterministic": train.deterministic}
-    step = torch.compile(
-        workload.step, dynamic=False if train.compile == AUTO else None, options=options
-    )
+    step = torch.compile(workload.step, dynamic=False if train.compile == AUTO else None)
     limits = torch._dynamo.config.patch(fail_on_recompile_limit_hit=train.compile == AUTO)
     # The step's number is an input, and not a constant to compile each step for.
     numbered = torch.compiler.config.patch(dynamic_sources=r"L\[.*\]\.step$")  # type: ignore[attr-defined]
-    compiled: Forward = limits(numbered(step))
+    # The backward pass runs outside autocast, so what left autocast must keep its precision.
+    unmixed = torch._functorch.config.patch(backward_pass_autocast="off")  # type: ignore[attr-defined]
+    compiled: Forward = limits(numbered(unmixed(step)))
     return compiled
 
 

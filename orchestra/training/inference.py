@@ -21,12 +21,12 @@ from orchestra.storage import Location, cache
 from orchestra.training.evaluation import measure
 from orchestra.training.feed import Share, prefetch
 from orchestra.training.forward import build_model, make_forward, where
-from orchestra.training.messages import Measured
+from orchestra.training.memory import may_have_run_out, ran_out
+from orchestra.training.messages import Measured, kinds_of
 from orchestra.training.tasks import SIMPLE, UNTRAINED, Embedding, Evaluation
 from orchestra.training.weights import saved_model
 
 T = TypeVar("T")
-_NO_MEMORY = ("out of memory", "alloc_failed", "can't allocate memory")
 
 
 @dataclass
@@ -105,13 +105,16 @@ class Inference:
         return given.detach().float().cpu().numpy()
 
     def _within_memory(self, work: Callable[[], T]) -> T:
+        suspected = False
         while True:
             try:
                 return work()
             except (MemoryError, RuntimeError) as error:
-                words = str(error).lower()
-                if isinstance(error, RuntimeError) and not any(w in words for w in _NO_MEMORY):
-                    raise
+                said = kinds_of(error), str(error)
+                if not ran_out(*said):
+                    if suspected or self.batch_size == 1 or not may_have_run_out(*said):
+                        raise
+                    suspected = True
             if self.batch_size == 1:
                 raise OrchestraError(
                     "One row does not fit in a worker's memory. Set train.precision=bf16, use "

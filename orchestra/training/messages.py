@@ -27,6 +27,8 @@ class Plan:
     initial_weights: Location | None = None
     """Another run's checkpoint, when this run has none."""
     evaluated_step: int = 0
+    sampled_rows: int | None = None
+    """For an estimate: of its share of each batch, a worker takes no more than these."""
 
 
 class Stage(StrEnum):
@@ -75,6 +77,11 @@ class Trained(Report):
 
 
 @dataclass(frozen=True)
+class PeakMemory(Report):
+    bytes: int
+
+
+@dataclass(frozen=True)
 class UpdateSkipped(Report):
     step: int
     reason: str
@@ -115,6 +122,10 @@ class Failed(Report):
     stage: Stage
     rows: list[int] = field(default_factory=list)
     block: str | None = None
+
+
+def kinds_of(error: BaseException) -> tuple[str, ...]:
+    return tuple(kind.__name__ for kind in type(error).__mro__)
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,14 @@ import time
 from orchestra.errors import TrainingError
 from orchestra.training.guards import NON_FINITE, SPIKE
 from orchestra.training.link import Link
-from orchestra.training.messages import Notice, Plan, Trained, UpdateSkipped
+from orchestra.training.memory import peak_bytes
+from orchestra.training.messages import Notice, PeakMemory, Plan, Trained, UpdateSkipped
 from orchestra.training.meter import Meter
 from orchestra.training.state import TrainingState
 from orchestra.training.step import Outcome
 
 _LONG_STREAK = 10
+_NOTABLE_RISE = 1.01
 
 
 class Recorder:
@@ -24,12 +26,22 @@ class Recorder:
         self._state, self._link, self._leader = state, link, link.rank == 0
         self._every, self._last_step = plan.workload.config.log.every, plan.steps
         self._steps_per_epoch = steps_per_epoch
+        self._peak = 0
+
+    def note_memory(self) -> None:
+        """Every rank sends this, whenever it has risen by more than a trifle."""
+        if (peak := peak_bytes(self._state.device)) > self._peak * _NOTABLE_RISE:
+            self._peak = peak
+            self._link.send(PeakMemory(peak), urgent=False)
 
     def record(self, outcome: Outcome) -> None:
         step = self._state.step
         if self._leader and outcome.skipped in (NON_FINITE, SPIKE):
             self._link.send(UpdateSkipped(step, outcome.skipped))
-        if step % self._every and step != self._last_step:
+        is_due = step % self._every == 0 or step == self._last_step
+        if is_due or not self._peak:
+            self.note_memory()
+        if not is_due:
             return
         record = {
             "step": step,

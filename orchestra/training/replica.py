@@ -1,5 +1,6 @@
 """One rank's copy of the model, and its share of the data."""
 
+import gc
 from collections.abc import Generator
 from contextlib import closing
 
@@ -37,6 +38,9 @@ class Replica:
         configure_torch(plan)
         tune_process(plan, device)
         peak = peak_rows_per_s(plan, self._train, workers, device)
+        if device.type == "cuda":  # Without Ray, this process has had other work.
+            gc.collect()
+            torch.cuda.reset_peak_memory_stats(device)
         self.state = state = _starting_state(plan, link, device)
         forward = make_forward(plan.workload, device, plan.precision, plan.compile)
         self._stepper = Stepper(state, forward, plan, link, workers, device)
@@ -50,7 +54,7 @@ class Replica:
 
     def shares(self, steps: range) -> Generator[Share]:
         slots = share_of(self._order.batch_size, self._link.rank, self._workers)
-        chunks = training_batches(self._train, self._order, steps, slots)
+        chunks = training_batches(self._train, self._order, steps, slots[: self._plan.sampled_rows])
         return prefetch(chunks, self.device, to_device=True)
 
     def learn_from(self, share: Share) -> None:
@@ -77,6 +81,7 @@ class Replica:
             )
         link.rows = None
         state.buffers.restore()
+        self.recorder.note_memory()
         return measured
 
 

@@ -5,19 +5,20 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-import safetensors.torch
 import torch
 import torch.distributed as dist
 
 from orchestra.blocks.trees import join_arrays, split_arrays
 from orchestra.errors import ConfigError
+from orchestra.storage import Bytes
 from orchestra.training.checkpoint import OPTIMIZER, STATE, WEIGHTS, Checkpoint
 from orchestra.training.guards import Guards
 from orchestra.training.link import Halting
-from orchestra.training.weights import load_weights
+from orchestra.training.tensor_files import TensorFiles
+from orchestra.training.weights import load_weights, read_tensors
 
 _RECENT_RECORDS = 256
 # How an optimiser runs depends on the device at hand, not on the one that saved it.
@@ -26,20 +27,11 @@ _DEVICE_OPTIONS = ("fused", "foreach", "capturable")
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A copy on the host, which training no longer touches."""
+    """A checkpoint's files, on the host. The next snapshot overwrites them."""
 
     step: int
     train_seconds: float
-    weights: dict[str, torch.Tensor]
-    moments: dict[str, torch.Tensor]
-    rest: dict[str, Any]
-
-    def files(self) -> dict[str, bytes]:
-        return {
-            WEIGHTS: safetensors.torch.save(self.weights),
-            OPTIMIZER: safetensors.torch.save(self.moments),
-            STATE: json.dumps(self.rest).encode(),
-        }
+    files: dict[str, Bytes]
 
 
 class TrainingState:
@@ -55,7 +47,8 @@ class TrainingState:
         self.records: deque[dict[str, Any]] = deque(maxlen=_RECENT_RECORDS)
         """The latest journal records, which may not have reached the driver."""
         self.buffers = Buffers(model)
-        self._device = device
+        self.device = device
+        self._weight_files, self._moment_files = TensorFiles(WEIGHTS), TensorFiles(OPTIMIZER)
         self._lock = threading.Lock()
         self._frozen = self._torn = False
         self._updated = torch.cuda.Event() if device.type == "cuda" else None
@@ -90,18 +83,24 @@ class TrainingState:
         }
         weights = {**self.model.state_dict(), **self.buffers.kept}
         with self._copy_stream():
-            return Snapshot(self.step, self.train_seconds, _copy(weights), _copy(moments), rest)
+            files: dict[str, Bytes] = {
+                **self._weight_files.fill(weights),
+                **self._moment_files.fill({k: torch.as_tensor(v) for k, v in moments.items()}),
+                STATE: json.dumps(rest).encode(),
+            }
+        return Snapshot(self.step, self.train_seconds, files)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         rest = checkpoint.state()
         load_weights(self.model, checkpoint)
-        saved = join_arrays(rest["optimizer"], safetensors.torch.load(checkpoint.read(OPTIMIZER)))
+        saved = join_arrays(rest["optimizer"], read_tensors(checkpoint, OPTIMIZER))
         saved["state"] = {int(k) if k.isdigit() else k: v for k, v in saved["state"].items()}
         for stored, group in zip(saved["param_groups"], self.optimizer.param_groups, strict=False):
             stored.update({key: group[key] for key in _DEVICE_OPTIONS if key in group})
         self.optimizer.load_state_dict(saved)
         self.step, self.train_seconds = rest["step"], rest["train_seconds"]
-        self.guards = Guards(**rest["guards"])
+        known = {field.name for field in fields(Guards)}
+        self.guards = Guards(**{k: v for k, v in rest["guards"].items() if k in known})
         self.records.extend(rest["records"])
         self.buffers.keep()
 
@@ -109,7 +108,9 @@ class TrainingState:
         """In a rescue the default stream may be stuck behind an all-reduce that never ends."""
         if self._updated is None or not self._frozen:
             return nullcontext()
-        stream = torch.cuda.Stream(self._device)
+        # A new thread has GPU 0, which may be the broken one.
+        torch.cuda.set_device(self.device)
+        stream = torch.cuda.Stream(self.device)
         stream.wait_event(self._updated)
         return torch.cuda.stream(stream)
 
@@ -155,10 +156,3 @@ class Buffers:
 
     def _live(self) -> Iterator[tuple[str, torch.Tensor]]:
         return ((name, getattr(*place)) for name, place in self._places.items())
-
-
-def _copy(tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
-    return {
-        name: torch.as_tensor(tensor).detach().to("cpu", copy=True).contiguous()
-        for name, tensor in tensors.items()
-    }

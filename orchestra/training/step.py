@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,11 @@ from orchestra.training.optimizer import rate_multiplier
 from orchestra.training.state import TrainingState
 
 _DROPOUT_STREAM, _DATA_STREAM = 1, 2
+_TALLY_SIZE = 5
+# Older torch has one switch for this and for the first broadcast, which `Stepper` makes anyway.
+_NO_BUFFER_SYNC: dict[str, Any] = {
+    "forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers": False
+}
 
 
 class PeerLostError(RuntimeError):
@@ -34,6 +40,27 @@ class Outcome:
     grad_norm: float
     lr: float
     skipped: str | None
+
+
+class HostReader:
+    """Reads a few numbers from the device, and lets other threads use it while it waits.
+
+    `tolist` copies to pageable memory, which holds up their CUDA calls, on any stream.
+    """
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._pinned = None
+        if device.type == "cuda":
+            self._pinned = torch.empty(size, dtype=torch.float64, pin_memory=True)
+            self._copied = torch.cuda.Event()
+
+    def read(self, values: torch.Tensor) -> list[float]:
+        if self._pinned is None:
+            return values.tolist()
+        self._pinned.copy_(values, non_blocking=True)
+        self._copied.record()
+        self._copied.synchronize()
+        return self._pinned.tolist()
 
 
 class _StepModule(torch.nn.Module):
@@ -85,10 +112,11 @@ class Stepper:
                 self._module,
                 find_unused_parameters=True,
                 gradient_as_bucket_view=True,
-                forward_sync_buffers=False,
+                **_NO_BUFFER_SYNC,
             )
             state.buffers.take_from_rank_zero()
             state.buffers.keep()
+        self._host = HostReader(_TALLY_SIZE, device)
         widest = max(math.prod(shape) for shape in plan.workload.dataset.shapes.values())
         self._first_nominal = power_of_two(self._config.train.batch_size * widest)
 
@@ -99,7 +127,7 @@ class Stepper:
         nominal = state.guards.nominal_count or self._first_nominal
         weight = (state.guards.loss_scale if scaled else 1.0) / nominal
         tally = self._accumulate(share, step, epoch, weight)
-        total, count, connected, raw_norm = self._confirm(tally)
+        total, count, connected, raw_norm = self._confirm(tally, step)
         if count and not connected:
             raise ConfigError(
                 f"The loss from {where(self._plan.workload.step)} has no gradient. "
@@ -130,7 +158,7 @@ class Stepper:
         key = derive_key(seed, _DATA_STREAM, epoch)
         for parameter in self._parameters:
             parameter.grad = None
-        tally = torch.zeros(5, dtype=torch.float64, device=self._device)
+        tally = torch.zeros(_TALLY_SIZE, dtype=torch.float64, device=self._device)
         totals, counts, with_gradient, _, _ = tally.unbind()
         for start in range(0, rows, size):
             self._link.proceed(Stage.COMPUTE)
@@ -144,17 +172,20 @@ class Stepper:
             with_gradient += connected
         return tally
 
-    def _confirm(self, tally: torch.Tensor) -> list[float]:
-        """The step's one synchronisation. Nothing advances unless every rank's 1 arrives."""
+    def _confirm(self, tally: torch.Tensor, step: int) -> list[float]:
+        """The step's one synchronisation. Nothing advances unless every rank has confirmed it.
+
+        Each sends the step's number, since an aborted all-reduce may add an earlier step's values.
+        """
         # Rank 0's norm serves all, so unlike devices cannot round to different decisions.
         if self._link.rank == 0:
             tally[-2] = torch.nn.utils.get_total_norm(self._gradients())
-        tally[-1].fill_(1)
+        tally[-1].fill_(step)
         if self._workers > 1:
             self._state.buffers.take_from_rank_zero()
             dist.all_reduce(tally)
-        *values, present = tally.tolist()
-        if present != self._workers:
+        *values, numbers = self._host.read(tally)
+        if (present := numbers / step) != self._workers:
             raise PeerLostError(f"{present:g} of {self._workers} ranks completed the all-reduce")
         self._link.mark(Stage.COMPUTE)
         return values

@@ -26,9 +26,7 @@ def configure_torch(plan: Plan) -> None:
 
 def tune_process(plan: Plan, device: torch.device) -> None:
     if device.type == "cuda":
-        # For the parts that leave autocast. Whoever asks for fp32 gets all its bits.
-        torch.backends.cuda.matmul.allow_tf32 = plan.precision != "fp32"
-        torch.backends.cudnn.allow_tf32 = plan.precision != "fp32"
+        set_precision(plan.precision)
     elif _has_own_process(plan) or is_long(plan.workload, plan.steps, device.type):
         keep_freed_memory()
     if plan.compile:
@@ -37,6 +35,12 @@ def tune_process(plan: Plan, device: torch.device) -> None:
         # Or compiled code would let threads add into a gradient in any order.
         torch.use_deterministic_algorithms(True, warn_only=True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def set_precision(precision: str) -> None:
+    """On a GPU, for the parts that leave autocast. Whoever asks for fp32 gets all its bits."""
+    torch.backends.cuda.matmul.allow_tf32 = precision != "fp32"
+    torch.backends.cudnn.allow_tf32 = precision != "fp32"
 
 
 def _has_own_process(plan: Plan) -> bool:

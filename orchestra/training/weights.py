@@ -11,7 +11,7 @@ from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError, InputError
 from orchestra.storage import Location
 from orchestra.training.checkpoint import WEIGHTS, Checkpoint
-from orchestra.training.exported import CONFIG, EXPORT_RECORD, read_exported
+from orchestra.training.exported import CONFIG, EXPORT_RECORD, exported_files, needs_importing
 from orchestra.training.forward import build_model, where
 
 _NAMES_SHOWN = 20
@@ -19,8 +19,15 @@ _NAMES_SHOWN = 20
 Weights = dict[str, torch.Tensor]
 
 
+def read_tensors(checkpoint: Checkpoint, stem: str) -> Weights:
+    tensors: Weights = {}
+    for name in checkpoint.files(stem):
+        tensors |= safetensors.torch.load(checkpoint.read(name))
+    return tensors
+
+
 def load_weights(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
-    weights = safetensors.torch.load(checkpoint.read(WEIGHTS))
+    weights = read_tensors(checkpoint, WEIGHTS)
     if misfits := _misfits(model, weights):
         raise ConfigError(
             f"The weights in {checkpoint.directory} do not fit the model. Restore the model's "
@@ -35,8 +42,8 @@ def saved_model(workload: Workload, directory: Location, device: torch.device) -
     if _is_checkpoint(directory):
         load_weights(model, Checkpoint(directory))
         return model.eval()
-    weights, converted = _read_exported(directory)
-    if converted:
+    weights = _read_exported(directory)
+    if needs_importing(directory):
         weights = through_hook(workload.import_weights, weights)
     if misfits := _follow_ties(model, weights) | _misfits(model, weights):
         raise ConfigError(
@@ -57,9 +64,9 @@ def through_hook(hook: Callable[[Weights], object], weights: Weights) -> Weights
 def initialize(model: torch.nn.Module, workload: Workload, checkpoint: Checkpoint) -> str | None:
     """Start from a run's, an export's or a release's weights. Gives a notice if only some fit."""
     if _is_checkpoint(checkpoint.directory):
-        weights = safetensors.torch.load(checkpoint.read(WEIGHTS))
+        weights = read_tensors(checkpoint, WEIGHTS)
     else:
-        weights, _ = _read_exported(checkpoint.directory)
+        weights = _read_exported(checkpoint.directory)
     weights = through_hook(workload.import_weights, weights)
     conflicts = _follow_ties(model, weights)
     misfits = _misfits(model, weights) | conflicts
@@ -81,14 +88,16 @@ def _is_checkpoint(directory: Location) -> bool:
     return not ((directory / EXPORT_RECORD).exists() or (directory / CONFIG).exists())
 
 
-def _read_exported(directory: Location) -> tuple[Weights, bool]:
-    content, converted = read_exported(directory)
-    try:
-        return safetensors.torch.load(content), converted
-    except SafetensorError as error:
-        raise InputError(
-            f"{directory / WEIGHTS} is cut short or damaged ({error}). Download it again."
-        ) from None
+def _read_exported(directory: Location) -> Weights:
+    weights: Weights = {}
+    for file, content in exported_files(directory):
+        try:
+            weights |= safetensors.torch.load(content)
+        except SafetensorError as error:
+            raise InputError(
+                f"{file} is cut short or damaged ({error}). Download it again."
+            ) from None
+    return weights
 
 
 def _follow_ties(model: torch.nn.Module, weights: Weights) -> dict[str, str]:

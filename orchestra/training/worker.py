@@ -9,7 +9,7 @@ from orchestra.errors import users_traceback
 from orchestra.storage import cache
 from orchestra.training.link import Exchange, Halting, Link
 from orchestra.training.loop import train
-from orchestra.training.messages import Begin, Failed, Stage, Started
+from orchestra.training.messages import Begin, Failed, Stage, Started, kinds_of
 from orchestra.training.replica import Replica
 
 
@@ -44,7 +44,7 @@ def work(
 
 def _describe(error: BaseException, link: Link) -> Failed:
     return Failed(
-        kinds=tuple(kind.__name__ for kind in type(error).__mro__),
+        kinds=kinds_of(error),
         message=str(error),
         traceback=users_traceback(error),
         step=link.step + (link.stage not in (Stage.EVALUATE, Stage.SAVE)),

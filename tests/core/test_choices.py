@@ -95,7 +95,7 @@ def with_backend(monkeypatch):
     real = torch.compile
 
     def install(backend):
-        def compile_with(step, dynamic, options):
+        def compile_with(step, dynamic):
             return real(step, dynamic=dynamic, backend=backend)
 
         monkeypatch.setattr(torch, "compile", compile_with)

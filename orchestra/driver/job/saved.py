@@ -16,7 +16,7 @@ from orchestra.training.exported import (
     EXPORT_RECORD,
     FORMAT_VERSION,
     ExportedWeights,
-    require_weights,
+    weight_files,
 )
 
 
@@ -45,7 +45,7 @@ def find_weights(directory: Location, checkpoint: str | int) -> tuple[Location, 
     if (directory / RECORD).exists():
         chosen = checkpoint_to_load(directory, checkpoint)
         return chosen.directory, chosen.step
-    require_weights(directory)
+    weight_files(directory)
     step = ExportedWeights.of(directory).step if (directory / EXPORT_RECORD).exists() else None
     if str(checkpoint) not in ("last", str(step)):
         raise ConfigError(

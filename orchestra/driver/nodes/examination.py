@@ -8,7 +8,7 @@ from typing import Any
 from orchestra.checks.agent import Agent
 from orchestra.checks.child import attempt
 from orchestra.checks.devices import common_precision, remedy_for
-from orchestra.checks.facts import CPU, KILLED, Needs, NodeFacts, Outcome
+from orchestra.checks.facts import CPU, KILLED, Needs, NodeFacts, Outcome, Rehearsed
 from orchestra.checks.findings import Finding, NodeReport, Status
 from orchestra.checks.gather import core_versions, installed_versions
 from orchestra.checks.mounts import Token
@@ -18,6 +18,7 @@ from orchestra.driver.nodes.links import Links
 from orchestra.driver.nodes.visit import SLACK_S, Visit, answers
 from orchestra.driver.supervision.faults import Kind, classify
 from orchestra.storage import Location
+from orchestra.training.memory import may_have_run_out
 from orchestra.training.messages import Failed, Stage
 
 # Ray may have to install the job's runtime environment first.
@@ -30,7 +31,7 @@ class Rehearsal:
 
     packed: Any
     blocks: Location
-    rows: int
+    most_rows: int
     limit_s: float
 
 
@@ -61,6 +62,8 @@ class Examination:
         self.versions: Mapping[str, str] = {}
         self.step_works = self._precedent.step_works
         self.rehearsed = False
+        self.rehearsals: dict[tuple[str, str], Rehearsed] = {}
+        """By node and device."""
         self.visits: list[Visit] = []
         self._partner: Visit | None = None
         self._token = Token.new(needs.storage)
@@ -91,16 +94,23 @@ class Examination:
         """A failed step counts against a device only if the device is to blame."""
         self.rehearsed = True
         visits = [v for v in self.visits if v.facts.workload and v.facts.workload.value]
-        outcomes = self._steps(rehearsal, {visit: visit.devices for visit in visits})
+        outcomes = self._steps(rehearsal, {visit: self.devices_of(visit) for visit in visits})
         self.step_works |= any(not outcome.error for outcome in outcomes.values())
         if outcomes and not self.step_works and self._partner and self.needs.device == CPU:
             (control,) = self._steps(rehearsal, {self._partner: [CPU]}).values()
             self.step_works = not control.error
         for (visit, device), outcome in outcomes.items():
+            if outcome.value:
+                self.rehearsals[visit.node.id, device] = outcome.value
             if finding := judge_step(outcome, self.step_works):
                 visit.report.findings.append(
                     replace(finding, gpu=None if device == CPU else device)
                 )
+
+    def devices_of(self, visit: Visit) -> list[str]:
+        """Those that rehearse. In the caller's own process, a CPU may have had no other check."""
+        unchecked = not (self._cluster.isolated or self._devices) and visit.report.usable
+        return [CPU] if unchecked else visit.devices
 
     def close(self) -> None:
         with self._opening:
@@ -164,7 +174,7 @@ class Examination:
     ) -> dict[tuple[Visit, str], Outcome]:
         gpus = [gpu for report in self.reports for gpu in report.good_gpus.values()]
         precision = common_precision(self.needs.precision, gpus)
-        step = rehearsal.limit_s, rehearsal.packed, rehearsal.blocks, precision, rehearsal.rows
+        step = rehearsal.limit_s, rehearsal.packed, rehearsal.blocks, precision, rehearsal.most_rows
         calls = {v: v.station.call("model_step", own, *step) for v, own in devices.items() if own}
         # A node that went away meanwhile has not failed the step.
         gone = Outcome(error="the checks' process is gone", kinds=(KILLED,))
@@ -181,6 +191,8 @@ def judge_step(outcome: Outcome, works_elsewhere: bool) -> Finding | None:
         return Finding("model step", Status.PASS, "forward and backward ran")
     kind = classify(Failed(outcome.kinds, outcome.error, "", 0, Stage.COMPUTE))
     if KILLED in outcome.kinds or kind in (Kind.OUT_OF_MEMORY, Kind.DAMAGED_BLOCK):
+        return None
+    if may_have_run_out(outcome.kinds, outcome.error):
         return None
     if kind is not Kind.DEVICE and not works_elsewhere:
         return None

@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from orchestra.checks.facts import CPU, Host, NodeFacts
+from orchestra.checks.facts import CPU, Host, NodeFacts, Rehearsed
 from orchestra.checks.findings import NodeReport, Status, explain
 from orchestra.cluster.base import Cluster, Node
-from orchestra.cluster.in_process import in_thread
+from orchestra.cluster.in_process import in_place, in_thread
 from orchestra.contract.workload import Workload
 from orchestra.driver.job.stopping import StopRequest
 from orchestra.driver.nodes.arrivals import await_first_node, expects_nodes, working_nodes
@@ -20,9 +20,9 @@ from orchestra.driver.nodes.needs import needs_of
 from orchestra.driver.nodes.visit import wait_for_any
 from orchestra.errors import ConfigError, NodeCheckError
 from orchestra.storage import Location
+from orchestra.training.work import largest_micro_batch
 
 log = logging.getLogger(__name__)
-_REHEARSED_ROWS = 2  # Batch normalisation refuses one.
 _SECOND_CHANCE_S = 60.0
 
 Event = Callable[..., None]
@@ -42,9 +42,12 @@ class Gate:
         """As of the last refresh."""
         self.expects_nodes = expects_nodes(cluster, workload.config.cluster)
         self.reports: dict[str, NodeReport] = {}
+        self.rehearsals: dict[tuple[str, str], Rehearsed] = {}
+        """By node and device."""
         self.can_prepare = False
         self._needs = needs_of(workload, self.nodes)
         self._packed: Any = None
+        self._training = False
         self._facts: dict[str, NodeFacts] = {}
         self._checked_at: dict[str, float] = {}
         self._precedent = Precedent()
@@ -79,6 +82,7 @@ class Gate:
             await_first_node(self._cluster, self._workload.config.cluster, training, stop)
             self.nodes = working_nodes(self._cluster)
             self._needs = needs_of(self._workload, self.nodes)
+        self._training = training
         self._needs = needs = replace(self._needs, input_required=input_required)
         if training:
             self._packed = self._cluster.pack(self._workload)
@@ -109,13 +113,15 @@ class Gate:
         self._needs = replace(self._needs, inputs={})
         config = self._workload.config
         self._packed = self._cluster.pack(self._workload)  # It now knows its dataset.
-        rows = min(_REHEARSED_ROWS, config.train.batch_size)
+        rows = min(largest_micro_batch(self._workload, self.device), config.train.batch_size)
         limit_s = max(config.cluster.stall_timeout_s, self._needs.start_limit_s)
         self._rehearsal = Rehearsal(self._packed, blocks, rows, limit_s)
         self._collect()
         while self._running:
             self.pause()
             self._collect()
+        for refusal in filter(None, (one.refusal for one in self.rehearsals.values())):
+            raise ConfigError(refusal)
 
     def refresh(self, excluded: Collection[str]) -> None:
         """Take in finished checks, and start those of new nodes. It does not wait."""
@@ -176,18 +182,18 @@ class Gate:
                 self._rehearse(examination, self._rehearsal)
 
     def _rehearses(self, examination: Examination) -> bool:
-        """With one CPU node there is nothing to compare, and the workers' first step serves."""
-        devices = sum(len(visit.devices) for visit in examination.visits)
-        alone = devices == 1 and self.device == CPU and not examination.has_partner
-        return self._cluster.isolated and bool(devices) and not (alone or examination.rehearsed)
+        has_devices = any(map(examination.devices_of, examination.visits))
+        return self._training and has_devices and not examination.rehearsed
 
     def _rehearse(self, examination: Examination, rehearsal: Rehearsal) -> None:
-        self._running[examination] = in_thread(lambda: examination.rehearse(rehearsal))
+        start = in_thread if self._cluster.isolated else in_place
+        self._running[examination] = start(lambda: examination.rehearse(rehearsal))
 
     def _record(self, examination: Examination) -> None:
         self._needs = replace(self._needs, device=examination.needs.device)
         works = examination.step_works or self._precedent.step_works
         self._precedent = Precedent(examination.versions, step_works=works)
+        self.rehearsals |= examination.rehearsals
         alive, news = {node.id for node in self._cluster.nodes()}, []
         for visit in (visit for visit in examination.visits if visit.node.id in alive):
             report, node = visit.report, visit.node.id

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import Self
 
 from orchestra.checks.devices import common_precision
-from orchestra.checks.facts import Gpu
+from orchestra.checks.facts import CPU, Footprint, Gpu
 from orchestra.checks.findings import explain
 from orchestra.cluster.base import Cluster, Node, Placement, Shortfall
 from orchestra.contract.workload import Workload
@@ -105,6 +105,17 @@ class Roster:
     def cpus_have_bf16(self) -> bool:
         hosts = map(self._gate.host, self._placed or self._gate.usable)
         return all(host and host.bf16 for host in hosts)
+
+    def tightest_memory(self, placement: Placement) -> tuple[int, Footprint] | None:
+        """The rows that fit at once on every device, and what the rehearsal measured there."""
+        slots = {node.id: self._slots(node) for node in self._gate.nodes}
+        found = []
+        for (node, device), rehearsed in self._gate.rehearsals.items():
+            used = node in placement.nodes and (node, device) not in placement.bad_gpus
+            if used and (footprint := rehearsed.footprint):
+                sharers = min(placement.workers, slots[node]) if device == CPU else 1
+                found.append((footprint.rows_that_fit(sharers), footprint))
+        return min(found, key=lambda one: one[0], default=None)
 
     def can_grow(self, placement: Placement) -> bool:
         """Asked every second or so during training, so it must not block."""
@@ -247,8 +258,16 @@ class Roster:
         )
         # A cluster of our own has no other user to leave cores for.
         threads = nodes[0].cores // workers if self._cluster.fixed else cpus
-        if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        # Ray sets it to 1 for a job's driver, which says nothing of what the user wants.
+        if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and not _set_by_ray():
             threads = int(chosen)
         ids = frozenset(node.id for node in nodes)
         bad = frozenset((node, gpu) for node in ids for gpu in self._gate.reports[node].bad_gpus)
         return Placement(workers, ids, self.device, cpus, max(1, threads), bad)
+
+
+def _set_by_ray() -> bool:
+    """Whether `OMP_NUM_THREADS` is Ray's: in a submitted job, a task or an actor."""
+    if job := os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR"):
+        return "OMP_NUM_THREADS" not in job
+    return "RAY_JOB_ID" in os.environ

@@ -21,7 +21,7 @@ from orchestra.driver.supervision.watchdog import Watchdog
 from orchestra.runs.record import RECORD
 from orchestra.runs.summary import SUMMARY
 from orchestra.storage import Location
-from orchestra.training.checkpoint import WEIGHTS, Checkpoint
+from orchestra.training.checkpoint import Checkpoint
 
 _MOST_BATCHES, _TASKS_PER_WORKER = 32, 4
 
@@ -112,5 +112,5 @@ def _kept_weights(weights: Location, root: Location) -> Iterator[Location]:
         return
     with temporary_directory(root) as directory:
         copy = Checkpoint(directory / weights.name)
-        copy.write({WEIGHTS: Checkpoint(weights).read(WEIGHTS)})
+        Checkpoint(weights).copy_weights_to(copy)
         yield copy.directory

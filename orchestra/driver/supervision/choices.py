@@ -1,5 +1,6 @@
 """What each `auto` comes to: by the hardware and the work to be done, never by a timing."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,8 @@ from orchestra.checks.facts import CPU, Gpu
 from orchestra.config.schema import AUTO
 from orchestra.contract.workload import Workload
 from orchestra.driver.supervision.faults import Fault, Kind
-from orchestra.training.work import has_large_steps, is_long
+from orchestra.training.work import is_long, largest_micro_batch
 
-# So many tokens' activations stay in a CPU's cache, and still fill its multipliers.
-_CPU_TOKENS = 4096
 _COMPILER_ERRORS = frozenset({"TorchDynamoException", "FailOnRecompileLimitHit"})
 _CHOSEN_FOR = (("micro_batch_size", "eval_micro_batch_size"), ("precision",), ("compile",))
 
@@ -22,6 +21,8 @@ class Hardware:
     name: str = CPU
     gpus: Sequence[Gpu] = ()
     cpus_have_bf16: bool = False
+    rows_that_fit: int | None = None
+    """On every device, if the rehearsal measured it."""
 
     @property
     def device(self) -> str:
@@ -37,9 +38,11 @@ def choose(
     """An earlier choice stands until the hardware or its own setting changes."""
     train, long = workload.config.train, is_long(workload, steps, hardware.device)
     asked = [train.micro_batch_size, train.precision, train.compile]
-    size, precision, compiled = asked
-    if size == AUTO:
-        size = _rows_at_once(workload, has_large_steps(workload) and not hardware.gpus)
+    size = largest_micro_batch(workload, hardware.device)
+    # By halves, so that a little more or less free memory seldom changes the choice.
+    while hardware.rows_that_fit and size > hardware.rows_that_fit:
+        size = math.ceil(size / 2)
+    _, precision, compiled = asked
     if precision == AUTO:
         on_cpus = "bf16" if long and hardware.cpus_have_bf16 else "fp32"
         precision = common_precision(AUTO, hardware.gpus) if hardware.gpus else on_cpus
@@ -68,12 +71,3 @@ def blames_compiler(fault: Fault, earlier_events: Iterable[Mapping[str, Any]]) -
     if fault.step == 1 and fault.kind is Kind.WORKER_DIED:
         return any((e.get("kind"), e.get("step")) == (fault.kind, 1) for e in earlier_events)
     return fault.step == 1 and fault.kind is Kind.ERROR
-
-
-def _rows_at_once(workload: Workload, for_cpu_cache: bool) -> int:
-    """Only rows of tokens are split. Frames and images feed layers that want many rows."""
-    config, shapes = workload.config, workload.dataset.shapes.values()
-    length = config.data.length
-    if for_cpu_cache and (length,) in shapes and all(len(shape) <= 1 for shape in shapes):
-        return int(min(config.train.batch_size, max(1, _CPU_TOKENS // length)))
-    return config.train.batch_size

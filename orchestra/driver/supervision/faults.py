@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from orchestra.cluster.base import NO_RANK
+from orchestra.training.memory import ran_out
 from orchestra.training.messages import Beat, Failed, Halted, Stage
 
 
@@ -22,13 +23,8 @@ class Kind(StrEnum):
     ERROR = "error"
 
 
-# In this order: NCCL's errors may wrap those of memory and of the device.
+# In this order, and after memory: NCCL's errors may wrap the others.
 _FRAGMENTS = {
-    Kind.OUT_OF_MEMORY: (
-        "out of memory",
-        "cublas_status_alloc_failed",
-        "can't allocate memory",
-    ),
     Kind.DEVICE: (
         "no kernel image is available",
         "ptx was compiled with an unsupported toolchain",
@@ -59,8 +55,6 @@ _FRAGMENTS = {
 _CLASSES = {
     "DamagedBlockError": Kind.DAMAGED_BLOCK,
     "StorageError": Kind.STORAGE,
-    "MemoryError": Kind.OUT_OF_MEMORY,
-    "OutOfMemoryError": Kind.OUT_OF_MEMORY,
     "PeerLostError": Kind.NETWORK,
 }
 _MEMORY_MONITOR = "running low on memory"
@@ -104,6 +98,8 @@ class Fault:
 def classify(failure: Failed) -> Kind:
     if by_class := [_CLASSES[name] for name in failure.kinds if name in _CLASSES]:
         return by_class[0]
+    if ran_out(failure.kinds, failure.message):
+        return Kind.OUT_OF_MEMORY
     text = failure.message.lower()
     if "RuntimeError" in failure.kinds:
         for kind, fragments in _FRAGMENTS.items():

@@ -19,6 +19,7 @@ from orchestra.training.messages import (
     Built,
     Measured,
     Notice,
+    PeakMemory,
     Report,
     Saved,
     SaveFailed,
@@ -52,10 +53,12 @@ class Ledger:
         self._has_valid = manifest.dataset.rows["valid"] > 0
         self._order = training_order(manifest, self._config.run.seed, self._config.train.batch_size)
         self._to_pass: int | None = None
+        self._peak = 0
 
     def rewind(self) -> Checkpoint | None:
         """Find where the next group starts, and own up to any step that is lost."""
         Checkpoint.remove_unfinished(self._run)
+        self._peak = 0
         known = (self.step, self._journal.last_step("train"), read_odometer(self._run))
         reached = max(*known, *(found.step for found in Checkpoint.all_of(self._run)))
         checkpoint = checkpoint_to_resume(self._run, self._journal)
@@ -91,6 +94,9 @@ class Ledger:
                 self._journal.event("model_built", parameters=parameters)
             case Notice(text):
                 log.warning("%s", text)
+            case PeakMemory(peak) if peak > self._peak:
+                self._peak = peak
+                self._journal.event("peak_memory", rank=rank, bytes=peak)
             case Trained(record):
                 self._journal.metric(record)
                 self._progress.trained(record, self.steps, self._order.batch_size)

@@ -4,7 +4,10 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from dataclasses import asdict, replace
 
+from orchestra.checks.facts import Footprint
+from orchestra.checks.findings import size as size_of
 from orchestra.cluster.base import Cluster, Placement
 from orchestra.config.schema import AUTO
 from orchestra.contract.workload import Workload
@@ -20,6 +23,7 @@ from orchestra.runs.journal import Journal
 from orchestra.runs.record import RunRecord
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
+from orchestra.training.memory import may_have_run_out
 from orchestra.training.messages import Plan, Stage
 
 log = logging.getLogger(__name__)
@@ -41,7 +45,10 @@ class Supervisor:
         ledger: Ledger,
         journal: Journal,
         repair: Callable[[str], None],
+        sampled_micro_batches: int | None = None,
     ) -> None:
+        """With `sampled_micro_batches`, a worker makes no more than so many in a step."""
+        self._sampled = sampled_micro_batches
         self._workload, self._config = workload, workload.config
         self._run, self._record, self._journal = run, record, journal
         self._cluster, self._roster, self._ledger, self._repair = cluster, roster, ledger, repair
@@ -49,6 +56,7 @@ class Supervisor:
         self._fruitless = self._furthest = 0
         self._repaired: set[str] = set()
         self._busy_s = 0.0
+        self._halved_on_suspicion = False
         self._eager_trial: int | None = None
         """The step that failed when compiled, until it has been completed eagerly."""
 
@@ -86,10 +94,14 @@ class Supervisor:
 
     def _plan(self, placement: Placement, checkpoint: Checkpoint | None) -> Plan:
         train, record, roster = self._config.train, self._record, self._roster
-        hardware = Hardware(roster.hardware(), roster.gpus(), roster.cpus_have_bf16())
+        fitting, footprint = roster.tightest_memory(placement) or (None, None)
+        hardware = Hardware(roster.hardware(), roster.gpus(), roster.cpus_have_bf16(), fitting)
         share = math.ceil(train.batch_size / placement.workers)
         choices = choose(self._workload, record.steps, hardware, record.choices) | {"share": share}
+        size = min(share, choices["micro_batch_size"])
         if choices != record.choices:
+            if footprint and fitting:
+                self._note_memory(footprint, fitting, size, share)
             record.choices = choices
             record.write(self._run)
         initial = None if checkpoint else initial_weights(self._config)
@@ -99,7 +111,7 @@ class Supervisor:
             run=self._run,
             steps=record.steps,
             decay_steps=record.decay_steps,
-            micro_batch_size=min(share, record.choices["micro_batch_size"]),
+            micro_batch_size=size,
             eval_micro_batch_size=min(share, record.choices["eval_micro_batch_size"]),
             precision=record.choices["precision"],
             compile=record.choices["compile"] and self._eager_trial is None,
@@ -107,6 +119,7 @@ class Supervisor:
             checkpoint=checkpoint.directory if checkpoint else None,
             initial_weights=initial.directory if initial else None,
             evaluated_step=self._journal.last_step("valid"),
+            sampled_rows=self._sampled and min(share, self._sampled * size),
         )
         self._journal.event(
             "group_started",
@@ -122,8 +135,16 @@ class Supervisor:
         log.info("Starting workers: %d on %s, %s", placement.workers, placement.device, how)
         return plan
 
+    def _note_memory(self, footprint: Footprint, fitting: int, size: int, share: int) -> None:
+        measured = {f"{name}_bytes": value for name, value in asdict(footprint).items()}
+        self._journal.event("memory_measured", **measured, rows_that_fit=fitting)
+        if fitting < share:
+            sizes = map(size_of, (footprint.per_row, footprint.room))
+            log.info("A row takes %s, and %s is free: %d rows at a time", *sizes, size)
+
     def _respond(self, fault: Fault, plan: Plan, placement: Placement) -> None:
         """Make ready for another group, or raise."""
+        fault = self._suspect_memory(fault, plan)
         optional = plan.compile and self._config.train.compile == AUTO
         gives_up = optional and blames_compiler(fault, self._journal.events)
         self._journal.event("fault", **fault.fields())
@@ -146,6 +167,16 @@ class Supervisor:
             self._roster.blame(fault.node, fault.detail, certain=fault.kind is Kind.DEVICE)
         self._journal.event("restart", step=self._ledger.saved_step, workers=placement.workers)
 
+    def _suspect_memory(self, fault: Fault, plan: Plan) -> Fault:
+        """An error that may mean too little memory is worth one halving."""
+        failure, can_halve = fault.failure, _rows_in_hand(fault, plan) > 1
+        if fault.kind is not Kind.ERROR or self._halved_on_suspicion or not (failure and can_halve):
+            return fault
+        if fault.stage is Stage.SETUP or not may_have_run_out(failure.kinds, failure.message):
+            return fault
+        self._halved_on_suspicion = True
+        return replace(fault, kind=Kind.OUT_OF_MEMORY)
+
     def _allow_one_retry(self, fault: Fault) -> None:
         failure = fault.failure
         assert failure
@@ -165,8 +196,7 @@ class Supervisor:
         self._errors.add(key)
 
     def _halve(self, fault: Fault, plan: Plan) -> None:
-        evaluating = fault.stage is Stage.EVALUATE
-        size = plan.eval_micro_batch_size if evaluating else plan.micro_batch_size
+        evaluating, size = fault.stage is Stage.EVALUATE, _rows_in_hand(fault, plan)
         if size == 1 or (fault.failure and fault.stage is Stage.SETUP):
             when = (
                 "while building the model" if fault.stage is Stage.SETUP else "at one row a worker"
@@ -205,3 +235,7 @@ class Supervisor:
                 f"Ray found no room for {placement.workers} workers in {self._busy_s:.0f} s. End "
                 "the jobs that hold the cluster, or raise cluster.wait_s; the same command resumes."
             )
+
+
+def _rows_in_hand(fault: Fault, plan: Plan) -> int:
+    return plan.eval_micro_batch_size if fault.stage is Stage.EVALUATE else plan.micro_batch_size

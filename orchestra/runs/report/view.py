@@ -4,6 +4,7 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
+from orchestra.checks.findings import size
 from orchestra.runs.journal import Record
 from orchestra.runs.record import RECORD, RunRecord
 from orchestra.runs.report import tables
@@ -73,6 +74,8 @@ def _about(record: RunRecord | None, summary: Record, history: History) -> list[
     if group:
         workers = f"{group['workers']} worker{'s' * (group['workers'] != 1)}"
         parts.append(f"{workers} on {group['device']}, {group['precision']}")
+    if peak := summary.get("peak_memory_bytes"):
+        parts.append(f"peak memory {size(peak)} a worker")
     return parts
 
 

@@ -14,7 +14,11 @@ import torch
 from torch import Tensor
 from torch.amp.autocast_mode import custom_bwd, custom_fwd
 from torch.autograd.function import once_differentiable
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
+# Not cuDNN's, which makes a plan for every new shape: each batch has its own lengths.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _SHORT_ROW = 256
 _QUERY_CHUNK = 256
 
@@ -23,7 +27,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, dropout: 
     """On (cells, heads, positions, width). `visible` is (cells, keys)."""
     if not dropout or not query.is_cpu or key.shape[-2] <= _SHORT_ROW:
         mask = visible[:, None, None]
-        return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, dropout)
+        with sdpa_kernel(_KERNELS):
+            return scaled_dot_product_attention(query, key, value, mask, dropout)
     apply = torch.compiler.disable(_in_chunks) if torch.compiler.is_compiling() else _in_chunks
     mixed: Tensor = apply(query, key, value, visible, dropout)
     return mixed

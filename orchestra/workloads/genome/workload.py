@@ -51,7 +51,8 @@ class Genome(Workload):
             return ()
         remedy = (
             "Training goes on with the slower portable scan. "
-            "The kernel needs the triton package, a C compiler and a GPU that Triton supports."
+            "The kernel needs the triton package, a C compiler, Python's headers (python3-dev) "
+            "and a GPU that Triton supports."
         )
         run = partial(_check_scan, self.config.model)
         return [Check("triton scan", run, remedy, required=False)]
