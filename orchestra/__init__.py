@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from orchestra.contract.workload import Workload as Workload
     from orchestra.driver.doctor import doctor as doctor
     from orchestra.driver.embed import embed as embed
+    from orchestra.driver.estimate import estimate as estimate
     from orchestra.driver.evaluate import evaluate as evaluate
     from orchestra.driver.export import export as export
     from orchestra.driver.load import load as load
@@ -78,6 +79,7 @@ _HOMES = {
     "distinct_names": "contract.origins",
     "doctor": "driver.doctor",
     "embed": "driver.embed",
+    "estimate": "driver.estimate",
     "evaluate": "driver.evaluate",
     "export": "driver.export",
     "find_files": "contract.inputs",

@@ -18,7 +18,6 @@ import orchestra
 from benchmarks.accept import models
 from benchmarks.accept.lines import SKIPPED, Line, require
 from orchestra.checks.findings import size
-from orchestra.driver.estimate import estimate
 
 _SMALL = {"model.width": 32, "model.layers": 1, "data.length": 64, "train.batch_size": 16}
 RESUMED = {
@@ -155,7 +154,7 @@ def genome(machine, recipe):
     settings |= {"log.every": _GENOME_STEPS[recipe] // 10}
     if not machine.gpus:
         settings |= _SMALL | {"train.steps": 300, "optim.lr": 5e-3, "train.compile": False}
-    expected = estimate(recipe, settings)
+    expected = orchestra.estimate(recipe, settings)
     torch.compiler.reset()
     run = orchestra.pretrain(recipe, settings)
     summary, timed = run.summary, records(run, "metrics", split="train")[1:]

@@ -40,6 +40,9 @@ def _save_and_evaluate(plan: Plan, link: Link, replica: Replica) -> bool:
     step, saver, meter = replica.state.step, replica.saver, replica.recorder.meter
     every = plan.workload.config.eval.every if replica.held_out_rows else None
     milestone = step == plan.steps or bool(every and step % every == 0)
+    if saver.lacks_space:
+        with meter.waiting(SAVE_WAIT):
+            saver.wait()
     if link.rank == 0 and (milestone or saver.is_due()):
         with meter.waiting(SAVE_WAIT):
             saver.save()

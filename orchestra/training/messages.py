@@ -98,6 +98,8 @@ class Saved(Report):
 class SaveFailed(Report):
     step: int
     error: str
+    final: bool = False
+    """Waiting has not helped, so training must not go on."""
 
 
 @dataclass(frozen=True)

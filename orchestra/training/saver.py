@@ -1,5 +1,7 @@
 """When rank 0 saves, and the thread that writes."""
 
+import errno
+import os
 import threading
 import time
 from contextlib import suppress
@@ -9,11 +11,13 @@ import torch.distributed as dist
 from orchestra.errors import StorageError
 from orchestra.training.checkpoint import LONGEST_INTERVAL_S, SHORTEST_INTERVAL_S, Checkpoint
 from orchestra.training.link import Link
-from orchestra.training.messages import Plan, Saved, SaveFailed, Stage
+from orchestra.training.messages import Notice, Plan, Saved, SaveFailed, Stage
 from orchestra.training.state import Snapshot, TrainingState
 
 _COST_SHARE = 0.01
 _FREEZE_TIMEOUT_S = 30.0
+_LOOK_FOR_SPACE_S = 0.5
+_NO_SPACE = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
 
 
 class Saver:
@@ -21,6 +25,9 @@ class Saver:
         self._state, self._run, self._link = state, plan.run, link
         self._settings = plan.workload.config.checkpoint
         self._freeze_s = min(_FREEZE_TIMEOUT_S, plan.workload.config.cluster.stall_timeout_s)
+        self._patience_s = plan.workload.config.cluster.patience_s
+        self.lacks_space = False
+        """Training must then `wait`: a step that is made now might never be saved."""
         self._saved_step = state.step
         self._saved_at = time.monotonic()
         self._cost_s = 0.0
@@ -71,13 +78,44 @@ class Saver:
 
     def _write(self, snapshot: Snapshot) -> None:
         try:
-            Checkpoint.at(self._run, snapshot.step).write(snapshot.files)
+            self._write_when_there_is_space(snapshot)
         except Exception as error:
             text = str(error) if isinstance(error, StorageError) else repr(error)
-            self._link.send(SaveFailed(snapshot.step, text))
+            self._link.send(SaveFailed(snapshot.step, text, final=self.lacks_space))
         else:
             self._saved_step, self._cost_s = snapshot.step, time.monotonic() - self._saved_at
             self._link.send(Saved(snapshot.step, self._cost_s, snapshot.train_seconds))
+
+    def _write_when_there_is_space(self, snapshot: Snapshot) -> None:
+        size, deadline = sum(map(len, snapshot.files.values())), 0.0
+        while True:
+            try:
+                Checkpoint.at(self._run, snapshot.step).write(snapshot.files)
+            except StorageError as error:
+                is_full = any(words in str(error) for words in _NO_SPACE)
+                if is_full and not self.lacks_space:
+                    self.lacks_space, deadline = True, time.monotonic() + self._patience_s
+                    self._link.send(Notice(self._call_for_space(snapshot.step, size)))
+                if not (is_full and self._await_space(size, deadline)):
+                    raise
+            else:
+                self.lacks_space = False
+                return
+
+    def _call_for_space(self, step: int, size: int) -> str:
+        return (
+            f"The disk of {self._run} is full. Training is held, so that no step is lost. Free "
+            f"{size / 1e6:,.0f} MB for the checkpoint of step {step} within "
+            f"{self._patience_s:.0f} s (cluster.wait_s), and it goes on."
+        )
+
+    def _await_space(self, size: int, deadline: float) -> bool:
+        while time.monotonic() < deadline:
+            self._link.tick()
+            time.sleep(_LOOK_FOR_SPACE_S)
+            if (self._run.free_bytes() or 0) > size:
+                return True
+        return False
 
 
 def _abort_collectives() -> None:

@@ -60,7 +60,7 @@ def _divide(tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
     parts: list[dict[str, Tensor]] = [{}]
     used = 0
     for name, tensor in sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0])):
-        if used and used + tensor.nbytes > FILE_BYTES:
+        if parts[-1] and used + tensor.nbytes > FILE_BYTES:
             parts.append({})
             used = 0
         parts[-1][name] = tensor

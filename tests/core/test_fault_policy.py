@@ -46,6 +46,13 @@ def test_a_pause_of_the_driver_is_not_held_against_a_rank():
     [
         ("CUDA out of memory. Tried to allocate 2.00 GiB", "out_of_memory"),
         ("NCCL error: unhandled cuda error. Cuda failure 2 'out of memory'", "out_of_memory"),
+        ("NCCL error: Failed to CUDA calloc 10485760 bytes", "out_of_memory"),
+        ("NCCL error: Failed to CUDA malloc 536870912 bytes", "out_of_memory"),
+        ("cuFFT error: CUFFT_ALLOC_FAILED", "out_of_memory"),
+        ("cuDNN error: CUDNN_STATUS_ALLOC_FAILED", "out_of_memory"),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", "out_of_memory"),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`", "out_of_memory"),
+        ("cuFFT error: CUFFT_INTERNAL_ERROR", "error"),
         ("CUDA error: no kernel image is available for execution on the device", "device"),
         ("NCCL watchdog: CUDA error: uncorrectable ECC error encountered", "device"),
         ("NCCL watchdog: CUDA error: device-side assert triggered", "error"),

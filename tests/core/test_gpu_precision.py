@@ -5,8 +5,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import orchestra
+from orchestra.training.forward import make_forward
 from orchestra.training.tuning import tune_process
 from orchestra.workloads.audio.gru import GRU
+from orchestra.workloads.expression.attention import attend
 from orchestra.workloads.pileup import PileupModel
 from orchestra.workloads.pileup.model import Pepper
 
@@ -47,3 +50,30 @@ def test_fp32_has_no_tf32(monkeypatch, precision, tf32):
         patch.setattr(torch, "backends", backends)
         tune_process(SimpleNamespace(precision=precision, compile=False), torch.device("cuda"))
     assert (backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32) == (tf32, tf32)
+
+
+def test_attention_never_takes_cudnns_kernel(monkeypatch):
+    allowed = []
+    monkeypatch.setattr(
+        "orchestra.workloads.expression.attention.scaled_dot_product_attention",
+        lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()),
+    )
+    attend(*torch.ones(3, 1, 1, 4, 8), torch.ones(1, 4, dtype=torch.bool), 0.0)
+    assert allowed == [False]
+
+
+def test_what_leaves_autocast_keeps_its_precision_in_a_compiled_backward_pass():
+    def step(model, batch):
+        with torch.autocast("cpu", enabled=False):
+            return {"loss": orchestra.Mean(model(batch["x"]).square().sum(), 1)}
+
+    torch.manual_seed(0)
+    workload = SimpleNamespace(step=step, config=orchestra.Config())
+    model = torch.nn.Linear(32, 32)
+    batch, gradients = orchestra.Batch({"x": torch.randn(8, 32)}, torch.arange(8)), []
+    for compiled in (False, True):
+        forward = make_forward(workload, torch.device("cpu"), "bf16", compiled)
+        with torch.compiler.set_stance("default", force_backend="aot_eager"):
+            total = forward(model, batch)["loss"].arrays["total"]
+        gradients += torch.autograd.grad(total, model.weight)
+    torch.testing.assert_close(*gradients)

@@ -127,6 +127,29 @@ def test_nothing_advances_when_the_ones_do_not_add_up(tmp_path):
     assert trial.of(Failed)[0].message == "1 of 2 ranks completed the all-reduce"
 
 
+class Stale(Toy):
+    """From step 2 on, the all-reduce adds what the peer sent for step 1, as an aborted one may."""
+
+    def step(self, model, batch):
+        if batch.training and batch.step == 1:
+            reduce, self.first = torch.distributed.all_reduce, []
+
+            def repeating(tally):
+                if self.first:
+                    return tally.add_(self.first[0])
+                self.first.append(tally.clone())
+                return reduce(tally)
+
+            torch.distributed.all_reduce = repeating
+        return super().step(model, batch)
+
+
+def test_an_earlier_steps_confirmation_does_not_count(tmp_path):
+    trial = train_on_processes(Stale(), {"train.steps": 3}, 2, tmp_path, may_fail=True)
+    assert [record["step"] for record in trial.records] == [1]
+    assert "PeerLostError" in trial.of(Failed)[0].kinds
+
+
 class Collectives(Toy):
     """Reports how many collectives the process group had seen before the evaluation."""
 

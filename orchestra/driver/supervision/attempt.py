@@ -38,7 +38,6 @@ log = logging.getLogger(__name__)
 _LISTEN_S = 0.4
 _SURVEY_S = 1.0
 _SLOW_START_S = 45.0
-_MAX_FAILED_SAVES = 5
 _KILL_S = 60.0
 # How long a halted rank may be silent before it counts as gone: less once another can save.
 _SILENCE_S, _SILENCE_WITH_RESCUER_S = 6.0, 2.0
@@ -93,7 +92,7 @@ class Attempt:
             return ending
         if self._stop.reason:
             return Ending.STOPPED
-        if len(ledger.save_errors) >= _MAX_FAILED_SAVES:
+        if ledger.cannot_save:
             return Ending.UNSAVED
         evidence.since = time.time()
         if evidence.failures or evidence.lost:

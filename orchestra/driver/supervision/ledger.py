@@ -5,16 +5,19 @@ import time
 from collections.abc import Sequence
 from functools import reduce
 
+import numpy as np
+
 from orchestra.blocks.loader import training_order
 from orchestra.blocks.manifest import Manifest
 from orchestra.contract.workload import Workload
 from orchestra.driver.job.measures import computed, merged
 from orchestra.driver.job.progress import Progress
-from orchestra.errors import StorageError, users_code
+from orchestra.errors import StorageError, TrainingError, users_code
 from orchestra.runs.checkpoints import checkpoint_to_resume, prune
 from orchestra.runs.journal import Journal
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
+from orchestra.training.guards import NON_FINITE
 from orchestra.training.messages import (
     Built,
     Measured,
@@ -30,6 +33,8 @@ from orchestra.training.messages import (
 from orchestra.training.odometer import read_odometer, reset_odometer
 
 log = logging.getLogger(__name__)
+_MAX_FAILED_SAVES = 5
+_BAD_EVALUATION = "The held-out loss is not finite"
 
 
 class Ledger:
@@ -47,6 +52,7 @@ class Ledger:
         self.saved_step = 0
         self.save_errors: list[str] = []
         """Since the last good save."""
+        self.cannot_save = False
         self.steps = steps
         self._run, self._workload, self._journal, self._progress = run, workload, journal, progress
         self._config = workload.config
@@ -80,6 +86,22 @@ class Ledger:
         evaluated = not self._has_valid or self._journal.last_step("valid") >= self.steps
         return self.saved_step >= self.steps and evaluated
 
+    def require_finite_end(self) -> None:
+        """One bad batch at the very end is forgiven, if the held-out loss vouches for the model."""
+        step, valid = self.saved_step, self._journal.latest.get("valid")
+        bad = [e.get("step") for e in self._journal.events if e.get("detail") == _BAD_EVALUATION]
+        if valid and valid["loss"] is None and step in bad:
+            what = "held-out loss"
+        elif Checkpoint.at(self._run, step).state()["guards"]["non_finite_streak"] > bool(valid):
+            what = "training loss or gradient"
+        else:
+            return
+        raise TrainingError(
+            f"The {what} is not finite at the last step, {step:,}. Start a new run with a lower "
+            "optim.lr, train.precision=fp32 or mended data. The checkpoints are kept, and "
+            "`--checkpoint best` chooses the best that was evaluated."
+        )
+
     def reach(self, step: int) -> None:
         self.step = max(self.step, step)
         if self._to_pass is not None and self.step > self._to_pass:
@@ -105,13 +127,15 @@ class Ledger:
                 self._journal.event("fault", kind=reason, step=step, rows=rows)
                 log.warning("Step %d was skipped (%s); events.jsonl has its rows", step, reason)
             case Saved(step, seconds, train_seconds):
-                self.saved_step, self.save_errors = max(step, self.saved_step), []
+                self.saved_step = max(step, self.saved_step)
+                self.save_errors, self.cannot_save = [], False
                 self._journal.event("checkpoint", step=step, seconds=seconds, train_s=train_seconds)
                 if rank != 0:  # A rescuer may be a step ahead of rank 0, which sends the records.
                     self._catch_up(Checkpoint.at(self._run, step))
                 self._prune()
-            case SaveFailed(step, error):
+            case SaveFailed(step, error, final):
                 self.save_errors.append(error)
+                self.cannot_save = final or len(self.save_errors) >= _MAX_FAILED_SAVES
                 self._journal.event("fault", kind="storage", step=step, rank=rank, detail=error)
                 log.warning("Step %d was not saved. %s", step, error)
 
@@ -124,6 +148,8 @@ class Ledger:
             total = reduce(merged, parts)
             record = {"step": step, "split": "valid", "loss": None, "time": time.time()}
             record |= {"rows": rows, **computed(total.metrics)}
+            if not all(np.isfinite(part) for part in total.metrics["loss"].arrays.values()):
+                self._journal.event("fault", kind=NON_FINITE, step=step, detail=_BAD_EVALUATION)
             if baselines := computed(total.baselines):
                 record["baselines"] = baselines
             self._progress.evaluated(record)

@@ -61,6 +61,11 @@ class Supervisor:
         """The step that failed when compiled, until it has been completed eagerly."""
 
     def supervise(self, stop: StopRequest) -> str:
+        if (status := self._run_groups(stop)) == FINISHED:
+            self._ledger.require_finite_end()
+        return status
+
+    def _run_groups(self, stop: StopRequest) -> str:
         while True:
             checkpoint = self._ledger.rewind()
             if self._ledger.is_complete:
