@@ -86,9 +86,8 @@ class Agent:
         packed: Any,
         blocks: Location,
         precision: str,
-        most_rows: int,
     ) -> dict[str, Outcome]:
-        call = _rehearse, packed, blocks, precision, most_rows
+        call = _rehearse, packed, blocks, precision
         return _each(devices, lambda device: self._children[device].ask(limit_s, *call, device))
 
     def end(self, devices: Iterable[str] | None = None) -> None:

@@ -27,6 +27,7 @@ from orchestra.training.feed import Share
 from orchestra.training.forward import Metrics, build_model, make_forward, where
 from orchestra.training.messages import kinds_of
 from orchestra.training.state import Buffers
+from orchestra.training.work import largest_micro_batch
 
 _FEWEST_ROWS = 2  # Batch normalisation refuses one.
 _SAMPLED_ROWS = 256
@@ -37,11 +38,12 @@ _MORE_COPIES = {"cuda": 3, "cpu": 6}
 _SUSPICIOUS_TRIES = 5
 
 
-def rehearse(packed: Any, blocks: Location, precision: str, most: int, name: str) -> Rehearsed:
-    """As step 0 of a model that is then thrown away. No batch has more than `most` rows."""
+def rehearse(packed: Any, blocks: Location, precision: str, name: str) -> Rehearsed:
+    """As step 0 of a model that is then thrown away."""
     # A copy, because without Ray this is the very workload that will train.
     workload, device = copy.copy(unpack(packed)), torch_device(name)
     cache.configure(workload.config.cluster)
+    most = min(largest_micro_batch(workload, device.type), workload.config.train.batch_size)
     try:
         return _Trial(workload, Manifest.read(blocks), precision, device).run(most)
     finally:
@@ -61,6 +63,7 @@ class _Trial:
         self._forward = make_forward(workload, device, precision)
 
     def run(self, most: int) -> Rehearsed:
+        """Training would never take more than `most` rows at once."""
         rows, buffers, footprint = min(_FEWEST_ROWS, most), Buffers(self._model), None
         try:
             if self._workload.config.train.micro_batch_size == AUTO:

@@ -91,8 +91,8 @@ class TrainSettings:
     batch_size: int = setting(32, "Rows per step, over all workers.", minimum=1)
     micro_batch_size: Any = setting(
         AUTO,
-        "Rows a worker holds at once. `auto`: its whole share, or on CPUs 4,096 tokens of a large "
-        "batch; halved when memory runs out.",
+        "Rows a worker holds at once. `auto`: as many as fit, and on CPUs at most 4,096 tokens of "
+        "a large batch. Halved if memory runs out.",
     )
     precision: str = setting(
         AUTO,

@@ -86,9 +86,10 @@ def _compiled(workload: Workload) -> Forward:
     limits = torch._dynamo.config.patch(fail_on_recompile_limit_hit=train.compile == AUTO)
     # The step's number is an input, and not a constant to compile each step for.
     numbered = torch.compiler.config.patch(dynamic_sources=r"L\[.*\]\.step$")  # type: ignore[attr-defined]
-    # The backward pass runs outside autocast, so what left autocast must keep its precision.
-    unmixed = torch._functorch.config.patch(backward_pass_autocast="off")  # type: ignore[attr-defined]
-    compiled: Forward = limits(numbered(unmixed(step)))
+    if hasattr(gradients := torch._functorch.config, "backward_pass_autocast"):  # From torch 2.9.
+        # The backward pass runs outside autocast, so what left autocast must keep its precision.
+        step = gradients.patch(backward_pass_autocast="off")(step)  # type: ignore[attr-defined]
+    compiled: Forward = limits(numbered(step))
     return compiled
 
 

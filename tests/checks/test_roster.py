@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from orchestra import ConfigError, NodeCheckError
-from orchestra.checks.facts import CPU, KILLED, Outcome
+from orchestra.checks.facts import CPU, KILLED, Footprint, Outcome, Rehearsed
 from orchestra.driver.job.settings import configure
 from orchestra.driver.job.stopping import StopRequest
 from orchestra.driver.nodes import gate
@@ -196,3 +196,27 @@ def test_with_two_nodes_the_link_is_reported(admitted):
     cluster.spoils = lambda ranks: len(ranks) > 1
     with pytest.raises(NodeCheckError, match=r"link between a-host \(a\) and b-host \(b\)"):
         admitted(cluster)
+
+
+@pytest.mark.parametrize(
+    ("environment", "obeyed"),
+    [
+        ({}, True),
+        ({"RAY_JOB_ID": "01000000"}, False),
+        ({"RAY_JOB_CONFIG_JSON_ENV_VAR": '{"runtime_env": {}}'}, False),
+        ({"RAY_JOB_CONFIG_JSON_ENV_VAR": '{"env_vars": {"OMP_NUM_THREADS": "7"}}'}, True),
+    ],
+)
+def test_only_the_users_own_thread_count_is_obeyed(admitted, monkeypatch, environment, obeyed):
+    for name, value in {"OMP_NUM_THREADS": "7", **environment}.items():
+        monkeypatch.setenv(name, value)
+    placement = admitted(RecordedCluster(a=node())).place(GO_ON)
+    assert placement.threads == (7 if obeyed else placement.cpus_per_worker)
+
+
+def test_the_tightest_usable_gpu_decides_how_many_rows_fit(admitted):
+    cluster = RecordedCluster(a=node(A100, BUSY), b=node(A100))
+    for place, room in {("a", "0"): 100, ("a", "1"): 1, ("b", "0"): 50}.items():
+        cluster.steps[place] = Outcome(Rehearsed(Footprint(10 * GIB, GIB, room * GIB)))
+    roster = admitted(cluster)
+    assert roster.tightest_memory(roster.place(GO_ON))[0] == 30

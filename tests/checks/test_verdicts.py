@@ -137,9 +137,10 @@ def test_rocm_goes_by_architecture():
         assert verdict(replace(facts, gpu=gpu))[0] == status
 
 
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="it is the table of 2.13")
 def test_the_table_of_builds_is_torchs_own():
     ours = {f"{a}.{b}": {m: set(t) for m, t in v.items()} for (a, b), v in PUBLISHED.items()}
-    assert ours == torch.cuda.PYTORCH_RELEASES_CODE_CC or not torch.__version__.startswith("2.13")
+    assert ours == torch.cuda.PYTORCH_RELEASES_CODE_CC
 
 
 def failing(found):

@@ -41,6 +41,9 @@ def gist(choices):
         (AMX, ("bf16", True, 4), ("fp32", False, 4)),
         (Hardware("A100", [A100], True), ("bf16", True, 256), ("bf16", False, 256)),
         (Hardware("A100, T4", [A100, T4]), ("fp16", False, 256), ("fp16", False, 256)),
+        (Hardware("A100", [A100], torch="2.8.0"), ("bf16", False, 256), ("bf16", False, 256)),
+        (Hardware(torch="2.8.0"), ("fp32", True, 4), ("fp32", False, 4)),
+        (Hardware("A100", [A100], rows_that_fit=100), ("bf16", True, 64), ("bf16", False, 64)),
     ],
 )
 def test_only_a_long_run_is_tuned(hardware, long, short):

@@ -62,6 +62,7 @@ def test_attention_never_takes_cudnns_kernel(monkeypatch):
     assert allowed == [False]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="`auto` does not compile it there")
 def test_what_leaves_autocast_keeps_its_precision_in_a_compiled_backward_pass():
     def step(model, batch):
         with torch.autocast("cpu", enabled=False):

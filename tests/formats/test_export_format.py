@@ -1,4 +1,4 @@
-"""An export of format 1 must open in every later release. Never regenerate it."""
+"""An export of each format must open in every later release. Never regenerate it."""
 
 from pathlib import Path
 
@@ -7,12 +7,12 @@ import torch
 
 import orchestra
 
-FROZEN = Path(__file__).with_name("version-1") / "export"
 
-
-def test_an_export_gives_the_logits_that_its_run_gave():
-    logits = orchestra.load(FROZEN)(torch.tensor([[9, 7, 10, 10, 7, 8, 7]]))[0, -1, 7:11]
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_export_gives_the_logits_that_its_run_gave(version):
+    frozen = Path(__file__).with_name(f"version-{version}") / "export"
+    logits = orchestra.load(frozen)(torch.tensor([[9, 7, 10, 10, 7, 8, 7]]))[0, -1, 7:11]
     assert logits.tolist() == pytest.approx([0.42411, 0.488235, 0.450485, 0.376118], abs=1e-5)
-    workload = orchestra.load_workload(FROZEN)
+    workload = orchestra.load_workload(frozen)
     assert workload.config.data.length == 14
     assert workload.dataset.metadata["vocabulary"][7:] == list("ACGTN")

@@ -74,6 +74,16 @@ def test_a_run_goes_on_as_it_would_have(stored):
     )
 
 
+def test_a_run_goes_on_from_a_checkpoint_of_several_files(stored):
+    frozen = Path(__file__).with_name("version-2") / "checkpoints"
+    shutil.copytree(frozen, stored / "run/checkpoints", dirs_exist_ok=True)
+    run = orchestra.pretrain(
+        Frozen(), {**SETTINGS, "run.storage": stored, "train.steps": 5, "optim.min_lr": 5e-4}
+    )
+    assert journal(run.path, event="group_started")[-1]["step"] == 4
+    assert run.summary["train"]["loss"] == pytest.approx(0.6888677, rel=1e-5)
+
+
 @pytest.mark.parametrize(
     ("kind", "file", "unaffected"),
     [
@@ -84,13 +94,13 @@ def test_a_run_goes_on_as_it_would_have(stored):
 )
 def test_a_newer_format_is_refused_and_left_alone(cli, commands, genome, kind, file, unaffected):
     directory = getattr(genome, kind)
-    edit_json(directory / file, format_version=2)
+    edit_json(directory / file, format_version=3)
     before = (directory / file).read_bytes()
     for name, words in commands(directory).items():
         if name not in unaffected:
             status, printed = cli(*words, *(["train.steps=5"] if name == "resume" else []))
             assert status == 2, (name, printed)
-            assert re.search(rf"{file} has format 2.*Upgrade", printed["error"])
+            assert re.search(rf"{file} has format 3.*Upgrade", printed["error"])
     assert (directory / file).read_bytes() == before
 
 

@@ -12,10 +12,12 @@ KEYS = {
     "score": "path scored skipped",
     "status": f"{SUMMARY} kept_share steps valid.loss valid.rows valid.baselines",
     "report": "path",
-    "resume": f"{SUMMARY} kept_share",
+    "resume": f"{SUMMARY} kept_share peak_memory_bytes",
     "init_from": f"{SUMMARY} train.loss train.lr train.grad_norm train.epoch train.rows_per_s",
     "inspect": f"{BLOCKS} rows",
     "prepare": BLOCKS,
+    "estimate": "parameters micro_batch_size peak_memory_bytes steps_per_s hours epochs disk_bytes "
+    "workers device precision compile steps blocks_bytes checkpoint_bytes",
     "doctor": "ok nodes.node nodes.ok "
     + " ".join(f"nodes.checks.{key}" for key in ("name", "status", "detail", "remedy")),
     "recipes": "recipes.demo",
@@ -35,6 +37,7 @@ def test_every_command_prints_the_keys_that_it_did(cli, commands, genome):
     words = commands(genome.run) | {
         "inspect": ["inspect", genome.blocks],
         "prepare": ["prepare", "demo", *small, "cluster.address=none"],
+        "estimate": ["estimate", "demo", *small, "train.steps=3", "cluster.address=none"],
         "doctor": ["doctor", "cluster.address=none"],
         "recipes": ["recipes"],
         "recipe": ["recipes", "demo"],

@@ -206,7 +206,7 @@ class Forgetful(orchestra.MetricState):
         (lambda error: {"loss": Mean(error.sum(), 1), "top": 0.5}, "a bare float for 'top'"),
         (lambda error: {"loss": Mean(error, 1)}, r"shapes \[\d+, 6\] and \[\] for 'loss'"),
         (lambda error: {"loss": Mean(error.sum(), 1), "e": Mean(error, 1)}, "shapes .* for 'e'"),
-        (lambda error: {"loss": Mean(error.sum().item(), 1)}, "has no gradient"),
+        (lambda error: {"loss": Mean(error.sum().item(), error.numel())}, "has no gradient"),
         (lambda error: {"loss": Mean(error.sum(), 1), "rows": Mean(1, 1)}, "called 'rows'"),
         (lambda error: {"loss": Mean(error.sum(), 1), "f": Forgetful()}, r"super\(\).__init__"),
     ],

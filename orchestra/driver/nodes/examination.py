@@ -31,7 +31,6 @@ class Rehearsal:
 
     packed: Any
     blocks: Location
-    most_rows: int
     limit_s: float
 
 
@@ -174,7 +173,7 @@ class Examination:
     ) -> dict[tuple[Visit, str], Outcome]:
         gpus = [gpu for report in self.reports for gpu in report.good_gpus.values()]
         precision = common_precision(self.needs.precision, gpus)
-        step = rehearsal.limit_s, rehearsal.packed, rehearsal.blocks, precision, rehearsal.most_rows
+        step = rehearsal.limit_s, rehearsal.packed, rehearsal.blocks, precision
         calls = {v: v.station.call("model_step", own, *step) for v, own in devices.items() if own}
         # A node that went away meanwhile has not failed the step.
         gone = Outcome(error="the checks' process is gone", kinds=(KILLED,))

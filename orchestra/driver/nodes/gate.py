@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +20,6 @@ from orchestra.driver.nodes.needs import needs_of
 from orchestra.driver.nodes.visit import wait_for_any
 from orchestra.errors import ConfigError, NodeCheckError
 from orchestra.storage import Location
-from orchestra.training.work import largest_micro_batch
 
 log = logging.getLogger(__name__)
 _SECOND_CHANCE_S = 60.0
@@ -58,6 +57,11 @@ class Gate:
     @property
     def device(self) -> str:
         return self._needs.device
+
+    @property
+    def versions(self) -> Mapping[str, str]:
+        """Those that every usable node has."""
+        return self._precedent.versions
 
     @property
     def pending(self) -> set[str]:
@@ -113,9 +117,8 @@ class Gate:
         self._needs = replace(self._needs, inputs={})
         config = self._workload.config
         self._packed = self._cluster.pack(self._workload)  # It now knows its dataset.
-        rows = min(largest_micro_batch(self._workload, self.device), config.train.batch_size)
         limit_s = max(config.cluster.stall_timeout_s, self._needs.start_limit_s)
-        self._rehearsal = Rehearsal(self._packed, blocks, rows, limit_s)
+        self._rehearsal = Rehearsal(self._packed, blocks, limit_s)
         self._collect()
         while self._running:
             self.pause()

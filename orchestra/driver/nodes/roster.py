@@ -11,6 +11,7 @@ from typing import Self
 from orchestra.checks.devices import common_precision
 from orchestra.checks.facts import CPU, Footprint, Gpu
 from orchestra.checks.findings import explain
+from orchestra.checks.gather import installed_versions
 from orchestra.cluster.base import Cluster, Node, Placement, Shortfall
 from orchestra.contract.workload import Workload
 from orchestra.driver.job.stopping import StopRequest
@@ -105,6 +106,9 @@ class Roster:
     def cpus_have_bf16(self) -> bool:
         hosts = map(self._gate.host, self._placed or self._gate.usable)
         return all(host and host.bf16 for host in hosts)
+
+    def torch_version(self) -> str:
+        return {**installed_versions(["torch"]), **self._gate.versions}.get("torch", "")
 
     def tightest_memory(self, placement: Placement) -> tuple[int, Footprint] | None:
         """The rows that fit at once on every device, and what the rehearsal measured there."""

@@ -23,6 +23,8 @@ class Hardware:
     cpus_have_bf16: bool = False
     rows_that_fit: int | None = None
     """On every device, if the rehearsal measured it."""
+    torch: str = ""
+    """Its version."""
 
     @property
     def device(self) -> str:
@@ -47,7 +49,9 @@ def choose(
         on_cpus = "bf16" if long and hardware.cpus_have_bf16 else "fp32"
         precision = common_precision(AUTO, hardware.gpus) if hardware.gpus else on_cpus
     if compiled == AUTO:
-        compiled = long and all(map(compiles_well, hardware.gpus))
+        # That torch would compile every gradient in half precision, also of what leaves autocast.
+        loses_bits = precision != "fp32" and hardware.torch.startswith("2.8.")
+        compiled = long and all(map(compiles_well, hardware.gpus)) and not loses_bits
     choices = {
         "basis": [str(hardware), *asked],
         "micro_batch_size": size,

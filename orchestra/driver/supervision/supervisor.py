@@ -100,7 +100,8 @@ class Supervisor:
     def _plan(self, placement: Placement, checkpoint: Checkpoint | None) -> Plan:
         train, record, roster = self._config.train, self._record, self._roster
         fitting, footprint = roster.tightest_memory(placement) or (None, None)
-        hardware = Hardware(roster.hardware(), roster.gpus(), roster.cpus_have_bf16(), fitting)
+        devices = roster.hardware(), roster.gpus(), roster.cpus_have_bf16()
+        hardware = Hardware(*devices, fitting, roster.torch_version())
         share = math.ceil(train.batch_size / placement.workers)
         choices = choose(self._workload, record.steps, hardware, record.choices) | {"share": share}
         size = min(share, choices["micro_batch_size"])
