@@ -181,7 +181,8 @@ def _added_bytes(work: Callable[[], None], device: torch.device) -> int:
         torch.cuda.reset_peak_memory_stats(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
-    with _StorageCounter() as counter:
+    counter = _StorageCounter()
+    with counter:
         work()
     return counter.peak
 
@@ -190,7 +191,7 @@ class _StorageCounter(TorchDispatchMode):
     """A CPU's allocator keeps no figures, and the resident size is too coarse for a few rows."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.peak = self._held = 0
 
     @classmethod

@@ -88,7 +88,7 @@ def _compiled(workload: Workload) -> Forward:
     numbered = torch.compiler.config.patch(dynamic_sources=r"L\[.*\]\.step$")  # type: ignore[attr-defined]
     if hasattr(gradients := torch._functorch.config, "backward_pass_autocast"):  # From torch 2.9.
         # The backward pass runs outside autocast, so what left autocast must keep its precision.
-        step = gradients.patch(backward_pass_autocast="off")(step)  # type: ignore[attr-defined]
+        step = gradients.patch(backward_pass_autocast="off")(step)
     compiled: Forward = limits(numbered(step))
     return compiled
 

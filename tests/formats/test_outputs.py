@@ -12,8 +12,9 @@ KEYS = {
     "score": "path scored skipped",
     "status": f"{SUMMARY} kept_share steps valid.loss valid.rows valid.baselines",
     "report": "path",
-    "resume": f"{SUMMARY} kept_share peak_memory_bytes",
-    "init_from": f"{SUMMARY} train.loss train.lr train.grad_norm train.epoch train.rows_per_s",
+    "resume": f"{SUMMARY} kept_share",
+    "init_from": f"{SUMMARY} peak_memory_bytes "
+    "train.loss train.lr train.grad_norm train.epoch train.rows_per_s",
     "inspect": f"{BLOCKS} rows",
     "prepare": BLOCKS,
     "estimate": "parameters micro_batch_size peak_memory_bytes steps_per_s hours epochs disk_bytes "
