@@ -8,9 +8,12 @@ ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 RAY_USAGE_STATS_ENABLED=0
 RUN useradd --create-home --uid 1000 ray
 WORKDIR /opt/orchestra
 COPY constraints.txt ./
+# What torch needs, from PyPI. PyTorch's own index has only some versions of these.
+RUN pip install --constraint constraints.txt \
+    filelock fsspec jinja2 networkx 'setuptools>=77.0.3' sympy typing-extensions
 
 FROM base AS cpu
-RUN pip install --constraint constraints.txt --index-url https://download.pytorch.org/whl/cpu torch
+RUN pip install --index-url https://download.pytorch.org/whl/cpu "$(grep ^torch== constraints.txt)"
 COPY . .
 ARG EXTRAS=""
 # No virtual environment: Ray would copy all of it for each job that has requirements of its own.
@@ -26,7 +29,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 # torch brings CUDA's libraries, and the node its driver. Blackwell needs cu130, and driver 580.
 ARG CUDA=cu126
-RUN pip install --constraint constraints.txt --index-url "https://download.pytorch.org/whl/$CUDA" torch
+RUN pip install --index-url "https://download.pytorch.org/whl/$CUDA" "$(grep ^torch== constraints.txt)"
 COPY . .
 ARG EXTRAS=""
 RUN pip install --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"

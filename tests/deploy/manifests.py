@@ -9,6 +9,7 @@ import yaml
 from tests.support import ROOT, program
 
 OVERLAYS = sorted(path.name for path in (ROOT / "k8s" / "overlays").iterdir())
+VOLUMES = [ROOT / "k8s" / "volumes" / name for name in ("shared", "trial")]
 
 
 def render(directory):

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.deploy.manifests import OVERLAYS, overlay
+from tests.deploy.manifests import OVERLAYS, VOLUMES, overlay, render
 from tests.ray_nodes import free_ports
 from tests.support import program, shared_file, wait_until
 
@@ -92,6 +92,10 @@ def _unconfined_pod():
 @pytest.mark.parametrize("name", OVERLAYS)
 def test_the_overlay_and_each_of_its_pods_are_accepted(kubectl, name):
     assert objections(kubectl, [*overlay(name).resources, *overlay(name).pods().values()]) == ""
+
+
+def test_the_volumes_are_accepted(kubectl):
+    assert [objections(kubectl, render(volume)) for volume in VOLUMES] == ["", ""]
 
 
 def test_the_server_does_refuse(kubectl):

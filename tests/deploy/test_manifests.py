@@ -7,7 +7,15 @@ import tomllib
 import pytest
 
 from orchestra.driver.job.settings import configure
-from tests.deploy.manifests import OVERLAYS, Manifests, environment, overlay, ray_container, render
+from tests.deploy.manifests import (
+    OVERLAYS,
+    VOLUMES,
+    Manifests,
+    environment,
+    overlay,
+    ray_container,
+    render,
+)
 from tests.support import ROOT
 
 JOBS = [name for name in OVERLAYS if name != "standing"]
@@ -144,7 +152,9 @@ def test_the_image_has_the_manifests_ray_and_user(name):
     target = "cuda" if gpus else "cpu"
     assert image == f"orchestra:{target}"
     stage = dockerfile.partition(f" AS {target}\n")[2].partition("\nFROM ")[0]
-    assert stage.count("pip install") == stage.count("pip install --constraint constraints.txt") > 0
+    installs = [line for line in stage.splitlines() if "pip install" in line]
+    assert all("constraints.txt" in line for line in installs)
+    assert installs[-1].startswith("RUN pip install --constraint constraints.txt")
     assert {f"USER {pod['securityContext']['runAsUser']}" for pod in pods} <= {*stage.splitlines()}
 
 
@@ -174,3 +184,16 @@ def test_a_name_prefix_and_a_registry_reach_every_reference(name, tmp_path):
     assert len(manifests.head_files()) == bool(manifests.job)
     images = {container["image"] for pod in pods for container in pod["containers"]}
     assert images == {"registry.example/orchestra:cuda"}
+
+
+@every_overlay
+def test_deleting_an_overlay_leaves_the_volume(name):
+    manifests = overlay(name)
+    assert manifests.of_kind("PersistentVolumeClaim") == manifests.of_kind("Namespace") == []
+    volumes = [v for group in manifests.groups for v in group["template"]["spec"]["volumes"]]
+    used = {
+        v["persistentVolumeClaim"]["claimName"] for v in volumes if "persistentVolumeClaim" in v
+    }
+    for volume in VOLUMES:
+        (claim,) = render(volume)
+        assert used == (set() if name in ("s3", "spot") else {claim["metadata"]["name"]})

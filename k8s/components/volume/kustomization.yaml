@@ -1,4 +1,5 @@
 # One volume at /mnt/orchestra in every Ray pod. Runs go to its runs/ directory.
+# Apply one of ../../volumes first.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources:

@@ -10,9 +10,5 @@ images:
 configMapGenerator:
   - {name: orchestra-recipe, behavior: replace, files: [recipe.yaml]}
 patches:
-  - target: {kind: PersistentVolumeClaim}
-    patch: |-
-      - {op: replace, path: /spec/accessModes, value: [ReadWriteOnce]}
-      - {op: replace, path: /spec/resources/requests/storage, value: 1Gi}
   - target: {kind: RayJob}
     path: small.yaml
