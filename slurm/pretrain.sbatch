@@ -8,6 +8,7 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --requeue
 #SBATCH --no-kill
@@ -17,6 +18,8 @@ readonly STOPPED=4 START_S=300 MOST_REQUEUES=100
 
 address=$(scontrol --oneliner show node "$SLURMD_NODENAME" | grep -oP 'NodeAddr=\K\S+')
 port=$((20000 + SLURM_JOB_ID % 10000))
+# Ray opens its own directories to every user, so they lie inside a closed one.
+private=/tmp/orchestra-$SLURM_JOB_ID
 # The token travels in the environment, where other users cannot read it.
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_ADDRESS=$address:$port RAY_USAGE_STATS_ENABLED=0
@@ -25,21 +28,24 @@ if [ -z "${SLURM_JOB_END_TIME:-}" ]; then # Older Slurms do not set it.
   export SLURM_JOB_END_TIME
 fi
 ulimit -n "$(ulimit -Hn)"
+unset SLURM_GPUS # srun would ask each step, even the head's, for all of `sbatch --gpus`.
 
 # start_ray COUNT WHERE [RAY_OPTION ...]
 start_ray() {
-  # shellcheck disable=SC2016 # Each node counts its own CPUs.
+  # shellcheck disable=SC2016 # Each node makes its own directory, and counts its own CPUs.
   srun --nodes="$1" --ntasks="$1" "$2" --export=ALL --no-kill --kill-on-bad-exit=0 --wait=0 \
-    bash -c 'exec ray start --block --num-cpus="$SLURM_CPUS_ON_NODE" "$@"' ray "${@:3}" \
+    bash -ec 'mkdir -p -m 700 "$0"
+      [[ -O $0 && ! -L $0 ]] || { echo "$0 belongs to another user. Submit again." >&2; exit 1; }
+      exec ray start --block --num-cpus="$SLURM_CPUS_ON_NODE" "$@"' "$private" "${@:3}" \
     --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 >/dev/null &
 }
 
 start_ray 1 --nodelist="$SLURMD_NODENAME" \
-  --head --port="$port" --include-dashboard=false --temp-dir="/tmp/ray-$SLURM_JOB_ID"
+  --head --port="$port" --include-dashboard=false --temp-dir="$private/ray"
 head_step=$!
 until ray health-check --address="$RAY_ADDRESS" 2>/dev/null; do
   if ((SECONDS > START_S)) || ! kill -0 "$head_step" 2>/dev/null; then
-    echo "Ray did not start on $SLURMD_NODENAME. See /tmp/ray-$SLURM_JOB_ID there." >&2
+    echo "Ray did not start on $SLURMD_NODENAME. See $private/ray there." >&2
     exit 1
   fi
   sleep 1
@@ -62,6 +68,8 @@ trap 'signalled=true' TERM
 status=0
 orchestra pretrain "$@" || status=$?
 if ((status == STOPPED && ${SLURM_RESTART_COUNT:-0} < MOST_REQUEUES)) && ! $signalled; then
-  scontrol requeue "$SLURM_JOB_ID"
+  # One task of an array has the array's own id, which would requeue them all.
+  task=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+  scontrol requeue "${task:-$SLURM_JOB_ID}"
 fi
 exit "$status"

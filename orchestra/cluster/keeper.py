@@ -37,7 +37,8 @@ def main(directory: str, cpus: int) -> None:
                 include_dashboard=False,
                 log_to_driver=False,
                 logging_level=logging.ERROR,
-                _temp_dir=directory,
+                # Ray opens its own directories to every user, so they lie inside a closed one.
+                _temp_dir=os.path.join(directory, "ray"),
             )
             print(ray.get_runtime_context().gcs_address, file=answer, flush=True)
             done.wait()  # Ray's processes die with the thread that started them.

@@ -12,8 +12,8 @@ from typing import Self
 
 from orchestra.errors import OrchestraError
 
-# Ray adds up to 64 bytes to this path for its sockets, which may have 103 in all.
-_LONGEST_TEMPORARY_ROOT = 18
+# The keeper and Ray add up to 87 bytes to this path for its sockets, which may have 103 in all.
+_LONGEST_TEMPORARY_ROOT = 16
 # Ray's daemons share the workers' cores. A user's own values win.
 _FRUGAL = {
     # Spare workers would lack the job's environment, and never be used.

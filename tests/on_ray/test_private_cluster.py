@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import signal
+import stat
 import subprocess
 from pathlib import Path
 
@@ -37,6 +38,8 @@ def test_it_is_private_and_leaves_nothing_however_the_driver_ends(ray_address, t
         raylet = next(process for process in processes if process.name() == "raylet").environ()
         assert raylet["RAY_USAGE_STATS_ENABLED"] == "0"
         assert Path(raylet["HOME"], "ray_bootstrap_config.yaml").exists()
+        assert stat.S_IMODE(Path(raylet["HOME"]).stat().st_mode) == 0o700
+        assert list(Path(raylet["HOME"]).glob("*/session_*/sockets"))
 
         os.killpg(driver.process.pid, signal.SIGINT)  # As a terminal sends Ctrl-C.
         stopped = driver.finish(status=4)

@@ -1,5 +1,6 @@
 """Reasons to save and stop: a signal, or the time limit."""
 
+import math
 import os
 import signal
 import threading
@@ -18,15 +19,14 @@ class StopRequest:
 
     def __init__(self, settings: RunSettings) -> None:
         limit = settings.time_limit_s()
-        self._deadline = _slurm_deadline() if limit is None else time.time() + limit
+        self._deadline = min(_slurm_deadline(), math.inf if limit is None else time.time() + limit)
         self._signal: str | None = None
         self._deferred = False
         self._handlers = ExitStack()
 
     @property
     def reason(self) -> str | None:
-        overdue = self._deadline is not None and time.time() >= self._deadline
-        return self._signal or ("the time limit" if overdue else None)
+        return self._signal or ("the time limit" if time.time() >= self._deadline else None)
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
@@ -53,8 +53,8 @@ class StopRequest:
             raise KeyboardInterrupt
 
 
-def _slurm_deadline() -> float | None:
+def _slurm_deadline() -> float:
     end = os.environ.get("SLURM_JOB_END_TIME", "")
     if not end.isdigit() or int(end) <= time.time():
-        return None
+        return math.inf
     return int(end) - min(_SLURM_MARGIN_S, (int(end) - time.time()) / 10)
