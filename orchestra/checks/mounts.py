@@ -40,6 +40,7 @@ class Token:
 
     def confirm(self, node: str) -> None:
         self._require(self.directory / node / "reply", "the driver cannot see what the node wrote")
+        (self.directory / node).remove()  # A run must be able to delete its old checkpoints.
 
     def withdraw(self) -> None:
         with suppress(OSError, StorageError):

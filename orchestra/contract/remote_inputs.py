@@ -14,8 +14,8 @@ import xxhash
 
 from orchestra.errors import InputError
 from orchestra.storage import Location
-from orchestra.storage.buckets import Listed
 from orchestra.storage.cache import Settings, configure, node_cache
+from orchestra.storage.client import Listed
 from orchestra.storage.stream import PAGE_BYTES, ObjectStream
 
 _HELD_AT_ONCE = 4
@@ -25,18 +25,21 @@ _held: OrderedDict[str, tuple[str, ExitStack]] = OrderedDict()
 _lock = threading.Lock()
 
 
-def matching_objects(location: Location) -> tuple[Location, list[Listed]]:
-    """What a name, prefix or glob stands for, and the directory from which those are named."""
-    root, pattern, found = location, [], location.objects()
+def matching_objects(location: Location, limit: int | None = None) -> tuple[Location, list[Listed]]:
+    """What a name, prefix or glob stands for, and the directory from which those are named.
+
+    With a `limit`, no more objects than that are looked at.
+    """
+    root, pattern, found = location, [], location.objects(limit)
     if [one.uri for one in found] == [location.uri]:
         return location.parent, found
-    if not found and (root := fixed_part(location)) != location:
-        pattern, found = location.uri.removeprefix(f"{root}/").split("/"), root.objects()
+    if not found and (root := _fixed_part(location)) != location:
+        pattern, found = location.uri.removeprefix(f"{root}/").split("/"), root.objects(limit)
     below = {one: one.uri.removeprefix(f"{root}/").split("/") for one in found}
     return root, [one for one in found if _matches(pattern, below[one])]
 
 
-def fixed_part(location: Location) -> Location:
+def _fixed_part(location: Location) -> Location:
     """The directory before a glob's first wildcard."""
     parts = location.uri.split("/")
     return Location("/".join([*parts[:3], *takewhile(lambda p: not glob.has_magic(p), parts[3:])]))

@@ -5,33 +5,23 @@ removed first, is there. A directory's own existence proves nothing: clients lea
 """
 
 import errno
+import io
+import os
 import re
-import shutil
 import tempfile
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO, cast
 
-from orchestra.storage.clients import REMEDIES, client, without_secrets
-from orchestra.storage.store import Bytes, Store
+from orchestra.storage.client import Listed
+from orchestra.storage.clients import REMEDIES, connected, without_secrets
+from orchestra.storage.store import PARTIAL, Bytes, Store, partial_name
 
 RETRY_DELAYS_S = (0.2, 0.5, 1.0, 2.0, *[4.0] * 44)
-_PART_BYTES = 16 << 20
-_REFUSED = re.compile(
-    "ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|NO_SUCH_BUCKET|PERMISSION_DENIED"
-    r"|UNAUTHENTICATED|INVALID_ARGUMENT|HTTP status (301|400|401|403|404)|Bucket '.*' not found"
-)
-
-
-@dataclass(frozen=True)
-class Listed:
-    uri: str
-    size: int
-    modified_ns: int
+_DELETIONS_AT_ONCE = 8
 
 
 class Buckets(Store):
@@ -39,53 +29,49 @@ class Buckets(Store):
         self._scheme = scheme
 
     def retry_delays_s(self, error: OSError) -> Sequence[float]:
-        final = isinstance(error, FileNotFoundError) or _REFUSED.search(str(error))
-        return () if final else RETRY_DELAYS_S
+        return () if isinstance(error, FileNotFoundError | PermissionError) else RETRY_DELAYS_S
 
     def explain(self, error: OSError) -> str:
-        return f"{without_secrets(str(error)).rstrip('. ')}. {REMEDIES[self._scheme]}"
+        reason = without_secrets(" ".join(str(error.strerror or error).split()))
+        return f"{reason.rstrip('. ')}. {REMEDIES[self._scheme]}"
 
     def exists(self, uri: str) -> bool:
-        return bool(self.files(uri))
+        return bool(self.files(uri, 1))
 
     def size(self, uri: str) -> int:
-        if not (info := self._info(uri)).is_file:
-            raise _missing(uri)
-        return int(info.size)
+        return self.describe(uri).size
 
     def free_bytes(self, uri: str) -> None:
         return None
 
     def names(self, uri: str) -> list[str]:
-        # pyarrow's GCS client passes over a directory that has no marker, unless it goes deep.
-        path, found = self._split(uri)[1], self._list(uri, recursive=self._scheme == "gs")
-        return list({info.path.removeprefix(f"{path}/").partition("/")[0] for info in found} - {""})
+        return [name for name in self._entries(uri) if not name.startswith(PARTIAL)]
 
-    def files(self, uri: str) -> list[Listed]:
-        """The object of that name, or else all below it."""
-        found = [info] if (info := self._info(uri)).is_file else self._list(uri, recursive=True)
-        return [
-            Listed(f"{self._scheme}://{info.path}", info.size, info.mtime_ns or 0)
-            for info in found
-            if info.is_file
-        ]
+    def describe(self, uri: str) -> Listed:
+        with connected(uri) as (client, key):
+            if not key:
+                raise FileNotFoundError(errno.ENOENT, "No such object", uri)
+            return client.describe(key)
 
-    def tag(self, uri: str) -> str:
-        """What the server changes with the content."""
-        with self._reading(uri) as file:
-            metadata = file.metadata()
-        return repr(metadata.get("ETag") or metadata.get("etag"))
+    def files(self, uri: str, limit: int | None = None) -> list[Listed]:
+        """The object of that name, or else the first `limit` below it."""
+        with suppress(FileNotFoundError):
+            return [self.describe(uri)]
+        with suppress(FileNotFoundError), connected(f"{uri}/") as (client, prefix):
+            return list(islice((o for o in client.objects(prefix) if o.uri[-1] != "/"), limit))
+        return []
 
-    def read(self, uri: str) -> bytes:
-        with self._reading(uri) as file:
-            return bytes(file.read())
+    def read(self, uri: str, span: range | None = None) -> bytes:
+        with connected(uri) as (client, key):
+            return client.read(key, span)
 
-    def read_range(self, uri: str, start: int, size: int) -> bytes:
-        with self._reading(uri) as file:
-            return bytes(file.read_at(size, start))
+    def write(self, uri: str, data: Bytes, durable: bool = True) -> None:
+        with connected(uri) as (client, key), _MemoryFile(data) as file:
+            client.write(key, cast(BinaryIO, file), file.size)
 
-    def write(self, uri: str, data: Bytes, durable: bool) -> None:
-        self._upload(uri, lambda stream: stream.write(data))
+    def write_if(self, uri: str, data: bytes, tag: str | None) -> str | None:
+        with connected(uri) as (client, key):
+            return client.write_if(key, data, tag)
 
     @contextmanager
     def staging(self, uri: str) -> Iterator[Path]:
@@ -93,86 +79,96 @@ class Buckets(Store):
             yield Path(directory, "staged")
 
     def take(self, uri: str, staged: Path) -> None:
-        with staged.open("rb") as file:
-            self._upload(uri, lambda stream: shutil.copyfileobj(file, stream, _PART_BYTES))
+        with connected(uri) as (client, key), staged.open("rb") as file:
+            client.write(key, file, staged.stat().st_size)
 
-    def publish(self, uri: str, files: Sequence[tuple[str, Bytes]]) -> None:
-        self.remove(uri, files[-1][0])
-        for name, data in files:
-            self.write(f"{uri}/{name}", data, durable=True)
+    @contextmanager
+    def drafting(self, uri: str) -> Iterator[str]:
+        """In place, unless something is there: its seal's name is known only at the end."""
+        if not self.exists(uri):
+            yield uri
+            return
+        draft = f"{uri.rpartition('/')[0]}/{partial_name()}"
+        try:
+            yield draft
+        except BaseException:
+            with suppress(OSError):
+                self.remove(draft, None)
+            raise
+
+    def write_draft(self, uri: str, data: Bytes) -> None:
+        self.write(uri, data)
 
     def is_published(self, uri: str, seal: str) -> bool:
-        return bool(self._info(f"{uri}/{seal}").is_file)
+        return self._is_object(f"{uri}/{seal}")
 
     def move(self, uri: str, target: str, seal: str) -> None:
         if not self.is_published(target, seal):
-            system, path = self._split(uri)
             names = [file.uri.removeprefix(f"{uri}/") for file in self.files(uri)]
-            for name in sorted(names, key=lambda name: name == seal):
-                system.copy_file(f"{path}/{name}", f"{self._split(target)[1]}/{name}")
+            with connected(uri) as (client, key), connected(target) as (_, target_key):
+                for name in sorted(names, key=lambda name: name == seal):
+                    client.copy(f"{key}/{name}", f"{target_key}/{name}")
         self.remove(uri, seal)
 
     def remove(self, uri: str, seal: str | None) -> None:
         if seal:
             self.remove(f"{uri}/{seal}", None)
-        (system, path), info = self._split(uri), self._info(uri)
-        with suppress(FileNotFoundError):
-            if info.is_file:
-                system.delete_file(path)
-            elif info.type.name == "Directory":
-                system.delete_dir(path)
+        if self._is_object(uri):
+            return _delete(uri)
+        with suppress(FileNotFoundError), connected(f"{uri}/") as (client, prefix):
+            below = [one.uri for one in client.objects(prefix)]
+            with ThreadPoolExecutor(_DELETIONS_AT_ONCE) as pool:
+                list(pool.map(_delete, below))
+            if below:
+                _delete(f"{uri}/")  # Some servers keep a directory that has become empty.
 
     def remove_unpublished(self, uri: str, names: str, seal: str) -> None:
-        for entry in (f"{uri}/{name}" for name in self.names(uri) if re.fullmatch(names, name)):
-            if not self._info(entry).is_file and not self.is_published(entry, seal):
+        for name in self._entries(uri):
+            entry = f"{uri}/{name}"
+            if name.startswith(PARTIAL) or (
+                re.fullmatch(names, name)
+                and not (self._is_object(entry) or self.is_published(entry, seal))
+            ):
                 self.remove(entry, None)
 
-    def _split(self, uri: str) -> tuple[Any, str]:
-        path = uri.partition("://")[2]
-        return client(self._scheme, path.partition("/")[0]), path
+    def _entries(self, uri: str) -> set[str]:
+        with suppress(FileNotFoundError), connected(f"{uri}/") as (client, prefix):
+            return {key.removeprefix(prefix).rstrip("/") for key in client.entries(prefix)} - {""}
+        return set()
 
-    def _info(self, uri: str) -> Any:
-        system, path = self._split(uri)
-        return system.get_file_info(path)
-
-    def _list(self, uri: str, recursive: bool) -> list[Any]:
-        from pyarrow.fs import FileSelector
-
-        system, path = self._split(uri)
-        return list(system.get_file_info(FileSelector(path, True, recursive)))
-
-    @contextmanager
-    def _reading(self, uri: str) -> Iterator[Any]:
-        system, path = self._split(uri)
-        try:
-            with system.open_input_file(path) as file:
-                yield file
-        except FileNotFoundError:
-            raise _missing(uri) from None
-
-    def _upload(self, uri: str, fill: Callable[[Any], object]) -> None:
-        """pyarrow cannot abandon an upload: a dropped one replaces the object with what it has.
-
-        So it runs on a thread, where no signal can interrupt it, and leaving waits for that.
-        """
-        system, path = self._split(uri)
-
-        def upload() -> None:
-            stream = system.open_output_stream(path, compression=None)
-            try:
-                fill(stream)
-            except OSError:
-                with suppress(OSError):
-                    stream.close()
-                    system.delete_file(path)
-                raise
-            stream.close()
-
-        if threading.current_thread() is not threading.main_thread():
-            return upload()
-        with ThreadPoolExecutor(1) as shielded:
-            shielded.submit(upload).result()
+    def _is_object(self, uri: str) -> bool:
+        with suppress(FileNotFoundError):
+            return bool(self.describe(uri))
+        return False
 
 
-def _missing(uri: str) -> FileNotFoundError:
-    return FileNotFoundError(errno.ENOENT, "No such object", uri)
+def _delete(uri: str) -> None:
+    with suppress(FileNotFoundError), connected(uri) as (client, key):
+        client.delete(key)
+
+
+class _MemoryFile(io.RawIOBase):
+    """`io.BytesIO` would copy it all. Closing lets go of it, whoever still holds the file."""
+
+    def __init__(self, data: Bytes) -> None:
+        self.size, self._position = memoryview(data).nbytes, 0
+        self._view = memoryview(data if self.size else b"").cast("B")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self.size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        part = bytes(self._view[self._position : self.size if size < 0 else self._position + size])
+        self._position += len(part)
+        return part
+
+    def close(self) -> None:
+        self._view.release()
+        super().close()

@@ -1,24 +1,53 @@
-"""pyarrow's clients for `s3://` and `gs://`. All that they need comes from the environment."""
+"""The client for a bucket. All that it needs comes from the environment."""
 
+import errno
 import os
 import re
-from datetime import timedelta
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
+
+from orchestra.errors import ConfigError
+from orchestra.masking import masked
+from orchestra.storage.client import Client
 
 _SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-_CONNECT_S, _SILENCE_S = 5.0, 20.0
+_SETTINGS = ("AWS_", "GOOGLE_", "STORAGE_")
 REMEDIES = {
-    "s3": "Check the bucket's name, and AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and "
-    "AWS_ENDPOINT_URL in every node's environment.",
-    "gs": "Check the bucket's name, and the Google credentials in every node's environment.",
+    "s3": "Check the bucket's name and permissions, and AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY "
+    "and AWS_ENDPOINT_URL in every node's environment.",
+    "gs": "Check the bucket's name and permissions, and the Google credentials in every node's "
+    "environment.",
 }
 
 
-def client(scheme: str, bucket: str) -> Any:
-    """Made in each process: a pickled one would lose its settings and carry its keys."""
-    relevant = (item for item in os.environ.items() if item[0].startswith(("AWS_", "STORAGE_")))
-    return _client(scheme, bucket, tuple(relevant))
+@contextmanager
+def connected(uri: str) -> Iterator[tuple[Client, str]]:
+    """The bucket's client, and the key. Inside the block, its errors become `OSError`s."""
+    scheme, _, path = uri.partition("://")
+    bucket, _, key = path.partition("/")
+    if scheme == "s3":
+        from orchestra.storage.s3 import S3
+
+        kind: type[Client] = S3
+        endpoint = _endpoint("https", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
+    else:
+        from orchestra.storage.gcs import GCS
+
+        kind, endpoint = GCS, _endpoint("http", "STORAGE_EMULATOR_HOST")
+    settings = tuple(
+        (name, os.environ.get(name)) for name in os.environ if name.startswith(_SETTINGS)
+    )
+    try:
+        yield _client(kind, bucket, endpoint, settings, os.getpid()), key
+    except Exception as error:
+        if (translated := kind.translate(error)) is None:
+            raise
+        if isinstance(translated, PermissionError):
+            _client.cache_clear()  # Credentials that were missing or stale are looked for anew.
+        if isinstance(translated, FileNotFoundError):
+            translated = FileNotFoundError(errno.ENOENT, "No such object or bucket", uri)
+        raise translated from None
 
 
 def without_secrets(text: str) -> str:
@@ -26,30 +55,25 @@ def without_secrets(text: str) -> str:
     for name in _SECRETS:
         if secret := os.environ.get(name):
             text = text.replace(secret, f"${name}")
-    return re.sub(r"(?i)(bearer |://[^/\s:]+:)[^\s@/]+(?=@)|(bearer )\S+", r"\1\2***", text)
+    return masked(re.sub(r"(?i)(bearer )\S+", r"\1***", text))
 
 
 @lru_cache(maxsize=32)
-def _client(scheme: str, bucket: str, variables: tuple[tuple[str, str], ...]) -> Any:
-    from pyarrow import fs
-
-    given = dict(variables)
-    if scheme == "gs":
-        options = {}
-        if emulator := given.get("STORAGE_EMULATOR_HOST"):
-            options = {"anonymous": True, **_endpoint(emulator, "http")}
-        return fs.GcsFileSystem(retry_time_limit=timedelta(seconds=_CONNECT_S), **options)
-    endpoint = given.get("AWS_ENDPOINT_URL_S3") or given.get("AWS_ENDPOINT_URL")
-    region = given.get("AWS_REGION") or given.get("AWS_DEFAULT_REGION")
-    return fs.S3FileSystem(
-        region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket)),
-        connect_timeout=_CONNECT_S,
-        request_timeout=_SILENCE_S,
-        retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=1),
-        **(_endpoint(endpoint, "https") if endpoint else {}),
-    )
+def _client(kind: type[Client], bucket: str, endpoint: str | None, *_cache_key: object) -> Client:
+    """One for each process, as connections do not survive a fork."""
+    try:
+        return kind(bucket, endpoint)
+    except ValueError as error:  # A name, an endpoint or a key file that the library cannot parse.
+        raise PermissionError(str(error)) from None
 
 
-def _endpoint(url: str, default_scheme: str) -> dict[str, Any]:
-    scheme, _, host = url.rpartition("://")
-    return {"scheme": scheme.lower() or default_scheme, "endpoint_override": host.rstrip("/")}
+def _endpoint(default_scheme: str, *variables: str) -> str | None:
+    for name in variables:
+        if url := os.environ.get(name, "").strip():
+            url = url if "://" in url else f"{default_scheme}://{url}"
+            if not re.fullmatch(r"(?i)https?://([\w.-]+|\[[0-9a-f:]+])(:\d+)?(/[^\s?#]*)?", url):
+                raise ConfigError(
+                    f"{name}={masked(url)} is not a server's address. Write https://HOST:PORT."
+                )
+            return url.rstrip("/")
+    return None

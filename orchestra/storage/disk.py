@@ -2,16 +2,14 @@
 
 import errno
 import os
-import secrets
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from orchestra.storage.store import Bytes, Store
+from orchestra.storage.store import PARTIAL, Bytes, Store, partial_name
 
 RETRY_DELAYS_S = (0.1, 0.3, 1.0, 3.0)
-_PARTIAL = ".partial-"
 _PERMANENT = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST}
 
 
@@ -38,7 +36,7 @@ class Disk(Store):
         return shutil.disk_usage(next(filter(os.path.exists, places))).free
 
     def names(self, uri: str) -> list[str]:
-        return [name for name in os.listdir(uri) if not name.startswith(_PARTIAL)]
+        return [name for name in os.listdir(uri) if not name.startswith(PARTIAL)]
 
     def read(self, uri: str) -> bytes:
         return Path(uri).read_bytes()
@@ -73,21 +71,22 @@ class Disk(Store):
         staged.replace(uri)
         _sync(staged.parent)
 
-    def publish(self, uri: str, files: Sequence[tuple[str, Bytes]]) -> None:
+    @contextmanager
+    def drafting(self, uri: str) -> Iterator[str]:
         with self.staging(uri) as partial:
             partial.mkdir()
-            for name, data in files:
-                (partial / name).write_bytes(data)
-                _sync(partial / name)
-            self.remove(uri, None)
-            self.take(uri, partial)
+            yield str(partial)
+
+    def write_draft(self, uri: str, data: Bytes) -> None:
+        Path(uri).write_bytes(data)
+        _sync(Path(uri))
 
     def is_published(self, uri: str, seal: str) -> bool:
         return True
 
     def move(self, uri: str, target: str, seal: str) -> None:
         try:
-            os.rename(uri, target)
+            self.take(target, Path(uri))
         except OSError:
             if not os.path.exists(target):
                 raise
@@ -98,12 +97,12 @@ class Disk(Store):
             _delete(Path(uri).rename(_partial(uri)))
 
     def remove_unpublished(self, uri: str, names: str, seal: str) -> None:
-        for path in Path(uri).glob(f"{_PARTIAL}*"):
+        for path in Path(uri).glob(f"{PARTIAL}*"):
             _delete(path)
 
 
 def _partial(uri: str) -> Path:
-    return Path(uri).with_name(f"{_PARTIAL}{secrets.token_hex(6)}")
+    return Path(uri).with_name(partial_name())
 
 
 def _sync(path: Path) -> None:

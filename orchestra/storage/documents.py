@@ -1,13 +1,15 @@
 """Stored JSON, held to the types of the dataclass or TypedDict that describes it.
 
-Such a file may be damaged, edited by hand, or someone else's. Unknown keys are never a fault.
+Such a file may be damaged, edited by hand, or someone else's. Unknown keys are never a fault,
+and a field with a default may be missing, so a document can gain fields.
 """
 
 import re
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, is_dataclass
+from dataclasses import MISSING, dataclass, is_dataclass
+from dataclasses import fields as dataclass_fields
 from functools import cache
 from types import NoneType, UnionType
 from typing import (
@@ -122,7 +124,7 @@ def _reader(kind: Any) -> _Reader:
 def _fields_reader(kind: Any, skipped: frozenset[str] = frozenset()) -> Callable[..., Any]:
     hints = get_type_hints(kind, include_extras=True)
     readers = {name: _reader(hint) for name, hint in hints.items() if name not in skipped}
-    optional, keeps_unknown = getattr(kind, "__optional_keys__", ()), is_typeddict(kind)
+    optional, keeps_unknown = _optional_fields(kind), is_typeddict(kind)
 
     def read(value: Any, **fields: Any) -> Any:
         _PLAIN[dict](value)
@@ -134,6 +136,15 @@ def _fields_reader(kind: Any, skipped: frozenset[str] = frozenset()) -> Callable
         return value | fields if keeps_unknown else kind(**fields)
 
     return read
+
+
+def _optional_fields(kind: Any) -> set[str]:
+    """A dataclass lists in `__required_keys__` the fields with defaults that every file has."""
+    if is_typeddict(kind):
+        return set(kind.__optional_keys__)
+    fields = dataclass_fields(kind)
+    named = {f.name for f in fields if f.default is not MISSING or f.default_factory is not MISSING}
+    return named.difference(getattr(kind, "__required_keys__", ()))
 
 
 def _at(key: object, value: Any, reader: _Reader) -> Any:

@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from orchestra.errors import ConfigError, StorageError
-from orchestra.storage.buckets import Buckets, Listed
+from orchestra.masking import masked
+from orchestra.storage.buckets import Buckets
+from orchestra.storage.client import Listed
 from orchestra.storage.disk import Disk
 from orchestra.storage.store import Bytes, Store
 
@@ -23,14 +25,20 @@ log = logging.getLogger(__name__)
 RESTORE = "Restore it from a copy."
 _DISK = Disk()
 _BUCKETS = {"s3": Buckets("s3"), "gs": Buckets("gs")}
-_URI = re.compile(r"(\w+)://(.*)", re.DOTALL)
-_OPTION = re.compile(
-    r"\?([\w-]+=[^&]*&)*(endpoint_override|scheme|region|access_key|secret_key|X-\w+-\w+)="
-)
+_URI = re.compile(r"([\w+]+)://(.*)", re.DOTALL)
+_PASSWORD = re.compile(r"[\w+]+:/+[^/@]*:[^@]*@")
+_ANY_OPTION = re.compile(r"\?[\w.-]+=")
+_SECRET_OPTION = re.compile(r"(?i)[?&#][\w.-]*(auth|credential|key|passw|secret|sig|token)[\w.-]*=")
+_CREDENTIALS = {
+    "s3": "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL",
+    "gs": "GOOGLE_APPLICATION_CREDENTIALS",
+}
+_READING = ("read", "list")
 _QUIET_S = 3.0
 _RETRIES_AFTER_GIVING_UP = 3
 _given_up: set[Store] = set()
 """Not waited for again until they answer, so that a long outage is not sat out for each file."""
+_guards: dict[str, Callable[["Location"], None]] = {}
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,7 @@ class Location:
         scheme, path = match[1].lower(), posixpath.normpath(f"/{match[2]}").lstrip("/")
         if scheme not in _BUCKETS or not path:
             raise ConfigError(
-                f"{text} is not a place that Orchestra can use. "
+                f"{masked(text)} is not a place that Orchestra can use. "
                 "Give a path, s3://BUCKET/PATH or gs://BUCKET/PATH."
             )
         return cls(f"{scheme}://{path}")
@@ -122,8 +130,25 @@ class Location:
             self._retry("write", self._store.take, path)
 
     def publish(self, files: Iterable[tuple[str, Bytes]]) -> None:
-        """Create this directory with all of `files`, or not at all. The last is its seal."""
-        self._retry("write", self._store.publish, list(files))
+        """Create this directory with all of `files`, or not at all. The last is its seal.
+
+        Each is written, and let go of, before the next is asked for.
+        """
+        with ExitStack() as stack:
+            draft = self._retry("write", lambda uri: stack.enter_context(self._store.drafting(uri)))
+
+            def write(_: str, name: str, view: memoryview) -> None:
+                self._store.write_draft(f"{draft}/{name}", view)
+
+            name = ""
+            for name, content in files:
+                # A failed try may leave its frames, and so this view, to the garbage collector.
+                with memoryview(content) as view:
+                    self._retry("write", write, name, view)
+                del content
+            if draft != self.uri:
+                self._retry("write", self._store.remove, name)
+                self._retry("write", lambda uri: self._store.move(draft, uri, name))
 
     def is_published(self, seal: str) -> bool:
         """Whether this entry of `children` is no longer being published, and not being removed."""
@@ -148,17 +173,31 @@ class Location:
         """Only on a disk."""
         self._retry("write", lambda _: _DISK.append(str(self.local()), data))
 
-    def objects(self) -> list[Listed]:
-        """Only in a bucket: the object of this name, or else all below it."""
-        return self._retry("list", self._buckets.files)
+    def objects(self, limit: int | None = None) -> list[Listed]:
+        """Only in a bucket: the object of this name, or else all below it, up to `limit`."""
+        return self._retry("list", self._buckets.files, limit)
 
     def tag(self) -> str:
         """Only in a bucket: a text that changes with the content."""
-        return self._retry("read", self._buckets.tag)
+        return self._retry("read", self._buckets.describe).tag
 
     def read_range(self, start: int, size: int) -> bytes:
         """Only in a bucket."""
-        return self._retry("read", self._buckets.read_range, start, size)
+        return self._retry("read", self._buckets.read, range(start, start + size)) if size else b""
+
+    def write_if(self, data: bytes, tag: str | None) -> str | None:
+        """Only in a bucket: write if the object has that tag, or for None, if there is no object.
+
+        Gives the new tag, or else None. A write whose answer was lost gives None too.
+        """
+        return self._retry("write", self._buckets.write_if, data, tag)
+
+    def guard_changes(self, check: Callable[["Location"], None] | None) -> None:
+        """Have this process call `check`, which may raise, before each change below here."""
+        if check:
+            _guards[f"{self}/"] = check
+        else:
+            _guards.pop(f"{self}/", None)
 
     @property
     def _store(self) -> Store:
@@ -171,17 +210,15 @@ class Location:
     def _retry(self, verb: str, action: Callable[..., T], *arguments: Any) -> T:
         started, failures, told = time.monotonic(), 0, not self.is_remote
         while True:
+            for prefix, check in () if verb in _READING else list(_guards.items()):
+                if self.uri.startswith(prefix):
+                    check(self)
             try:
                 result = action(self.uri, *arguments)
                 _given_up.discard(self._store)
                 return result
-            except ValueError as error:  # An endpoint or a name that the client cannot parse.
-                if not self.is_remote:
-                    raise
-                reason = self._store.explain(OSError(str(error)))
-                raise ConfigError(f"Cannot {verb} {self}: {reason}") from None
             except OSError as error:
-                if isinstance(error, FileNotFoundError) and verb in ("read", "list"):
+                if isinstance(error, FileNotFoundError) and verb in _READING:
                     raise
                 delays, waited_s = self._store.retry_delays_s(error), time.monotonic() - started
                 message = f"Cannot {verb} {self}: {self._store.explain(error)}"
@@ -200,18 +237,26 @@ class Location:
 
 
 def require_sound_address(text: str) -> None:
-    """An address is written to the config and the journal, so one with a secret is not quoted."""
-    if re.match(r"\w+://[^/@]*:[^@]*@", text) or (_URI.match(text) and _OPTION.search(text)):
+    """An address is written to the config and the journal, so one with a secret is refused."""
+    scheme = match[1].lower() if (match := re.match(r"([\w+]+):/", text)) else None
+    if scheme in _BUCKETS and (_PASSWORD.match(text) or _ANY_OPTION.search(text)):
         raise ConfigError(
-            f"A {text.partition(':')[0]}:// address has credentials or options in it. Take them "
-            "out, and set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and "
-            "AWS_ENDPOINT_URL in every node's environment instead."
+            f"A {scheme}:// address has credentials or options in it. Take them out, and set "
+            f"{_CREDENTIALS[scheme]} in every node's environment instead."
+        )
+    if scheme and (_PASSWORD.match(text) or _SECRET_OPTION.search(text)):
+        raise ConfigError(
+            f"A {scheme}:// address has credentials in it, which would be stored with the run. "
+            "Download the file and give its path, or use s3://BUCKET/PATH or gs://BUCKET/PATH "
+            "with the credentials in every node's environment."
         )
     if re.match(r"(?i)(s3|gs):/(?!/)", text):
-        raise ConfigError(f"{text} lacks a slash. Write it with two, and as text, not as a Path.")
+        raise ConfigError(
+            f"{masked(text)} lacks a slash. Write it with two, and as text, not as a Path."
+        )
     if re.match(r"(?i)(s3|gs)://(?![\w.-]+(/|$))", text):
         raise ConfigError(
-            f"{text} does not begin with a bucket's name. Write s3://BUCKET/PATH or "
+            f"{masked(text)} does not begin with a bucket's name. Write s3://BUCKET/PATH or "
             "gs://BUCKET/PATH, and name a server of your own in AWS_ENDPOINT_URL."
         )
 

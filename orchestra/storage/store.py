@@ -1,11 +1,18 @@
 """What a kind of storage must do. `Location` adds the retries and the messages."""
 
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 Bytes = bytes | memoryview
+PARTIAL = ".partial-"
+
+
+def partial_name() -> str:
+    """For what is not whole yet. Listings leave it out."""
+    return f"{PARTIAL}{secrets.token_hex(6)}"
 
 
 class Store(ABC):
@@ -45,7 +52,11 @@ class Store(ABC):
     def take(self, uri: str, staged: Path) -> None: ...
 
     @abstractmethod
-    def publish(self, uri: str, files: Sequence[tuple[str, Bytes]]) -> None: ...
+    def drafting(self, uri: str) -> AbstractContextManager[str]:
+        """The directory to write in, so that nobody takes a part of it for the whole of `uri`."""
+
+    @abstractmethod
+    def write_draft(self, uri: str, data: Bytes) -> None: ...
 
     @abstractmethod
     def is_published(self, uri: str, seal: str) -> bool: ...

@@ -7,9 +7,10 @@ from unittest import mock
 
 import pytest
 
-from orchestra.storage import Location, cache
+from orchestra.storage import Location, buckets, cache
 from tests.ray_nodes import free_ports
 from tests.s3 import S3Server
+from tests.storage.proxy import Proxy, serving
 
 
 @pytest.fixture(scope="session")
@@ -52,3 +53,26 @@ def bucket(s3_server, monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(cache, "_settings", (str(tmp_path / "scratch"), 1.0))
     return Location(f"s3://bucket/{secrets.token_hex(4)}")
+
+
+@pytest.fixture(params=["disk", "bucket", "google_bucket"])
+def root(request, tmp_path):
+    return (
+        Location.of(tmp_path) if request.param == "disk" else request.getfixturevalue(request.param)
+    )
+
+
+@pytest.fixture(params=["s3", "gs"])
+def proxy(request, monkeypatch):
+    """A proxy before the server, with an empty prefix as its `root`. Retries hardly wait."""
+    fixture, variable = {
+        "s3": ("bucket", "AWS_ENDPOINT_URL"),
+        "gs": ("google_bucket", "STORAGE_EMULATOR_HOST"),
+    }[request.param]
+    prefix = request.getfixturevalue(fixture)
+    made = Proxy(os.environ[variable])
+    made.root = prefix
+    monkeypatch.setattr(buckets, "RETRY_DELAYS_S", [0.01] * 500)
+    with serving(made.answer) as address:
+        monkeypatch.setenv(variable, address)
+        yield made

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from random import Random
 
 import pytest
@@ -15,7 +15,7 @@ from orchestra.blocks.manifest import Manifest
 from orchestra.runs import claim
 from orchestra.runs.journal import Journal, json_safe, read_events
 from orchestra.storage import Location
-from orchestra.storage.documents import conform
+from orchestra.storage.documents import MisfitError, conform
 from tests.storage.damage import HERE, READERS, train, use_spoiled
 from tests.support import journal
 
@@ -131,3 +131,23 @@ def test_a_damaged_record_is_named_by_its_line_and_stray_lines_do_not_stop_a_run
     path.write_text(f'{{"note": "mine"}}\n{before}')
     assert train(storage, 5).summary["step"] == 5
     assert [r["step"] for r in journal(storage / "run", "metrics", split="valid")] == [2, 4, 5]
+
+
+@dataclass
+class Grown:
+    __required_keys__ = ("old_with_default",)
+    old: int
+    old_with_default: int = 0
+    new: int = 7
+    newer: list[int] = field(default_factory=list)
+
+
+def test_a_document_can_gain_a_field_but_not_lose_one():
+    stored = {"old": 1, "old_with_default": 2}
+    assert conform(Grown, stored) == Grown(1, 2, 7, [])
+    assert conform(Grown, stored | {"newer": [3]}) == Grown(1, 2, 7, [3])
+    with pytest.raises(MisfitError, match="new is 'x'"):
+        conform(Grown, stored | {"new": "x"})
+    for lost in stored:
+        with pytest.raises(MisfitError, match=f"{lost} is missing"):
+            conform(Grown, {key: 1 for key in stored if key != lost})

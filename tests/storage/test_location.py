@@ -1,5 +1,6 @@
 """A bucket does what a directory does."""
 
+import os
 import signal
 import socket
 from contextlib import suppress
@@ -24,13 +25,6 @@ NAMES = [
     "k[1]/l.fa",
     "d.fa",
 ]
-
-
-@pytest.fixture(params=["disk", "bucket", "google_bucket"])
-def root(request, tmp_path):
-    return (
-        Location.of(tmp_path) if request.param == "disk" else request.getfixturevalue(request.param)
-    )
 
 
 def test_files_are_written_listed_and_removed(root):
@@ -188,3 +182,29 @@ def test_a_malformed_endpoint_is_refused(bucket, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", "htp://127.0.0.1:1")
     with pytest.raises(orchestra.ConfigError, match="AWS_ENDPOINT_URL"):
         bucket.exists()
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://host/x.fa?token=hunter",
+        "https://host/x.fa?dl=1&rlkey=hunter",
+        "https://host/x.fa?t=hunter",
+        "https://host/x.fa?hunter",
+        "https://host/x.fa#hunter",
+        "https://hunter@host/x.fa",
+        "https:/host/x.fa?sv=1&sig=hunter",
+        "git+https://host/x.fa?token=hunter",
+        "s3://bucket/x.fa?token=hunter",
+        "s3:/bucket/x.fa?X-Amz-Signature=hunter",
+        "s3://hunter@bucket/x.fa",
+        "gs://bucket/x.fa?access_token=hunter",
+    ],
+)
+def test_a_refused_url_is_shown_without_its_secrets(url, tmp_path):
+    for key in ("data.path", "run.storage", "run.init_from"):
+        settings = {"cluster.address": "none", "run.storage": str(tmp_path), key: url}
+        with pytest.raises(orchestra.OrchestraError) as told:
+            orchestra.pretrain("demo", settings)
+        assert "hunter" not in str(told.value)
+    assert os.listdir(tmp_path) == []

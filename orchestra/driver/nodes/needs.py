@@ -12,14 +12,14 @@ from orchestra.cluster.base import Node
 from orchestra.config.merge import SAMPLE_PREFIX
 from orchestra.config.recipes import PACKAGE
 from orchestra.config.schema import AUTO
-from orchestra.contract.remote_inputs import fixed_part
+from orchestra.contract.remote_inputs import matching_objects
 from orchestra.contract.workload import Check, Workload
 from orchestra.driver.job.settings import storage_of
 from orchestra.errors import ConfigError, StorageError
 from orchestra.storage import Location
 
 _SHORTEST_LIMIT_S, _LIMITS_PER_STALL = 10.0, 5
-_PATHS_SAMPLED, _FILES_SAMPLED = 64, 16
+_PATHS_SAMPLED, _FILES_SAMPLED, _OBJECTS_LISTED = 64, 16, 100
 
 
 def needs_of(workload: Workload, nodes: Sequence[Node]) -> Needs:
@@ -49,16 +49,16 @@ def sample_input(setting: Any) -> dict[str, int]:
         if entry and isinstance(entry, str):
             with suppress(ConfigError, StorageError, OSError):  # The source reports a bad path.
                 if (location := Location.of(entry)).is_remote:
-                    sizes |= _first_object(fixed_part(location))
+                    sizes |= _first_object(location)
                 else:
                     sizes |= {f: os.path.getsize(f) for f in islice(_files(entry), _FILES_SAMPLED)}
     return sizes
 
 
 def _first_object(location: Location) -> dict[str, int]:
-    while visible := [child for child in location.children() if not child.name.startswith(".")]:
-        location = visible[0]
-    return {location.uri: location.size()}
+    """One of the input's own if the first few have any. Else any shows that the node gets in."""
+    root, found = matching_objects(location, _OBJECTS_LISTED)
+    return {one.uri: one.size for one in (found or root.objects(1))[:1]}
 
 
 def _files(entry: str) -> Iterator[str]:
