@@ -1,10 +1,12 @@
 """Trackers go on with the same run, have each step once, and never cost the training."""
 
+import copy
 import logging
 import os
 import sys
 import threading
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
@@ -19,7 +21,9 @@ from orchestra.runs.trackers.base import Bookmark
 from orchestra.storage import Location
 from tests.report import readers, victim
 from tests.report.made_up import evaluated, trained
+from tests.report.wandb_server import WandbServer
 from tests.s3 import S3Server
+from tests.storage.proxy import serving
 from tests.support import ROOT, journal, tree_bytes, wait_until
 from tests.workloads import Toy
 
@@ -204,3 +208,63 @@ def test_a_bookmark_of_the_first_format_is_read(tmp_path):
     (tmp_path / "trackers/wandb.json").write_text('{"format_version": 2}')
     with pytest.raises(orchestra.ConfigError, match="Upgrade"):
         Bookmark.of(Location.of(tmp_path), "wandb")
+
+
+def tracked_by(client, run, *records):
+    """One command's use of a client, in this process. Gives the bookmark as it was opened."""
+    tracker = client(run, {"a": 1}, Bookmark.of(run, "test"))
+    tracker.open()
+    opened = copy.deepcopy(tracker.bookmark)
+    tracker.send(records)
+    tracker.bookmark.sent.update({record["split"]: record["step"] for record in records})
+    tracker.bookmark.save()
+    tracker.close("stopped")
+    return opened
+
+
+@pytest.fixture
+def mlflow_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    from mlflow.tracking import MlflowClient
+
+    from orchestra.runs.trackers.to_mlflow import Tracker
+
+    return MlflowClient(), partial(tracked_by, Tracker, Location.of(tmp_path / "run"))
+
+
+def test_mlflow_goes_on_after_its_experiment_was_deleted(mlflow_store):
+    store, track = mlflow_store
+    for name in ("orchestra", "orchestra-2", "orchestra-3"):
+        opened = track(trained(1))
+        experiment = store.get_experiment(store.get_run(opened.id).info.experiment_id)
+        assert (experiment.name, opened.sent["train"]) == (name, 0)
+        assert track().id == opened.id
+        store.delete_experiment(experiment.experiment_id)
+
+
+def test_mlflow_takes_a_name_that_continues_another(mlflow_store):
+    store, track = mlflow_store
+    more = {"recall": {"a": 1, "a/b": 2}, "top": 3, "top/5": 4, "error/mean": 5}
+    logged = store.get_run(track(evaluated(1, 0.5, **more)).id).data.metrics
+    names = ["recall/a", "recall/a_b", "top", "top_5", "error/mean"]
+    assert [logged[f"valid/{name}"] for name in names] == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.slow
+def test_wandb_starts_a_new_run_in_place_of_a_deleted_one(tmp_path, monkeypatch, caplog):
+    run, server = Location.of(tmp_path), WandbServer()
+    with serving(server.answer) as address:
+        for name, value in server.environment(address, tmp_path).items():
+            monkeypatch.setenv(name, value)
+        ids = []
+        for step in (1, 2, 3):
+            with command(run, "wandb") as book:
+                book.metric(trained(step))
+            assert "tracker" not in caplog.text
+            ids.append(Bookmark.of(run, "wandb").id)
+            if step == 2:
+                server.delete(ids[-1])
+    assert ids[0] == ids[1] != ids[2]
+    assert server.steps == {ids[2]: [1, 2, 3]}

@@ -7,7 +7,6 @@ that is killed, for long enough to close the tracker's run.
 
 import json
 import os
-import re
 import signal
 import socket
 import threading
@@ -17,6 +16,7 @@ from contextlib import suppress
 from importlib import import_module
 from itertools import islice
 
+from orchestra.masking import masked
 from orchestra.runs.feed import BEHIND
 from orchestra.runs.journal import Record, read_metrics
 from orchestra.runs.trackers.base import Bookmark, Client
@@ -92,7 +92,7 @@ def _beyond(reached: dict[str, int], records: Iterable[Record]) -> Iterator[Reco
 
 
 def _without_credentials(text: str) -> str:
-    return re.sub(r"://[^/\s]*@", "://", " ".join(text.split()))[:500]
+    return masked(" ".join(text.split())).replace("://***@", "://")[:500]
 
 
 def _end_when_orphaned(parent: int) -> None:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from itertools import count
 
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
@@ -41,7 +42,8 @@ class Tracker(Client):
         metrics: list[Metric] = []
         reached: dict[str, int] = {}
         for record in records:
-            own = {_allowed(name): value for name, value in named_scalars(record).items()}
+            named = named_scalars(_without_clashes(record))
+            own = {_allowed(name): value for name, value in named.items()}
             if len(metrics) + len(own) > _MOST_METRICS:
                 self._log(metrics, reached)
                 metrics = []
@@ -70,15 +72,33 @@ class Tracker(Client):
             if error.error_code == "RESOURCE_DOES_NOT_EXIST":
                 return None
             raise
-        return earlier if earlier.info.lifecycle_stage == "active" else None
+        experiment = self._store.get_experiment(earlier.info.experiment_id)
+        active = earlier.info.lifecycle_stage == experiment.lifecycle_stage == "active"
+        return earlier if active else None
 
     def _new_run(self) -> Run:
-        experiment = os.environ.get("MLFLOW_EXPERIMENT_ID")
-        if not experiment:
-            name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "orchestra")
-            found = self._store.get_experiment_by_name(name)
-            experiment = found.experiment_id if found else self._store.create_experiment(name)
+        experiment = os.environ.get("MLFLOW_EXPERIMENT_ID") or self._named_experiment()
         return self._store.create_run(experiment, run_name=self.run.name)
+
+    def _named_experiment(self) -> str:
+        """A deleted experiment keeps its name, so its successor gets a number."""
+        name = first = os.environ.get("MLFLOW_EXPERIMENT_NAME", "orchestra")
+        numbers = count(2)
+        while found := self._store.get_experiment_by_name(name):
+            if found.lifecycle_stage == "active":
+                return str(found.experiment_id)
+            name = f"{first}-{next(numbers)}"
+        return str(self._store.create_experiment(name))
+
+
+def _without_clashes(record: Record, labels: bool = False) -> Record:
+    """The file store takes a name for a path, so `recall/a` cannot stand beside `recall/a/b`."""
+    renamed = {}
+    for key, value in record.items():
+        clashes = labels or any(key[: slash.start()] in record for slash in re.finditer("/", key))
+        inner = _without_clashes(value, labels=True) if isinstance(value, dict) else value
+        renamed[key.replace("/", "_") if clashes else key] = inner
+    return renamed
 
 
 def _allowed(name: str) -> str:

@@ -3,6 +3,7 @@
 import os
 import secrets
 from collections.abc import Sequence
+from typing import Literal
 
 import wandb
 
@@ -14,20 +15,7 @@ from orchestra.runs.trackers.base import Client, named_scalars
 class Tracker(Client):
     def open(self) -> str:
         bookmark = self.bookmark
-        if not bookmark.id:
-            bookmark.id = secrets.token_hex(8)
-            bookmark.save()
-        self._tracked = wandb.init(
-            id=bookmark.id,
-            resume="allow",
-            name=os.environ.get("WANDB_NAME", self.run.name),
-            project=os.environ.get("WANDB_PROJECT", "orchestra"),
-            dir=os.environ.get("WANDB_DIR", None if self.run.is_remote else str(self.run)),
-            # These would describe this process, not the training.
-            settings=wandb.Settings(
-                console="off", disable_git=True, x_disable_meta=True, x_disable_stats=True
-            ),
-        )
+        self._tracked = self._earlier_run() or self._new_run()
         self._tracked.config.update(dict(self.settings), allow_val_change=True)
         for split in SPLITS:
             self._tracked.define_metric(f"{split}/step", hidden=True)
@@ -49,3 +37,29 @@ class Tracker(Client):
     def close(self, status: str) -> None:
         self._tracked.summary["status"] = status
         self._tracked.finish(exit_code=int(status == "failed"))
+
+    def _earlier_run(self) -> wandb.Run | None:
+        """W&B refuses to make a deleted run's id anew, so only a run that it has is resumed."""
+        try:
+            return self._start(self.bookmark.id, "must") if self.bookmark.id else None
+        except wandb.errors.UsageError:
+            return None
+
+    def _new_run(self) -> wandb.Run:
+        tracked = self._start(secrets.token_hex(8), "allow")
+        self.bookmark.id, self.bookmark.sent = tracked.id, dict.fromkeys(SPLITS, 0)
+        self.bookmark.save()
+        return tracked
+
+    def _start(self, run_id: str, resume: Literal["must", "allow"]) -> wandb.Run:
+        return wandb.init(
+            id=run_id,
+            resume=resume,
+            name=os.environ.get("WANDB_NAME", self.run.name),
+            project=os.environ.get("WANDB_PROJECT", "orchestra"),
+            dir=os.environ.get("WANDB_DIR", None if self.run.is_remote else str(self.run)),
+            # These would describe this process, not the training.
+            settings=wandb.Settings(
+                console="off", disable_git=True, x_disable_meta=True, x_disable_stats=True
+            ),
+        )
