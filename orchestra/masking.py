@@ -2,9 +2,9 @@
 
 import re
 
-# A URL that went through `Path` has one slash. In a bucket's address, `?` is a wildcard.
+# A URL that went through `Path` has one slash. In a bucket's address, `?` alone is a wildcard.
 _USER = re.compile(r"(:/+)[^/\s]*@")
-_QUERY = re.compile(r"(?i)((?<!\bs3)(?<!\bgs):/[^\s?#]*[?#])[^\s'\"]+")
+_QUERY = re.compile(r"(?i)((?<!\bs3)(?<!\bgs):/[^\s?#]*[?#]|:/[^\s?]*\?(?=[\w.-]+=))[^\s'\"]+")
 
 
 def masked(text: str) -> str:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from contextlib import suppress
+from typing import Any
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,6 @@ def _tell_supervisor(job: str) -> bool:
         supervisor = ray.get_actor(
             f"_ray_internal_job_actor_{job}", "SUPERVISOR_ACTOR_RAY_NAMESPACE"
         )
-        call = supervisor.__ray_call__.remote(lambda _: os.environ.setdefault(name, value))
+        call: Any = supervisor.__ray_call__.remote(lambda _: os.environ.setdefault(name, value))
         return bool(ray.get(call, timeout=_ANSWER_S))
     return False

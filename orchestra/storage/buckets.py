@@ -119,8 +119,11 @@ class Buckets(Store):
             below = [one.uri for one in client.objects(prefix)]
             with ThreadPoolExecutor(_DELETIONS_AT_ONCE) as pool:
                 list(pool.map(_delete, below))
-            if below:
-                _delete(f"{uri}/")  # Some servers keep a directory that has become empty.
+            # Some servers keep a directory that has become empty.
+            folders = {one[: slash.end()] for one in below for slash in re.finditer("/", one)}
+            for folder in sorted(folders.difference(below), reverse=True):
+                if folder.startswith(f"{uri}/"):
+                    _delete(folder)
 
     def remove_unpublished(self, uri: str, names: str, seal: str) -> None:
         for name in self._entries(uri):
