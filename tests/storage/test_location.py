@@ -13,6 +13,7 @@ from orchestra.storage import Location, buckets
 from orchestra.storage.clients import without_secrets
 from orchestra.storage.stream import PAGE_BYTES
 from tests.s3 import KEYS
+from tests.storage.proxy import refusal, serving
 
 NAMES = [
     "a.fa",
@@ -184,6 +185,16 @@ def test_a_malformed_endpoint_is_refused(bucket, monkeypatch):
         bucket.exists()
 
 
+@pytest.fixture
+def refusing_server(monkeypatch):
+    """An address that is wrongly taken must not lead to a real service."""
+    with serving(lambda _: refusal(403)) as address:
+        servers = {"AWS_ENDPOINT_URL": address, "STORAGE_EMULATOR_HOST": address}
+        for name, value in (KEYS | servers).items():
+            monkeypatch.setenv(name, value)
+        yield
+
+
 @pytest.mark.parametrize(
     "url",
     [
@@ -201,7 +212,7 @@ def test_a_malformed_endpoint_is_refused(bucket, monkeypatch):
         "gs://bucket/x.fa?access_token=hunter",
     ],
 )
-def test_a_refused_url_is_shown_without_its_secrets(url, tmp_path):
+def test_a_refused_url_is_shown_without_its_secrets(url, tmp_path, refusing_server):
     for key in ("data.path", "run.storage", "run.init_from"):
         settings = {"cluster.address": "none", "run.storage": str(tmp_path), key: url}
         with pytest.raises(orchestra.OrchestraError) as told:
