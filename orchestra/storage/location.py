@@ -5,8 +5,10 @@ import logging
 import os
 import posixpath
 import re
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -207,6 +209,16 @@ class Location:
     def _buckets(self) -> Buckets:
         return _BUCKETS[self.uri.partition("://")[0]]
 
+    def _try(self, action: Callable[..., T], *arguments: Any) -> T:
+        """A signal in the middle of a request can empty an object, or spoil the client for good.
+
+        So a request runs on a thread, which no signal reaches, and leaving waits for it.
+        """
+        if not self.is_remote or threading.current_thread() is not threading.main_thread():
+            return action(self.uri, *arguments)
+        with ThreadPoolExecutor(1) as shielded:
+            return shielded.submit(action, self.uri, *arguments).result()
+
     def _retry(self, verb: str, action: Callable[..., T], *arguments: Any) -> T:
         started, failures, told = time.monotonic(), 0, not self.is_remote
         while True:
@@ -214,7 +226,7 @@ class Location:
                 if self.uri.startswith(prefix):
                     check(self)
             try:
-                result = action(self.uri, *arguments)
+                result = self._try(action, *arguments)
                 _given_up.discard(self._store)
                 return result
             except OSError as error:

@@ -117,10 +117,10 @@ def test_an_interrupt_never_empties_the_object_that_is_being_replaced(bucket):
     (file := bucket / "record").write_bytes(b"old")
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
-        for delay_s in np.linspace(0.0005, 0.01, 20):
+        for delay_s in np.linspace(0.0005, 0.01, 100):
             with suppress(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, delay_s)
-                while True:
+                for _ in range(200):  # Python drops an interrupt that lands in a finaliser.
                     file.write_bytes(b"new")
             assert file.read_bytes() in (b"old", b"new")
     finally:
