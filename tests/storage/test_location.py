@@ -1,5 +1,6 @@
 """A bucket does what a directory does."""
 
+import os
 import signal
 import socket
 from contextlib import suppress
@@ -12,6 +13,7 @@ from orchestra.storage import Location, buckets
 from orchestra.storage.clients import without_secrets
 from orchestra.storage.stream import PAGE_BYTES
 from tests.s3 import KEYS
+from tests.storage.proxy import refusal, serving
 
 NAMES = [
     "a.fa",
@@ -24,13 +26,6 @@ NAMES = [
     "k[1]/l.fa",
     "d.fa",
 ]
-
-
-@pytest.fixture(params=["disk", "bucket", "google_bucket"])
-def root(request, tmp_path):
-    return (
-        Location.of(tmp_path) if request.param == "disk" else request.getfixturevalue(request.param)
-    )
 
 
 def test_files_are_written_listed_and_removed(root):
@@ -122,10 +117,10 @@ def test_an_interrupt_never_empties_the_object_that_is_being_replaced(bucket):
     (file := bucket / "record").write_bytes(b"old")
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
-        for delay_s in np.linspace(0.0005, 0.01, 20):
+        for delay_s in np.linspace(0.0005, 0.01, 100):
             with suppress(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, delay_s)
-                while True:
+                for _ in range(200):  # Python drops an interrupt that lands in a finaliser.
                     file.write_bytes(b"new")
             assert file.read_bytes() in (b"old", b"new")
     finally:
@@ -188,3 +183,39 @@ def test_a_malformed_endpoint_is_refused(bucket, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", "htp://127.0.0.1:1")
     with pytest.raises(orchestra.ConfigError, match="AWS_ENDPOINT_URL"):
         bucket.exists()
+
+
+@pytest.fixture
+def refusing_server(monkeypatch):
+    """An address that is wrongly taken must not lead to a real service."""
+    with serving(lambda _: refusal(403)) as address:
+        servers = {"AWS_ENDPOINT_URL": address, "STORAGE_EMULATOR_HOST": address}
+        for name, value in (KEYS | servers).items():
+            monkeypatch.setenv(name, value)
+        yield
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://host/x.fa?token=hunter",
+        "https://host/x.fa?dl=1&rlkey=hunter",
+        "https://host/x.fa?t=hunter",
+        "https://host/x.fa?hunter",
+        "https://host/x.fa#hunter",
+        "https://hunter@host/x.fa",
+        "https:/host/x.fa?sv=1&sig=hunter",
+        "git+https://host/x.fa?token=hunter",
+        "s3://bucket/x.fa?token=hunter",
+        "s3:/bucket/x.fa?X-Amz-Signature=hunter",
+        "s3://hunter@bucket/x.fa",
+        "gs://bucket/x.fa?access_token=hunter",
+    ],
+)
+def test_a_refused_url_is_shown_without_its_secrets(url, tmp_path, refusing_server):
+    for key in ("data.path", "run.storage", "run.init_from"):
+        settings = {"cluster.address": "none", "run.storage": str(tmp_path), key: url}
+        with pytest.raises(orchestra.OrchestraError) as told:
+            orchestra.pretrain("demo", settings)
+        assert "hunter" not in str(told.value)
+    assert os.listdir(tmp_path) == []
