@@ -5,6 +5,8 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from orchestra.masking import masked
+
 _MACHINERY = re.compile(
     r"/(orchestra/(training/|blocks/|cluster/|driver/|errors)|site-packages/torch/|contextlib)"
 )
@@ -14,6 +16,10 @@ class OrchestraError(Exception):
     """The base of every error that Orchestra raises on purpose."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        """It may quote whatever the user typed, and goes to logs and to the run's journal."""
+        return masked(super().__str__())
 
 
 class ConfigError(OrchestraError):

@@ -29,6 +29,7 @@ class Column:
     dtype: str
     shape: tuple[Positive, ...] = ()
     origin: bool = False
+    __required_keys__ = ("shape", "origin")
 
     def __str__(self) -> str:
         return f"{self.name} {self.dtype}{list(self.shape) if self.shape else ''}"

@@ -25,6 +25,8 @@ Store = Callable[[Block, memoryview], None]
 class Receipt:
     """What came of one piece, or of several."""
 
+    __required_keys__ = ("columns", "blocks", "skipped", "skipped_names", "totals")
+
     columns: list[Column] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)
     skipped: dict[str, float] = field(default_factory=dict)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from orchestra.cluster.base import Cluster
 from orchestra.cluster.in_process import InProcessCluster
+from orchestra.cluster.job_stop import lengthen_job_stop
 from orchestra.cluster.private import PrivateRay, usable_cores
 from orchestra.cluster.quiet import ray_output_to
 from orchestra.config.schema import NO_CLUSTER, ClusterSettings
@@ -31,6 +32,7 @@ _RAY_DEFAULTS = {
 def open_cluster(settings: ClusterSettings, log: Location) -> Iterator[Cluster]:
     """A Ray that the caller has started is used as it is, and left running."""
     if settings.address == NO_CLUSTER:
+        lengthen_job_stop(connected=False)
         yield InProcessCluster(settings)
         return
     if not find_spec("ray"):
@@ -58,6 +60,7 @@ def open_cluster(settings: ClusterSettings, log: Location) -> Iterator[Cluster]:
         stack.enter_context(ray_output_to(log_file))
         if not callers_own:
             stack.enter_context(connection(private or address))
+        lengthen_job_stop(connected=True)
         cluster = RayCluster(private)
         stack.callback(cluster.close)
         yield cluster

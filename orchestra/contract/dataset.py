@@ -9,6 +9,8 @@ from typing import Any
 class Dataset:
     """The prepared data's description. A run keeps it, so it is there when the data is not."""
 
+    __required_keys__ = ("dtypes", "rows", "metadata", "totals", "skipped", "skipped_names")
+
     shapes: Mapping[str, tuple[int, ...]]
     """Each batch column's shape, for one row."""
     dtypes: Mapping[str, str] = field(default_factory=dict)

@@ -93,7 +93,7 @@ def run_pretrain(workload: Workload, progress: Progress) -> Run:
             raise
         if status == STOPPED:
             log.warning("Stopped by %s. The same command resumes.", stop.reason or "an interrupt")
-        # Before the cluster is let go: `ray job stop` allows three seconds in all.
+        # Before the cluster is let go: whoever stopped the run may not wait for that.
         tell_followers(summary := _conclude(run, journal, status))
         return Run(str(run), summary)
 

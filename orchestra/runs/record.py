@@ -41,6 +41,8 @@ class _Begun(TypedDict):
 
 @dataclass
 class RunRecord:
+    __required_keys__ = ("order_version", "choices")
+
     workload: str
     code: str
     """A hash of a user's workload's source."""

@@ -184,8 +184,7 @@ class Location:
         return self._retry("read", self._buckets.describe).tag
 
     def read_range(self, start: int, size: int) -> bytes:
-        """Only in a bucket."""
-        return self._retry("read", self._buckets.read, range(start, start + size)) if size else b""
+        return self._retry("read", self._store.read, range(start, start + size)) if size else b""
 
     def write_if(self, data: bytes, tag: str | None) -> str | None:
         """Only in a bucket: write if the object has that tag, or for None, if there is no object.

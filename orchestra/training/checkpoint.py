@@ -90,7 +90,7 @@ class Checkpoint:
             location, digest = self.directory / name, xxhash.xxh3_128()
             with _all_there():
                 for start in range(0, location.size(), _READ_BYTES):
-                    digest.update(_read_range(location, start))
+                    digest.update(location.read_range(start, _READ_BYTES))
             self._require(name, digest.hexdigest())
 
     def size(self) -> int:
@@ -122,14 +122,6 @@ class Checkpoint:
 
 class DamagedCheckpointError(StorageError):
     """The checkpoint could be read, and is not what was written."""
-
-
-def _read_range(location: Location, start: int) -> bytes:
-    if location.is_remote:
-        return location.read_range(start, _READ_BYTES)
-    with location.local().open("rb") as file:
-        file.seek(start)
-        return file.read(_READ_BYTES)
 
 
 def file_names(stem: str, count: int) -> list[str]:

@@ -13,6 +13,24 @@ from tests.deploy.clusters import Head, python_without_orchestra
 from tests.support import ROOT, journal, wait_until
 
 UPLOAD = "/tmp/ray/session_1/runtime_resources/working_dir_files/_ray_pkg_0a"
+SLOW_SAVE = """
+import pathlib, sys, time
+
+sys.path.insert(0, sys.argv[1])
+from orchestra.cluster.connect import open_cluster
+from orchestra.config.schema import ClusterSettings, RunSettings
+from orchestra.driver.job.stopping import StopRequest
+from orchestra.storage import Location
+
+here = pathlib.Path(sys.argv[2])
+with StopRequest(RunSettings()) as stop, stop.deferred():
+    with open_cluster(ClusterSettings(), Location.of(here / "ray.log")):
+        (here / "training").touch()
+        while not stop.reason:
+            time.sleep(0.05)
+        time.sleep(4)
+        (here / "saved").touch()
+"""
 PROJECT = {
     "layers.py": """
 import torch
@@ -77,6 +95,16 @@ def test_a_job_is_stopped_and_then_finished_from_an_uploaded_checkout(head, tmp_
     (upload,) = [path for path in head.uploads() if (path / "jobs").exists()]
     sent = [path for path in upload.rglob("*") if "__pycache__" not in path.parts]
     assert sum(path.stat().st_size for path in sent if path.is_file()) < 10e6
+
+
+@pytest.mark.slow
+def test_a_stopped_job_has_more_than_three_seconds_to_save(head, tmp_path):
+    (script := tmp_path / "slow_save.py").write_text(SLOW_SAVE)
+    words = ["--no-wait", "--submission-id=slow", "--", "python", script, ROOT, tmp_path]
+    assert head.job("submit", *words).returncode == 0
+    wait_until((tmp_path / "training").exists)
+    assert head.job("stop", "slow").returncode == 0
+    assert (tmp_path / "saved").exists()
 
 
 def test_a_failed_run_fails_the_job(head, tmp_path):

@@ -151,3 +151,12 @@ def test_a_document_can_gain_a_field_but_not_lose_one():
     for lost in stored:
         with pytest.raises(MisfitError, match=f"{lost} is missing"):
             conform(Grown, {key: 1 for key in stored if key != lost})
+
+
+@pytest.mark.parametrize("key", ["order_version", "metadata", "totals"])
+def test_a_field_that_every_release_wrote_is_not_guessed(storage, key):
+    stored = json.loads((path := storage / "run/orchestra.json").read_text())
+    del stored[key]
+    path.write_text(json.dumps(stored))
+    with pytest.raises(orchestra.StorageError, match=f"{key} is missing"):
+        orchestra.evaluate(storage / "run", HERE)

@@ -219,3 +219,18 @@ def test_a_refused_url_is_shown_without_its_secrets(url, tmp_path, refusing_serv
             orchestra.pretrain("demo", settings)
         assert "hunter" not in str(told.value)
     assert os.listdir(tmp_path) == []
+
+
+def test_a_url_in_any_other_place_is_shown_without_its_token(tmp_path):
+    url = "https://host/x.yaml?token=hunter"
+    here = {"cluster.address": "none", "run.storage": str(tmp_path)}
+    for misuse in (
+        lambda: orchestra.pretrain(url, here),
+        lambda: orchestra.pretrain("demo", here | {"cluster.address": url}),
+        lambda: orchestra.pretrain("demo", here | {"train.steps": url}),
+        lambda: orchestra.load(url),
+    ):
+        with pytest.raises(orchestra.OrchestraError) as told:
+            misuse()
+        assert "hunter" not in str(told.value)
+    assert not any(b"hunter" in path.read_bytes() for path in tmp_path.rglob("*.json*"))

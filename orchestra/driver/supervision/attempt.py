@@ -6,6 +6,7 @@ Every early end is the same: halt all, have the furthest whole state saved, and 
 import logging
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import wait
@@ -18,6 +19,7 @@ from orchestra.driver.nodes.roster import Roster
 from orchestra.driver.supervision.faults import Evidence, Fault, diagnose
 from orchestra.driver.supervision.ledger import Ledger
 from orchestra.driver.supervision.watchdog import Watchdog
+from orchestra.runs.claim import ClaimLost
 from orchestra.training.messages import (
     Beat,
     Begin,
@@ -158,6 +160,8 @@ class Attempt:
     def _wind_down(self) -> None:
         halts = self._evidence.halts
         try:
+            if isinstance(sys.exception(), ClaimLost):  # The checkpoints are another driver's now.
+                return
             self._group.send(Halt())
             self._listen_until(lambda: all(r in halts or self._is_gone(r) for r in self._pids))
             for rank in sorted(halts, key=lambda rank: (-halts[rank].step, rank)):
