@@ -21,8 +21,12 @@ from orchestra.checks.findings import size
 
 _SMALL = {"model.width": 32, "model.layers": 1, "data.length": 64, "train.batch_size": 16}
 RESUMED = {
-    "hyenadna": {"model.dropout": 0.1},
-    "caduceus": {"model.architecture": "caduceus-ps", "train.micro_batch_size": 8},
+    "hyenadna": {"model.dropout": 0.1, "train.steps": 400},
+    "caduceus": {
+        "model.architecture": "caduceus-ps",
+        "train.micro_batch_size": 8,
+        "train.steps": 150,
+    },
 }
 _GENOME_STEPS = {"hyenadna": 600, "caduceus": 40}
 
@@ -79,7 +83,7 @@ def demos(machine):
 
 def resume(machine, name):
     settings = _SMALL | RESUMED[name] | {"train.deterministic": True, "eval.max_rows": 16}
-    settings |= {"train.steps": 300, "log.every": 1}
+    settings |= {"log.every": 1}
     broken = machine.settings(f"stopped {name}") | settings
     with started(broken) as (process, run):
         process.send_signal(signal.SIGINT)
@@ -153,7 +157,7 @@ def genome(machine, recipe):
     settings |= {"train.steps": _GENOME_STEPS[recipe], "train.compile": True}
     settings |= {"log.every": _GENOME_STEPS[recipe] // 10}
     if not machine.gpus:
-        settings |= _SMALL | {"train.steps": 300, "optim.lr": 5e-3, "train.compile": False}
+        settings |= _SMALL | {"train.steps": 200, "optim.lr": 5e-3, "train.compile": False}
     expected = orchestra.estimate(recipe, settings)
     torch.compiler.reset()
     run = orchestra.pretrain(recipe, settings)

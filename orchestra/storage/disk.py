@@ -38,11 +38,11 @@ class Disk(Store):
     def names(self, uri: str) -> list[str]:
         return [name for name in os.listdir(uri) if not name.startswith(PARTIAL)]
 
-    def read(self, uri: str, part: range | None = None) -> bytes:
+    def read(self, uri: str, span: range | None = None) -> bytes:
         with open(uri, "rb") as file:
-            if part:
-                file.seek(part.start)
-            return file.read(len(part) if part else -1)
+            if span:
+                file.seek(span.start)
+            return file.read(len(span) if span else -1)
 
     def write(self, uri: str, data: Bytes, durable: bool) -> None:
         with self.staging(uri) as partial:
