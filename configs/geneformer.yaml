@@ -17,7 +17,7 @@ optim:
   name: adamw
   lr: 1.0e-3
   weight_decay: 0.001
-  warmup: 10000
+  warmup: 0.02  # The published 10,000 steps of about 570,000
   schedule: linear
   min_lr: 0
   clip: 1.0

@@ -25,12 +25,14 @@ if TYPE_CHECKING:
     from orchestra.contract.metrics import MetricState as MetricState
     from orchestra.contract.origins import distinct_names as distinct_names
     from orchestra.contract.origins import least_fraction as least_fraction
+    from orchestra.contract.outputs import escape_formula as escape_formula
     from orchestra.contract.outputs import output_file as output_file
     from orchestra.contract.source import Rows as Rows
     from orchestra.contract.source import Skipped as Skipped
     from orchestra.contract.source import Source as Source
     from orchestra.contract.source import Totals as Totals
     from orchestra.contract.splits import held_out as held_out
+    from orchestra.contract.tables import Table as Table
     from orchestra.contract.workload import Check as Check
     from orchestra.contract.workload import Workload as Workload
     from orchestra.driver.doctor import doctor as doctor
@@ -71,6 +73,7 @@ _HOMES = {
     "Skipped": "contract.source",
     "Source": "contract.source",
     "StorageError": "errors",
+    "Table": "contract.tables",
     "Totals": "contract.source",
     "TrainingError": "errors",
     "Workload": "contract.workload",
@@ -78,6 +81,7 @@ _HOMES = {
     "distinct_names": "contract.origins",
     "doctor": "driver.doctor",
     "embed": "driver.embed",
+    "escape_formula": "contract.outputs",
     "evaluate": "driver.evaluate",
     "export": "driver.export",
     "find_files": "contract.inputs",

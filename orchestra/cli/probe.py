@@ -25,7 +25,12 @@ def _add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--column", metavar="NAME", help="the table's column of labels")
     parser.add_argument(
-        "--groups", metavar="NAME", help="a column, such as the speaker, to hold out whole"
+        "--groups",
+        metavar="NAME",
+        help="a column to hold out whole, or none (the speaker or donor)",
+    )
+    parser.add_argument(
+        "--missing", metavar="WORDS", help="the labels that stand for none, with commas between"
     )
 
 
@@ -34,7 +39,8 @@ def _run(options: Namespace) -> Result:
     from orchestra.cli.display import live_progress
     from orchestra.driver.probe import Labels, run_probe
 
-    labels = Labels(options.labels, options.column, options.groups)
+    missing = None if options.missing is None else options.missing.split(",")
+    labels = Labels(options.labels, options.column, options.groups, missing)
     with live_progress() as progress:
         fields = run_probe(options.run_dir, layers, labels, options.checkpoint, workload, progress)
     return Result(fields, lambda: _show(fields))
@@ -48,6 +54,7 @@ def _show(fields: Mapping[str, Any]) -> None:
         [
             ("Items", f"{fields['items']:,} in {classes:,} classes; the largest has {largest:.1%}"),
             ("Splits", fields["splits"]),
+            ("Grouped by", fields["groups"] or "nothing"),
             *(("Left out", f"{count:,}: {reason}") for reason, count in fields["skipped"].items()),
         ]
     )

@@ -40,7 +40,8 @@ class InputFile:
     def lines(self, *, max_bytes: int = MAX_LINE_BYTES) -> Generator[str, None, None]:
         """Its lines without their endings, from UTF-8, UTF-16, UTF-32 or Windows-1252.
 
-        gzip, bzip2 and xz are unpacked. A longer line, or a damaged file, raises `InputError`.
+        gzip, bzip2, xz and Zstandard are unpacked. A longer line, another encoding or a damaged
+        file raises `InputError`.
         """
         return read_lines(self.uri, self.chunks(), max_bytes)
 

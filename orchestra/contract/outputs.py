@@ -1,13 +1,19 @@
 """Writing a command's result without harm to its input."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from orchestra.contract.inputs import InputFile
 from orchestra.errors import InputError
 from orchestra.storage import Location
+
+T = TypeVar("T")
+_FORMULA = re.compile(r"[\t\r]|\s*[-+=@]")
+_HARMLESS = re.compile(r"\s*([-+=@]|[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?)\s*")
 
 
 @contextmanager
@@ -39,3 +45,10 @@ def _is_within(target: Location, given: Location) -> bool:
     with suppress(OSError):  # By identity, which sees through links and letter case.
         return any(path.samefile(given.uri) for path in (real, *real.parents))
     return False
+
+
+def escape_formula(cell: T) -> T | str:
+    """A cell for a CSV or TSV file. Text that a spreadsheet would run gets a `'` before it."""
+    if isinstance(cell, str) and _FORMULA.match(cell) and not _HARMLESS.fullmatch(cell):
+        return f"'{cell}"
+    return cell

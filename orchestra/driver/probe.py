@@ -1,5 +1,6 @@
 """The verb `probe`: how well a linear classifier reads labels from a model's embeddings."""
 
+import logging
 import os
 import re
 from collections import Counter
@@ -15,11 +16,12 @@ from numpy.typing import NDArray
 from orchestra.config.recipes import Layer
 from orchestra.contract.inputs import find_files
 from orchestra.contract.registry import is_built_in
+from orchestra.contract.tables import plain_heading
 from orchestra.contract.workload import Workload
 from orchestra.driver.job.progress import Progress, notices_shown
 from orchestra.driver.job.settings import Overrides
 from orchestra.driver.load import GivenWorkload
-from orchestra.driver.probing.labels import LabelTable
+from orchestra.driver.probing.labels import PEOPLE, LabelTable, class_of
 from orchestra.driver.probing.linear import Sample, choose_sample, cross_validate, make_splits
 from orchestra.driver.reuse.crew import open_crew
 from orchestra.driver.reuse.items import ItemInput, Paths, Staged, open_for_input
@@ -29,6 +31,8 @@ from orchestra.errors import ConfigError, InputError
 from orchestra.storage import Location
 from orchestra.training.tasks import PRETRAINED, SIMPLE, UNTRAINED
 
+log = logging.getLogger(__name__)
+NO_GROUPS = "none"
 _LIKE_A_FILE = re.compile(r"/|\.([ct]sv|txt|xlsx?|gz)$", re.IGNORECASE)
 
 
@@ -38,6 +42,7 @@ class Labels:
     """A table's path, or a column of the input."""
     column: str | None = None
     groups: str | None = None
+    missing: Sequence[str] | None = None
 
 
 def probe(
@@ -50,14 +55,18 @@ def probe(
     groups: str | None = None,
     checkpoint: str | int = "last",
     workload: GivenWorkload = None,
+    missing: Sequence[str] | None = None,
 ) -> dict[str, Any]:
     """Cross-validate a linear classifier on the model, an untrained one and simple features.
 
     `labels` is a table, of which `column` may choose one, or a column that the input itself has.
-    Items with the same value in the column `groups` are held out together.
+    Items with the same value in the column `groups` are held out together: by default those of one
+    speaker or donor, and with "none" no two. `missing` lists the labels that stand for none.
     """
     layers = [Layer({"data.path": input}), as_layer(settings)]
-    wanted = Labels(os.fspath(labels), column, groups)
+    wanted = Labels(
+        os.fspath(labels), column, groups, [missing] if isinstance(missing, str) else missing
+    )
     with notices_shown():
         return run_probe(path, layers, wanted, checkpoint, workload, Progress())
 
@@ -73,8 +82,14 @@ def run_probe(
     saved, size = open_for_input(path, layers, checkpoint, given)
     workload, table = saved.workload, _table(labels)
     asked = [] if table else [labels.where]
-    if labels.groups and not (table and table.may_have(labels.groups)):
+    if (
+        labels.groups
+        and labels.groups != NO_GROUPS
+        and not (table and table.may_have(labels.groups))
+    ):
         asked.append(labels.groups)
+    if table and is_built_in(type(workload)) and table.has_bases():
+        asked.append("bases")
     kinds: tuple[str, ...] = (PRETRAINED, UNTRAINED)
     if type(workload).simple_features is not Workload.simple_features:
         kinds += (SIMPLE,)
@@ -84,7 +99,9 @@ def run_probe(
         source = ItemInput(saved, asked) if is_built_in(type(workload)) else None
         crew = stack.enter_context(open_crew(saved, size, progress))
         staged = stack.enter_context((source or ItemInput(saved, asked)).staged(crew))
-        sample = _labelled(pa.concat_tables(staged.tables()), table, labels, seed)
+        sample, grouped_by = _labelled(pa.concat_tables(staged.tables()), table, labels, seed)
+        if grouped_by:
+            log.info("Items of one %s are held out together. --groups chooses another.", grouped_by)
         splits = make_splits(sample, seed)
         vectors = _vectors(staged, kinds, sample.places)
     sizes = Counter(sample.classes.tolist())
@@ -94,6 +111,7 @@ def run_probe(
         "items": len(sample.places),
         "classes": dict(sizes.most_common()),
         "splits": len(splits),
+        "groups": grouped_by,
         "skipped": sample.skipped,
         "largest_class": max(sizes.values()) / len(sample.places),
         SIMPLE: None,
@@ -119,7 +137,11 @@ def _table(labels: Labels) -> LabelTable | None:
     return LabelTable(files[0])
 
 
-def _labelled(items: pa.Table, table: LabelTable | None, labels: Labels, seed: int) -> Sample:
+def _labelled(
+    items: pa.Table, table: LabelTable | None, labels: Labels, seed: int
+) -> tuple[Sample, str | None]:
+    """The sample, and the column that groups it."""
+
     def text(name: str) -> list[str]:
         known = [found for found in (f"obs.{name}", name) if found in items.column_names]
         if not known:
@@ -135,14 +157,28 @@ def _labelled(items: pa.Table, table: LabelTable | None, labels: Labels, seed: i
             )
         return ["" if value is None else str(value) for value in items[known[0]].to_pylist()]
 
+    by_default = labels.groups is None
+    by, groups = None if labels.groups == NO_GROUPS else labels.groups, None
     if table:
-        origins = {name: text(name) for name in ("file", "name", "start", "end")}
-        classes, groups = table.columns(origins, labels.column, labels.groups)
+        fields = ("file", "name", "start", "end", "interval", "strand", "bases")
+        origins = {name: text(name) for name in fields if name in items.column_names}
+        classes, groups = table.columns(origins, labels.column, by, by_default)
+        by = by or table.grouped_by
     else:
-        classes, groups = text(labels.where), None
-    if labels.groups and groups is None:
-        groups = text(labels.groups)
-    return choose_sample(classes, groups, items[REASON].to_pylist(), seed)
+        classes = text(labels.where)
+    if by_default and groups is None:
+        names = (name.removeprefix("obs.") for name in items.column_names)
+        by = next((name for name in names if re.fullmatch(PEOPLE, plain_heading(name))), None)
+    if by and groups is None:
+        groups = text(by)
+    if by_default and groups is not None:
+        # Unknown people may all be one.
+        groups = [class_of(group) or "unknown" for group in groups]
+        pairs = {pair for pair in zip(groups, map(class_of, classes), strict=True) if pair[1]}
+        people = len({group for group, _ in pairs})
+        if people < 2 or people == len(pairs) == len({label for _, label in pairs}):
+            by = groups = None  # There is only one, or they are what is asked for.
+    return choose_sample(classes, groups, items[REASON].to_pylist(), seed, labels.missing), by
 
 
 def _vectors(

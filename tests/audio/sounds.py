@@ -3,6 +3,7 @@
 import io
 from dataclasses import dataclass
 from functools import cache
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import soundfile
 from tests.support import ROOT
 
 PROMPTS = ROOT / "orchestra/samples/audio/prompts"
+_SHIFTS = count(1)
 
 
 @cache
@@ -20,6 +22,11 @@ def speech(seconds=3.0, skip=0):
     files = sorted(PROMPTS.iterdir())[skip : skip + 8]
     samples = np.concatenate([soundfile.read(file, dtype="int16")[0] for file in files])
     return samples[2000 : 2000 + round(seconds * 16000)].astype(np.float32) / 32768
+
+
+def distinct(seconds=0.2):
+    """Speech that is no copy of any other."""
+    return np.roll(speech(seconds), next(_SHIFTS))
 
 
 def encoded(samples, kind, rate=16000, **options):

@@ -1,12 +1,11 @@
 import json
-import os
 import zipfile
 
 import numpy as np
 import pytest
 
 from orchestra import InputError
-from tests.audio.sounds import encoded, save, speech
+from tests.audio.sounds import distinct, encoded, save, speech
 
 NAMES = ["wav/a b.wav", "wav/café.flac"]
 LISTS = {
@@ -70,12 +69,9 @@ def test_paths_may_be_absolute_or_start_at_home_or_here(prepare, corpus, tmp_pat
     assert prepare(fairseq).names() == {"a b.wav"}
 
 
-def test_a_name_in_another_code_page_finds_its_file(prepare, corpus):
-    name = "wav/水、.wav".encode("shift-jis")
-    (corpus / NAMES[0]).rename(corpus / os.fsdecode(name))
-    listed = prepare(save(corpus / "list.txt", name + b"\n"), valid_fraction=0)
-    (corpus / NAMES[1]).unlink()
-    np.testing.assert_array_equal(listed.features(), prepare(corpus, valid_fraction=0).features())
+def test_a_list_in_another_code_page_is_refused(prepare, corpus):
+    with pytest.raises(InputError, match=r"list\.txt, line 1 .* Save the file as UTF-8"):
+        prepare(save(corpus / "list.txt", "wav/水、.wav\n".encode("shift-jis")))
 
 
 def test_a_third_column_does_not_become_part_of_a_speaker(prepare, corpus):
@@ -157,10 +153,9 @@ def test_fairseq_reads_byte_ranges_of_a_zip(prepare, corpus):
         ("segments", "u one 0\n", "line 1: write an utterance"),
         ("segments", "u one 0,5 1\n", "line 1: the start is '0,5'"),
         ("segments", "u one 0 nan\n", "line 1: the end is 'nan'"),
-        ("a.csv", "name,size\na.wav,1\n", "no column of paths"),
+        ("a.csv", "name,size\na,1\n", "no column of paths"),
         ("a.csv", ",file_path\n0,a.npy\n", "line 2: .* file of features"),
         ("a.csv", "file,size\n,1\n", "line 2 has nothing under 'file'"),
-        ("a.csv", 'file,note\na.wav,"x\nb.wav,y\n', "line 2: a quotation mark is never closed"),
         ("a.csv", "file\na\0.wav\n", "line 2 is not text"),
         ("a.json", '[\n{"audio_filepath": "a.wav"}\n]', "line 1 is not a JSON object"),
         ("a.jsonl", '{"text": "hello"}', "line 1 names no recording"),
@@ -200,7 +195,9 @@ def test_held_out_sound_is_not_trained_on_by_any_path_or_span(prepare, corpus, t
 
 
 def test_speakers_of_absolute_paths_are_never_their_chapters(prepare, tmp_path):
-    files = [save(tmp_path / f"libri/{who}/{n}/{who}.wav") for who in "ab" for n in range(3)]
+    files = [
+        save(tmp_path / f"libri/{who}/{n}/{who}.wav", distinct()) for who in "ab" for n in range(3)
+    ]
     settings = {"split_by": "speaker", "speaker_pattern": "^([^/]+)/", "valid_fraction": 0.5}
     bare = nemo(tmp_path / "lists/bare.jsonl", *({"audio_filepath": file} for file in files))
     named = nemo(

@@ -10,7 +10,7 @@ import soundfile
 
 from orchestra import InputError, held_out
 from orchestra.workloads.audio import plan
-from tests.audio.sounds import PROMPTS, encoded, save, speech
+from tests.audio.sounds import PROMPTS, distinct, encoded, save, speech
 from tests.support import shared_file
 
 
@@ -124,7 +124,7 @@ def test_lost_bandwidth_and_mostly_padding_are_reported(prepare, tmp_path, caplo
 def voices(tmp_path):
     for speaker in range(12):
         for take in range(3):
-            save(tmp_path / f"voices/s{speaker}/take{take}-by{speaker % 6}.wav", speech(0.2))
+            save(tmp_path / f"voices/s{speaker}/take{take}-by{speaker % 6}.wav", distinct())
     return tmp_path / "voices"
 
 
@@ -154,7 +154,7 @@ def test_speakers_who_share_a_recording_share_a_split(prepare, tmp_path):
     calls = {"ab": "ab", "cb": "cb", "cd": "cd", "ef": "ef", "g": "g"}
     turns = [(call, at, who) for call in calls for at, who in enumerate(call)]
     for call in calls:
-        save(tmp_path / f"{call}.wav", speech(2))
+        save(tmp_path / f"{call}.wav", distinct(2))
     (tmp_path / "wav.scp").write_text("".join(f"{call} {call}.wav\n" for call in calls))
     (tmp_path / "segments").write_text("".join(f"{w}-{c} {c} {t} {t + 1}\n" for c, t, w in turns))
     (tmp_path / "utt2spk").write_text("".join(f"{w}-{c} {w}\n" for c, _, w in turns))
@@ -184,7 +184,7 @@ def test_input_too_small_to_split_gets_a_fallback(prepare, tmp_path, caplog):
     save(tmp_path / "broken.wav", b"")
     assert prepare(tmp_path, max_skipped_fraction=1).dataset.rows == {"train": 3, "valid": 0}
     assert "only one recording" in caplog.text
-    save(tmp_path / "b.wav", speech(3))
+    save(tmp_path / "b.wav", distinct(3))
     for settings in ({"valid_fraction": 1e-6}, {"valid_fraction": 0.9999}, {"split_by": "folder"}):
         assert prepare(tmp_path, max_skipped_fraction=1, **settings).dataset.rows == {
             "train": 3,

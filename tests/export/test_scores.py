@@ -160,10 +160,6 @@ def test_a_fasta_as_people_save_it_gives_the_same_scores(scored):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("chr1\t3\t.\tA\tC", r"line 7: REF is A at chr1:3, but .*g.fa has G there"),
-        ("chr1\t3\t.\tGTT\tG", r"line 7: REF is GTT at chr1:3, but .* has GTA there"),
-        ("chr1\t53\t.\tC\tT", r"line 7: REF is C at chr1:53, but .* has R there"),
-        ("chrM\t15\t.\tA\tC", r"line 7: .* that contig ends at 14"),
         ("chr1\t1.2E+3\t.\tA\tC", r"line 7: POS is '1.2E\+3'"),
         ("chr1\t3\t.\t-\tC", r"line 7: REF is '-'"),
         ("chr1\t3\t.\tG", r"line 7: cannot read"),
@@ -176,6 +172,38 @@ def test_a_bad_line_is_named_and_earlier_scores_stay(scored, tmp_path, line, mes
         scored(f"{vcf(CLEAN)}{line}\n".replace("\n", "\r\n").encode())
     assert read(tmp_path / "out.tsv") == before
     assert sorted(path.name for path in tmp_path.iterdir()) == ["g.fa", "out.tsv", "v.vcf"]
+
+
+@pytest.mark.parametrize(
+    ("record", "reason", "message"),
+    [
+        (("chr1", 3, "A", "C"), "REF differs from the FASTA", r"A at chr1:3, but .*g.fa has G "),
+        (("chr1", 3, "A", "G"), "REF differs from the FASTA, which has ALT", "A at chr1:3"),
+        (("chr1", 3, "GTT", "G"), "REF differs from the FASTA", "GTT at chr1:3, but .* has GTA "),
+        (("chr1", 53, "C", "T"), "REF differs from the FASTA", "C at chr1:53, but .* has R "),
+        (("chrM", 15, "A", "C"), "REF passes the end of the contig", ".* that contig ends at 14"),
+    ],
+)
+def test_one_contradicted_record_gets_a_reason_and_many_stop_it(scored, record, reason, message):
+    *good, bad = scored([*CLEAN, record])
+    assert good == scored(CLEAN)
+    assert (bad["score"], bad["reason"]) == ("", reason)
+    with pytest.raises(InputError, match=f"line 7: REF is {message}.* 3 of 6 .* the assembly"):
+        scored([*CLEAN, *[record] * 3])
+
+
+@pytest.mark.parametrize("options", [{}, {"sep": ";", "index": False}, {"sep": " ", "quoting": 2}])
+def test_a_table_of_variants_is_scored(scored, options):
+    frame = pd.DataFrame(CLEAN, columns=["Chr", "Position", "Ref", "Alt"])
+    rows = scored(frame[["Alt", "Ref", "Chr", "Position"]].to_csv(**options).encode())
+    assert [row["score"] for row in rows] == [row["score"] for row in scored(CLEAN)]
+
+
+def test_text_that_a_spreadsheet_would_run_is_escaped(scored):
+    ids = {"=cmd|x": "'=cmd|x", "@SUM(1)": "'@SUM(1)", "-1+A1": "'-1+A1", "-": "-", "-1.5": "-1.5"}
+    rows = scored("".join(f"chr1\t2\t{name}\tC\tA\n" for name in ids).encode())
+    assert [row["id"] for row in rows] == list(ids.values())
+    assert all(float(row["score"]) for row in rows)
 
 
 @pytest.mark.parametrize(

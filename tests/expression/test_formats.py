@@ -183,7 +183,7 @@ def test_a_bad_table_is_refused_with_its_place(prepare, tmp_path, content, messa
         ("matrix.mtx", lambda lines: [*lines[:9], "41 1 1", *lines[10:]], "line 10: '41 1 1'"),
         ("matrix.mtx", lambda lines: [*lines[:20], "4 1", *lines[21:]], "line 21: '4 1'"),
         ("matrix.mtx", lambda lines: lines[1:], "line 1: expected '%%MatrixMarket"),
-        ("barcodes.tsv", lambda lines: ["barcode", *lines], "is 40 × 60.*61 barcodes"),
+        ("barcodes.tsv", lambda lines: ["AAAAAAAA-1", *lines], "is 40 × 60.*61 barcodes"),
         ("genes.tsv", lambda lines: lines[1:], "has 39 genes"),
         ("genes.tsv", None, "has no features.tsv or genes.tsv beside it"),
     ],

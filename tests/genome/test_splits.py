@@ -89,12 +89,13 @@ def test_named_contigs(small):
         GenomeData(valid_contigs="chr1", test_contigs="chr1")
 
 
-def test_a_held_out_file_is_never_trained_on_and_copies_are_reported(small, tmp_path):
+def test_a_held_out_file_is_never_trained_on_nor_is_its_copy(small, tmp_path):
     held = {"copy": SMALL["chr2"], "new": dna(70, 9)}
     result = read(str(tmp_path), valid_path=write(tmp_path / "held.fa", held))
     result.check({"g.fa": SMALL, "held.fa": held})
     assert {(row[0], row[4]) for row in result.rows} == {("g.fa", False), ("held.fa", True)}
     assert result.totals["bases_in_copied_contigs"] == 500
+    assert result.stretches(False) == [("chr1", 0, 1000), ("chr3", 0, 300)]
     with pytest.raises(InputError, match="every file"):
         read(small, valid_path=small)
 

@@ -31,7 +31,7 @@ def fasta(path):
 
 
 def bed(path):
-    return [list(interval[:4]) for interval in listed_intervals(file_at(path))]
+    return [[*one[:3], one.label or one.name] for one in listed_intervals(file_at(path))]
 
 
 def vcf(path):

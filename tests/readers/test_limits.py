@@ -7,9 +7,9 @@ import lzma
 import pytest
 
 from orchestra import InputError
-from orchestra.contract import text
-from orchestra.driver.probing import label_tables
-from orchestra.workloads.expression.readers import market, records
+from orchestra.contract import tables, text
+from orchestra.driver.probing import labels
+from orchestra.workloads.expression.readers import market, table
 from orchestra.workloads.genome import bed, fasta, vcf
 from tests.readers.formats import FORMATS, file_at
 from tests.support import ROOT
@@ -64,7 +64,7 @@ def test_a_fasta_header_has_a_limit(tmp_path, mark, excess):
     [
         ("bed", bed.MAX_LINE_BYTES),
         ("vcf", vcf.MAX_LINE_BYTES),
-        ("genes in rows", records.MAX_LINE_BYTES),
+        ("genes in rows", table.MAX_LINE_BYTES),
         *((name, text.MAX_LINE_BYTES) for name in ("matrix.mtx", "nemo", "wav.scp", "labels")),
     ],
 )
@@ -77,9 +77,9 @@ def test_an_endless_line_is_refused(tmp_path, monkeypatch, name, limit):
 @pytest.mark.parametrize(
     ("name", "limit"),
     [
-        ("genes in rows", records.MAX_COLUMNS),
-        ("gene vectors", records.MAX_COLUMNS),
-        ("labels", label_tables.MAX_COLUMNS),
+        ("genes in rows", tables.MAX_COLUMNS),
+        ("gene vectors", tables.MAX_COLUMNS),
+        ("labels", labels.MAX_COLUMNS),
     ],
 )
 def test_too_many_columns_are_refused(tmp_path, name, limit):
@@ -93,9 +93,9 @@ def test_too_many_features_are_refused(tmp_path, monkeypatch):
 
 def test_the_manual_states_each_limit():
     page = (ROOT / "docs/data.md").read_text().partition("## Limits")[2]
-    sizes = (fasta.MAX_HEADER_BYTES, vcf.MAX_LINE_BYTES, records.MAX_LINE_BYTES)
+    sizes = (fasta.MAX_HEADER_BYTES, vcf.MAX_LINE_BYTES, table.MAX_LINE_BYTES)
     for size in (*sizes, text.MAX_LINE_BYTES, text.ALWAYS_UNPACKED_BYTES):
         assert f" {size // MIB} MiB" in page
-    for count in bed.MAX_LINE_BYTES, records.MAX_COLUMNS, label_tables.MAX_COLUMNS:
+    for count in bed.MAX_LINE_BYTES, tables.MAX_COLUMNS, labels.MAX_COLUMNS:
         assert f" {count:,} " in page
     assert f" {text.MAX_EXPANSION} times" in page

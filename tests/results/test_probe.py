@@ -49,6 +49,8 @@ def read(tmp_path, content, origins=ORIGINS, label=None, group=None):
 @pytest.mark.parametrize("form", SAVED)
 def test_a_table_as_people_save_it(tmp_path, form):
     kinds, people = ["a cat", "dog"] * 2, list("xxyy")
+    if form == "capitals":
+        kinds, people = ([word.upper() for word in words] for words in (kinds, people))
     assert read(tmp_path, SAVED[form]) == [kinds, None]
     assert read(tmp_path, SAVED[form], label="Who", group="kind") == [people, kinds]
 
@@ -61,7 +63,7 @@ def test_a_table_needs_no_header_and_may_lack_items(tmp_path):
 def test_items_of_one_name_are_told_apart_by_file(tmp_path):
     origins = {"name": ["AC-1", "AC-1", "GT-1"], "file": ["a.h5", "b.h5", "b.h5"], "start": "001"}
     content = "sample,cell,label\nb,AC.1,T\na,AC.1,B\nb,GT.1,B\n"
-    assert read(tmp_path, content, origins)[0] == ["b", "t", "b"]
+    assert read(tmp_path, content, origins)[0] == ["B", "T", "B"]
     assert read(tmp_path, "a.h5,sick\nb.h5,well\n", origins)[0] == ["sick", "well", "well"]
     with pytest.raises(orchestra.InputError, match="Add a column 'file'"):
         read(tmp_path, "AC-1,T\nGT-1,B\n", origins)
@@ -132,13 +134,13 @@ def test_a_bad_table_is_refused(tmp_path, content, label, message):
     assert "labels.csv" in str(caught.value)
 
 
-@given(st.lists(st.sampled_from(["a", "A", "b", "c", "", "rare"]), max_size=40), st.integers(0, 9))
+@given(st.lists(st.sampled_from(["a", " a", "b", "c", "", "rare"]), max_size=40), st.integers(0, 9))
 def test_every_item_is_used_once_or_counted(extra, seed):
     labels = ["a", "b"] * 6 + extra
     groups = [str(place // 2 % 3) for place in range(len(labels))]
     sample = choose_sample(labels, groups, [None] * len(labels), seed)
     assert len(sample.places) + sum(sample.skipped.values()) == len(labels)
-    assert "A" not in sample.classes
+    assert " a" not in sample.classes
     splits = make_splits(sample, seed)
     assert sorted(np.concatenate([test for _, test in splits])) == list(range(len(sample.places)))
     assert all(set(sample.groups[train]).isdisjoint(sample.groups[test]) for train, test in splits)

@@ -3,14 +3,14 @@
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestra.driver.probing.labels import class_of
+from orchestra.driver.probing.labels import class_of, missing_words
 from orchestra.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -34,11 +34,24 @@ class Sample:
 
 
 def choose_sample(
-    labels: Sequence[str], groups: Sequence[str] | None, reasons: Sequence[str | None], seed: int
+    labels: Sequence[str],
+    groups: Sequence[str] | None,
+    reasons: Sequence[str | None],
+    seed: int,
+    missing: Collection[str] | None = None,
 ) -> Sample:
     spellings = {"": ""}  # A class goes by its first.
-    classes = [spellings.setdefault(class_of(label), label) for label in labels]
-    sets = list(map(class_of, groups or ()))
+    missing = missing_words(labels) if missing is None else missing
+    classes = [spellings.setdefault(class_of(label, missing), label) for label in labels]
+    by_case: dict[str, str] = {}
+    alike = [
+        (by_case[n.casefold()], n) for n in spellings if by_case.setdefault(n.casefold(), n) != n
+    ]
+    if alike:
+        log.warning(
+            "The labels %r and %r differ only in letter case, and are two classes.", *alike[0]
+        )
+    sets = [class_of(group).casefold() for group in groups or ()]
     why = [
         reason or ("no label" if not label else "no group" if sets and not sets[place] else None)
         for place, (label, reason) in enumerate(zip(classes, reasons, strict=True))
@@ -81,7 +94,7 @@ def make_splits(sample: Sample, seed: int) -> Splits:
     if any(len(set(sample.classes[train])) < 2 for train, _ in splits):
         raise InputError(
             "With whole groups held out, one class is left to learn from. "
-            "Choose groups that cut across the classes."
+            "Choose --groups that cut across the classes, or --groups none."
         )
     return splits
 

@@ -106,6 +106,11 @@ def _by_item(windows: _Sums) -> _Sums:
     if "end" in table.column_names:
         lasts = np.fromiter(chain(firsts[1:], [len(numbers)]), np.int64) - 1
         ends = windows.table["end"].take(lasts)
+        if {"start", "strand"} <= set(table.column_names):  # The - strand's windows run backwards.
+            reverse = pc.equal(table["strand"].cast(pa.string()), "-").fill_null(False)
+            starts = pc.if_else(reverse, windows.table["start"].take(lasts), table["start"])
+            table = table.set_column(table.column_names.index("start"), "start", starts)
+            ends = pc.if_else(reverse, table["end"], ends)
         table = table.set_column(table.column_names.index("end"), "end", ends)
     with np.errstate(invalid="ignore"):
         sums = {kind: np.add.reduceat(values, firsts) for kind, values in windows.sums.items()}

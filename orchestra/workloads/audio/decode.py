@@ -20,6 +20,7 @@ from orchestra.workloads.audio.recordings import (
     MISSING,
     NO_CHANNEL,
     UNREADABLE,
+    Cancelling,
     Recording,
     Unusable,
 )
@@ -30,6 +31,8 @@ Chunk = tuple[int, Floats]
 
 READ_SAMPLES = 1 << 18
 _UNKNOWN_LENGTH = 1 << 62
+_CANCELLED = 0.1
+"""The energy of the channels' sum, as a share of their own. Unrelated channels give 1."""
 _MP3_GRANULE = 576
 # MP3 bit rates differ by a factor of 40 at most.
 _MP3_STRETCH = 64
@@ -69,10 +72,17 @@ def decode(
     recording: Recording, channel: int | None, start: float = 0.0, end: float | None = None
 ) -> Iterator[Chunk]:
     """The file's samples. Only one that seeks exactly may be given a `start` or an `end`."""
+    apart = together = 0.0
     with _opened(recording) as (file, parts):
         for part in parts:
             for rate, samples in _decode_part(file, part, start, end):
-                yield rate, _mono(samples, channel)
+                mono = _mono(samples, channel)
+                if channel is None and (channels := samples.shape[1]) > 1:
+                    apart += float(np.vdot(samples, samples))
+                    together += float(np.vdot(mono, mono)) * channels**2
+                yield rate, mono
+    if together < _CANCELLED * apart < np.inf:
+        raise Cancelling
 
 
 def resample(chunks: Iterable[Chunk], target: int) -> Iterator[Floats]:

@@ -8,7 +8,7 @@ from typing import Any
 from orchestra import Dataset, InputFile, Rows, Skipped, Totals
 from orchestra.workloads.audio.plan import Planned, make_pieces, plan_files
 from orchestra.workloads.audio.recordings import REPEATED
-from orchestra.workloads.audio.review import report_bandwidth
+from orchestra.workloads.audio.review import report_losses
 from orchestra.workloads.audio.settings import AudioData
 from orchestra.workloads.audio.source import AudioSource
 
@@ -24,6 +24,7 @@ class AudioItems(AudioSource):
         return list(dict.fromkeys(recording.file for recording in self._recordings))
 
     def pieces(self) -> list[list[Planned]]:
+        self._speakers |= any(recording.speaker for recording in self._recordings)
         listed = [
             replace(r, problem=None) if r.problem == REPEATED else r for r in self._recordings
         ]
@@ -41,7 +42,7 @@ class AudioItems(AudioSource):
     ) -> Iterator[Rows | Skipped | Totals]:
         reader = self._reader(metadata)
         yield from reader.read_in_order(piece, self.settings.length, self._speakers)
-        yield reader.downsampled(piece)
+        yield reader.losses(piece)
 
     def review(self, dataset: Dataset) -> None:
-        report_bandwidth(dataset, "That is the rate at which the model was trained.")
+        report_losses(dataset, "That is the rate at which the model was trained.")

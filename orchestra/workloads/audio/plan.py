@@ -2,12 +2,15 @@
 
 import itertools
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import xxhash
+
 from orchestra import distinct_names
-from orchestra.workloads.audio.recordings import Recording, Unusable
+from orchestra.workloads.audio.recordings import OVERLAPPING, Recording, Unusable, overlap
 from orchestra.workloads.audio.settings import AudioData
 from orchestra.workloads.audio.splits import choose_held_out
 
@@ -25,6 +28,8 @@ class Planned:
     seconds: float = 0.0
     rate: int = 0
     seeks_exactly: bool = False
+    content: object = None
+    """Equal for the copies of a file."""
 
     def seconds_of(self, recording: Recording) -> float:
         if recording.problem:
@@ -50,12 +55,16 @@ def plan_files(
         by_stream.setdefault(recording.stream, []).append(recording)
     files = list(by_stream.values())
     tasks = [files[at : at + _HEADERS_PER_TASK] for at in range(0, len(files), _HEADERS_PER_TASK)]
+    sizes = Counter(_size(recordings[0]) for recordings in files)
+    splits = settings.valid_path or settings.valid_fraction
+    shared = frozenset(size for size, count in sizes.items() if count > 1 and splits)
     # Starting tasks would take longer than reading a few headers.
     results = (spread if len(tasks) > 1 else map)(
-        partial(_read_headers, settings.sample_rate), tasks
+        partial(_read_headers, settings.sample_rate),
+        [[(own, _size(own[0]) in shared) for own in task] for task in tasks],
     )
     planned = list(itertools.chain.from_iterable(results))
-    return planned if settings.valid_path else _with_split(planned, settings)
+    return _without_held_copies(planned) if settings.valid_path else _with_split(planned, settings)
 
 
 def told_apart(files: list[Planned]) -> Iterator[Planned]:
@@ -83,29 +92,77 @@ def make_pieces(files: Iterable[Planned], settings: AudioData) -> Iterator[list[
         yield piece
 
 
-def _read_headers(target: int, files: list[list[Recording]]) -> list[Planned]:
+def _size(recording: Recording) -> int:
+    return recording.member[1] if recording.member else recording.file.size
+
+
+def _read_headers(target: int, files: list[tuple[list[Recording], bool]]) -> list[Planned]:
+    """With each file comes whether another has its size, and so may be a copy."""
     from orchestra.workloads.audio.decode import read_header
 
-    def read(recordings: list[Recording]) -> Planned:
+    def read(recordings: list[Recording], compare: bool) -> Planned:
         if all(recording.problem for recording in recordings):
             return Planned(recordings)
         try:
-            return Planned(recordings, *read_header(recordings[0], target))
+            seconds, rate, exact = read_header(first := recordings[0], target)
         except Unusable as why:
             return Planned([replace(r, problem=r.problem or str(why)) for r in recordings])
+        settled = [_in_seconds(recording, seconds, rate) for recording in recordings]
+        return Planned(settled, seconds, rate, exact, _digest(first) if compare else first.stream)
 
-    return list(map(read, files))
+    return list(itertools.starmap(read, files))
+
+
+def _in_seconds(recording: Recording, seconds: float, rate: int) -> Recording:
+    if recording.in_samples and rate:
+        start, end = recording.start / rate, recording.end and recording.end / rate
+        recording = replace(recording, start=start, end=end, in_samples=False)
+    if recording.slack and recording.end and recording.end + recording.slack > seconds:
+        return replace(recording, end=None)
+    return recording
+
+
+def _digest(recording: Recording) -> object:
+    hasher, left = xxhash.xxh3_128(), _size(recording)
+    try:
+        with open(recording.file.local(), "rb") as file:
+            file.seek(recording.member[0] if recording.member else 0)
+            while chunk := file.read(min(left, 1 << 20)):
+                hasher.update(chunk)
+                left -= len(chunk)
+    except OSError:  # Decoding it will tell.
+        return recording.stream
+    return hasher.digest()
+
+
+def _without_held_copies(files: list[Planned]) -> list[Planned]:
+    held = defaultdict(list)
+    for file in files:
+        held[file.content] += [r for r in file.recordings if r.valid and not r.problem]
+
+    def marked(one: Recording, others: list[Recording]) -> Recording:
+        leaks = not (one.valid or one.problem) and any(overlap(one, other) for other in others)
+        return replace(one, problem=OVERLAPPING) if leaks else one
+
+    return [
+        replace(f, recordings=[marked(r, held[f.content]) for r in f.recordings]) for f in files
+    ]
 
 
 def _with_split(files: list[Planned], settings: AudioData) -> list[Planned]:
     # Only these can give rows, so only these may stand in when the input is too small to split.
     shortest = settings.window_samples / settings.sample_rate
-    usable = [r for file in files for r in file.recordings if file.seconds_of(r) >= shortest]
+    # A copy goes where its original does, which is taken to be the one with the shortest name.
+    originals: dict[object, list[Recording]] = {}
+    for file in sorted(files, key=lambda f: (len(name := f.recordings[0].file.name), name)):
+        if own := [r for r in file.recordings if file.seconds_of(r) >= shortest]:
+            originals.setdefault(file.content, own)
+    usable = [recording for own in originals.values() for recording in own]
     held = choose_held_out(usable, settings.split_by, settings.valid_fraction)
     streams = {recording.stream for recording in itertools.compress(usable, held)}
     return [
         replace(file, recordings=[replace(r, valid=True) for r in file.recordings])
-        if file.recordings[0].stream in streams
+        if originals.get(file.content, file.recordings)[0].stream in streams
         else file
         for file in files
     ]

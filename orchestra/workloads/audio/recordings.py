@@ -52,6 +52,10 @@ class Unusable(Exception):
     """A recording must be skipped. Its text is one of the reasons above."""
 
 
+class Cancelling(Unusable):
+    """Its channels are out of phase, so their mean is silent."""
+
+
 @dataclass(frozen=True, slots=True)
 class Recording:
     """A file, or the segment of one that a list names."""
@@ -70,6 +74,9 @@ class Recording:
     """Why it is skipped, if that is known before it is decoded."""
     shortened: bool = False
     """Whether the file's name is only the end of its path, for want of a root."""
+    slack: float = 0.0
+    in_samples: bool = False
+    """These two are the list's, and are settled once the file's header is read."""
 
     @property
     def whole(self) -> bool:
@@ -125,13 +132,15 @@ def _apart_from(valid: list[Recording], train: list[Recording]) -> Iterator[Reco
         others = held.get((real(one.file.uri), one.member), ())
         if any((o.start, o.end, o.channel) == (one.start, one.end, one.channel) for o in others):
             continue
-        overlaps = not one.problem and any(_overlap(one, other) for other in others)
+        overlaps = not one.problem and any(overlap(one, other) for other in others)
         yield replace(one, problem=OVERLAPPING) if overlaps else one
 
 
-def _overlap(one: Recording, other: Recording) -> bool:
+def overlap(one: Recording, other: Recording) -> bool:
     if one.channel != other.channel and None not in (one.channel, other.channel):
         return False
+    if one.in_samples != other.in_samples:
+        return False  # They are compared again, in seconds.
     end = min(math.inf if each.end is None else each.end for each in (one, other))
     return end - max(one.start, other.start) > _ROUNDING_S
 
@@ -239,6 +248,8 @@ def _recording(
         end=entry.end,
         overshoot=entry.overshoot,
         channel=entry.channel,
+        slack=entry.slack,
+        in_samples=entry.in_samples,
         member=member,
         problem=problem,
     )

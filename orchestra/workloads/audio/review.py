@@ -47,7 +47,7 @@ def review(dataset: Dataset, settings: AudioData) -> None:
     )
     if fill < 0.5:
         _suggest_length(dataset, settings.length, fill)
-    report_bandwidth(dataset, "Speech loses little; to keep higher sounds, raise data.sample_rate.")
+    report_losses(dataset, "Speech loses little; to keep higher sounds, raise data.sample_rate.")
     if not dataset.rows["valid"] and settings.valid_path:
         raise InputError("No recording of data.valid_path can be used. Repair them, or unset it.")
 
@@ -72,7 +72,12 @@ def _suggest_length(dataset: Dataset, current: int, fill: float) -> None:
         )
 
 
-def report_bandwidth(dataset: Dataset, advice: str) -> None:
+def report_losses(dataset: Dataset, advice: str) -> None:
+    if count := int(dataset.totals.get("recordings_whose_channels_cancel", 0)):
+        logger.warning(
+            f"In {count:,} recording{'s' * (count != 1)} the channels are out of phase and cancel, "
+            "so the first was used in place of their mean. data.channel chooses one for all."
+        )
     counts = {
         int(key.removeprefix("downsampled_from_")): int(count)
         for key, count in dataset.totals.items()

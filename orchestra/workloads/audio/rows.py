@@ -19,6 +19,7 @@ from orchestra.workloads.audio.recordings import (
     NOT_FINITE,
     OUT_OF_RANGE,
     TOO_SHORT,
+    Cancelling,
     Recording,
     Unusable,
     printable,
@@ -47,6 +48,7 @@ class PieceReader:
     def __init__(self, metadata: Mapping[str, Any], scratch: Scratch) -> None:
         self._metadata, self._scratch = metadata, scratch
         self._bank = Filterbank(metadata)
+        self._cancelling = 0
 
     def training_moments(self, piece: Sequence[Planned]) -> Moments:
         usable = (heard for heard in self._hear(piece) if not heard.problem)
@@ -78,11 +80,12 @@ class PieceReader:
                 "rows_at_suggested_lengths": [(-(-counts // n)).sum() for n in SUGGESTED_LENGTHS],
             }
         )
-        yield self.downsampled(piece)
+        yield self.losses(piece)
 
-    def downsampled(self, piece: Sequence[Planned]) -> Totals:
+    def losses(self, piece: Sequence[Planned]) -> Totals:
         higher = (planned.rate for planned in piece if planned.rate > self._bank.rate)
-        return Totals(Counter(f"downsampled_from_{rate}" for rate in higher))
+        counts = Counter(f"downsampled_from_{rate}" for rate in higher)
+        return Totals(counts + Counter(recordings_whose_channels_cancel=self._cancelling))
 
     def read_in_order(
         self, piece: Sequence[Planned], length: int, speakers: bool
@@ -112,23 +115,28 @@ class PieceReader:
         for planned in piece:
             with closing(_Segments(planned, self._bank.rate, self._scratch)) as segments:
                 for recording in planned.recordings:
-                    with closing(Spool(self._scratch)) as features:
-                        heard = _Heard(recording, recording.problem, features, Moments())
-                        try:
-                            if not heard.problem:
-                                self._measure(heard, segments)
-                        except Unusable as why:
-                            heard.problem = str(why)
-                        yield heard
+                    own = recording.channel
+                    for channel in (self._metadata["channel"] if own is None else own, 0):
+                        with closing(Spool(self._scratch)) as features:
+                            heard = _Heard(recording, recording.problem, features, Moments())
+                            try:
+                                if not heard.problem:
+                                    self._measure(heard, segments, channel)
+                            except Cancelling:
+                                self._cancelling += 1
+                                continue
+                            except Unusable as why:
+                                heard.problem = str(why)
+                            yield heard
+                        break
 
-    def _measure(self, heard: _Heard, segments: "_Segments") -> None:
+    def _measure(self, heard: _Heard, segments: "_Segments", channel: int | None) -> None:
         def counted(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
             for rate, samples in chunks:
                 heard.seconds += len(samples) / rate
                 yield rate, samples
 
         recording = heard.recording
-        channel = self._metadata["channel"] if recording.channel is None else recording.channel
         chunks = counted(segments.chunks(recording, channel))
         with np.errstate(all="ignore"):
             for features in self._bank.stream(decode.resample(chunks, self._bank.rate)):
@@ -223,5 +231,5 @@ class _Segments:
             except Unusable as problem:
                 self._problems[channel] = problem
         if channel in self._problems:
-            raise Unusable(*self._problems[channel].args)
+            raise self._problems[channel].with_traceback(None)
         return self._decoded[channel]

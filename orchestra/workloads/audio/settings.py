@@ -32,7 +32,7 @@ class AudioData(DataSettings):
         per_input=True,
     )
     max_skipped_fraction: float = setting(
-        0.25, "The share of recordings that may be unusable.", minimum=0, maximum=1
+        0.01, "The share of recordings that may be unusable.", minimum=0, maximum=1
     )
     sample_rate: int = setting(
         16000,

@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 class AudioSource(Source):
     """Rows of `features` (float32, frames by bins) and `length` (frames that are not padding)."""
 
+    version = 2
+
     def __init__(self, settings: AudioData) -> None:
         self.settings = settings
 
@@ -46,7 +48,7 @@ class AudioSource(Source):
             "names": distinct_names([r.file for r in self._recordings]),
             "recordings": [
                 f"{r.file.name!r} {r.name!r} {r.member} {r.start} {r.end} {r.overshoot} "
-                f"{r.channel} {r.valid} {r.problem}"
+                f"{r.channel} {r.valid} {r.problem} {r.slack} {r.in_samples}"
                 for r in self._recordings
             ],
         }

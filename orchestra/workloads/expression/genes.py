@@ -8,19 +8,15 @@ from itertools import islice
 import numpy as np
 
 from orchestra import InputError
-from orchestra.workloads.expression.readers.matrix import INDEX, Array
+from orchestra.workloads.expression.readers.matrix import (
+    ENSEMBL,
+    INDEX,
+    NAME_COLUMNS,
+    SYMBOL_COLUMNS,
+    Array,
+)
 from orchestra.workloads.expression.settings import MAX_GENES
 
-ENSEMBL = re.compile(r"(ENS[A-Z]*G\d{6,})(?:\.\d+)?(?:[_-]PAR[_-]Y)?")
-SYMBOL_COLUMNS = {
-    "feature_name",
-    "gene_name",
-    "gene_names",
-    "gene_symbol",
-    "gene_symbols",
-    "symbol",
-}
-NAME_COLUMNS = SYMBOL_COLUMNS | {"ensembl_id", "ensembl_ids", "feature_id", "gene_id", "gene_ids"}
 MIN_OVERLAP = 0.05
 
 _MONTH = "(?:Jan|Feb|Mar|Mrz|Mär|Apr|May|Jun|Jul|Aug|Sep|Oct|Okt|Nov|Dec|Dez)"
@@ -30,6 +26,7 @@ _DATE = re.compile(
     r"|\d{4}-\d\d-\d\d(?: 00:00:00)?|\d\d?[/.]\d\d?[/.]\d{2,4}"
 )
 _DAY_NUMBER = re.compile(r"[34]\d{4}")
+_WITH_ID = re.compile(r"(?<=.)_ENS[A-Z]*G\d{6,}$")  # How CELLxGENE makes a symbol unique.
 _COPY = re.compile(r"(.+)-[1-9]\d*")
 _NOT_IN_R_NAMES = re.compile(r"[^\w.]")
 
@@ -133,7 +130,7 @@ def _genes(names: Sequence[str]) -> list[str | None]:
             genes.append(unversioned(copy[1]))
         else:
             earlier.setdefault(name, 1)
-            genes.append(unversioned(name))
+            genes.append(unversioned(_WITH_ID.sub("", name) if "_" in name else name))
     return genes
 
 

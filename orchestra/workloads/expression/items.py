@@ -1,16 +1,22 @@
 """Cells to embed: each one once, in the order of the input."""
 
+import logging
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from orchestra import Dataset, InputError, Rows, Skipped
+from orchestra.workloads.expression.genes import Vocabulary
 from orchestra.workloads.expression.review import report_files
 from orchestra.workloads.expression.rows import Piece, PieceReader
 from orchestra.workloads.expression.settings import ExpressionData
 from orchestra.workloads.expression.source import ExpressionSource
 
-_OWN_COLUMNS = ("file", "name")
+logger = logging.getLogger(__name__)
+
+_OWN_COLUMNS = ("file", "name", "bases")
+_DONOR = re.compile(r"(donor|patient|subject|individual|participant)[_. ]?(id)?", re.IGNORECASE)
 
 
 class ExpressionItems(ExpressionSource):
@@ -23,12 +29,36 @@ class ExpressionItems(ExpressionSource):
 
     def pieces(self) -> list[Piece]:
         try:
-            return super().pieces()
+            pieces = super().pieces()
         except InputError as error:
             if not any(f"no column {name!r}" in str(error) for name in self._asked):
                 raise
             remedy = "Name one of those, or give a table of labels."
             raise InputError(str(error).replace("Correct data.obs.", remedy)) from None
+        self._check_overlap()
+        # `probe` holds out whole donors.
+        shared = set.intersection(*(set(one.obs_columns) for one in self._surveys))
+        donors = sorted(filter(_DONOR.fullmatch, shared - set(self.settings.obs)))
+        self.settings = replace(self.settings, obs=self.settings.obs + donors)
+        return pieces
+
+    def _check_overlap(self) -> None:
+        vocabulary, genes = Vocabulary(self._genes), len(self._genes)
+        fewest, label = min(
+            (vocabulary.align(one.label, one.names, self.settings.gene_key).shared, one.label)
+            for one in {one.packed_names: one for one in self._surveys}.values()
+        )
+        problem = (
+            f"{label} has only {fewest:,} of the model's {genes:,} genes ({fewest / genes:.1%}). "
+            "The others count as not expressed, so its cells are unlike those it was trained on."
+        )
+        if fewest < self.settings.min_gene_overlap * genes:
+            raise InputError(
+                f"{problem} Give a matrix of all genes (data.layer=raw may hold one), or lower "
+                "data.min_gene_overlap."
+            )
+        if 2 * fewest < genes:
+            logger.warning(problem)
 
     def read(self, piece: Piece, metadata: Mapping[str, Any]) -> Iterator[Rows | Skipped]:
         reader = PieceReader(self.settings, self._genes, self.workspace.spill)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from orchestra import Dataset, InputError
-from orchestra.workloads.expression.genes import ENSEMBL, Alignment, Vocabulary, examples
-from orchestra.workloads.expression.readers.matrix import Array
+from orchestra.workloads.expression.genes import Alignment, Vocabulary, examples
+from orchestra.workloads.expression.readers.matrix import ENSEMBL, INDEX, Array, are_row_numbers
 from orchestra.workloads.expression.settings import ExpressionData
 from orchestra.workloads.expression.survey import Survey
 
@@ -64,6 +64,13 @@ def report_files(
     shown = sorted(surveys, key=lambda one: lines[one.packed_names][0])[:_FILES_REPORTED]
     for one in shown:
         _, overlap, notes = lines[one.packed_names]
+        if one.layout:
+            logger.info(one.layout)
+        if are_row_numbers(one.names[INDEX]):
+            logger.warning(
+                f"{one.label}: its genes have row numbers for names, so they match no other "
+                "file's. Name them, or set data.gene_key to the column that does."
+            )
         logger.info(f"{one.label} holds {one.meaning.description}. {overlap}")
         for note in notes:
             logger.warning(f"{one.label}: {note}")
@@ -75,8 +82,8 @@ def report_files(
         names = dict.fromkeys(name for one in annotated for name in one.annotations)
         others = f" and {len(annotated) - 1:,} more" * (len(annotated) > 1)
         logger.warning(
-            f"{annotated[0].label}{others}: {', '.join(names)} were taken as labels, not as "
-            "genes or cells. Rename any that holds expression."
+            f"{annotated[0].label}{others}: {', '.join(list(names)[:200])} were not taken as "
+            "genes or cells. Rename any that holds a gene's expression."
         )
     for one in surveys:
         if settings.values not in ("auto", one.meaning.scale):

@@ -38,6 +38,15 @@ class ExpressionData(DataSettings):
         per_input=True,
         fixed=True,
     )
+    max_missing_vectors: float = setting(
+        0.05, "The share of genes that `gene_vectors` may lack.", minimum=0, maximum=1
+    )
+    min_gene_overlap: float = setting(
+        0.1,
+        "`embed` and `probe` refuse a file that has less than this share of the model's genes.",
+        minimum=0,
+        maximum=1,
+    )
     layer: str = setting("X", "The matrix of an `.h5ad` file: `X`, `raw`, or a layer's name.")
     genome: str | None = setting(None, "The genome to take from a 10x `.h5` file with several.")
     genes_in: str = setting(

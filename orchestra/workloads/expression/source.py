@@ -22,6 +22,8 @@ _GLANCE_FILES = 3
 class ExpressionSource(Source):
     """Rows of `tokens` (bins or ranks), and for ranks `length` (genes that are not padding)."""
 
+    version = 2
+
     def __init__(self, settings: ExpressionData) -> None:
         self.settings = settings
         self._genes: list[str] = []
@@ -37,7 +39,7 @@ class ExpressionSource(Source):
 
     def identity(self) -> object:
         values = asdict(self.settings)
-        del values["path"]
+        del values["path"], values["min_gene_overlap"]
         values["valid_path"] = [matrix.file.name for matrix in self._matrices()[1]]
         return values | {key: bool(values[key]) for key in ("genes", "gene_vectors")}
 
@@ -94,7 +96,9 @@ class ExpressionSource(Source):
                 raise nothing_to_train_on(statistics["dropped_by_genes"], self.settings.min_genes)
             metadata["medians"] = medians_of(statistics["histogram"])
         if file := self._gene_files().get("gene_vectors"):
-            metadata["gene_vectors"] = read_gene_vectors(file, self._genes)
+            metadata["gene_vectors"] = read_gene_vectors(
+                file, self._genes, self.settings.max_missing_vectors
+            )
         return metadata
 
     def read(self, piece: Piece, metadata: Mapping[str, Any]) -> Iterator[Rows | Skipped | Totals]:

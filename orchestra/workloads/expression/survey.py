@@ -39,6 +39,8 @@ class Survey:
     span: Span
     digests: Digests
     annotations: Sequence[str]
+    layout: str
+    obs_columns: list[str]
 
     @property
     def names(self) -> Names:
@@ -74,7 +76,16 @@ def survey(
         names = zlib.compress(json.dumps(matrix.names).encode(), 1)
         digests = sample.digests()
         return Survey(
-            source, matrix.label, meaning, names, ranges, span, digests, matrix.annotations
+            source,
+            matrix.label,
+            meaning,
+            names,
+            ranges,
+            span,
+            digests,
+            matrix.annotations,
+            matrix.layout,
+            matrix.obs_columns(),
         )
 
 

@@ -87,8 +87,23 @@ def recognise(sample: csr_array) -> Meaning | None:
             if not rescale and max(meaning.linear(c).sum() for c in cells) > 1.01 * TARGET_TOTAL:
                 told = f"{meaning.description}, with totals above {TARGET_TOTAL:,} (rescaled)"
                 return Meaning(told, meaning.scale)
+            if not rescale and not _per_target(meaning, cells):
+                return Meaning(f"logs of counts over size factors ({meaning.scale})", meaning.scale)
             return meaning
     return None
+
+
+def _per_target(meaning: Meaning, cells: list[Array]) -> bool:
+    """Whether they were normalised to 10,000, or to a tenth or a hundredth of it.
+
+    One count's worth then goes into 10,000 a whole number of times; with size factors it does not.
+    """
+    totals = TARGET_TOTAL / meaning.linear(np.array([cell.min() for cell in cells]))
+    values = np.concatenate(cells)
+    if np.allclose(values, values.round(4), rtol=2e-7, atol=0):
+        # Too rounded to tell. scran's logarithms are in base 2, and its factors average 1.
+        return meaning.scale == "log" and not 0.8 < totals.mean() / TARGET_TOTAL < 1.25
+    return bool(np.mean(abs(totals - totals.round()) < 0.05 + 1e-5 * totals) >= 0.8)
 
 
 def linear_values(matrix: Matrix, meaning: Meaning, start: int, stop: int) -> csr_array:

@@ -3,9 +3,12 @@
 import re
 from typing import NamedTuple
 
-from orchestra import InputError, InputFile
 from orchestra.workloads.genome.reference import Reference, as_dna
 from orchestra.workloads.genome.vcf import Record
+
+MISMATCH = "REF differs from the FASTA"
+SWAPPED = "REF differs from the FASTA, which has ALT"
+PAST_END = "REF passes the end of the contig"
 
 _BASES = "ACGT"
 _CODES = {"R": "AG", "Y": "CT", "S": "CG", "W": "AT", "K": "GT", "M": "AC"}
@@ -21,24 +24,32 @@ class Substitution(NamedTuple):
     alt: str
 
 
-def alleles(record: Record, reference: Reference, vcf: InputFile) -> list[Substitution | str]:
-    """One entry for each ALT. A REF that the genome contradicts is an error."""
+def alleles(record: Record, reference: Reference) -> list[Substitution | str]:
+    """One entry for each ALT."""
     contig = reference.find(record.chrom)
     if contig is None:
         return ["contig not in the FASTA"] * len(record.alts)
     ref, start, length = as_dna(record.ref), record.pos - 1, reference.lengths[contig]
     if start < 0 or (start == length and ref == "N"):  # How VCF places a telomere.
         return ["outside the contig"] * len(record.alts)
-    place = f"{vcf}, line {record.line}: REF is {_brief(record.ref)} at {record.chrom}:{record.pos}"
-    remedy = "Give the assembly that the variants were called on; POS counts from 1."
+    if ref == "-":
+        return ["insertion or deletion"] * len(record.alts)
     if start + len(ref) > length:
-        raise InputError(
-            f"{place}, but in {reference.file} that contig ends at {length:,}. {remedy}"
-        )
-    actual = reference.letters(contig, start, start + len(ref))
+        return [PAST_END] * len(record.alts)
+    actual, alts = reference.letters(contig, start, start + len(ref)), map(as_dna, record.alts)
     if actual != ref and not all(map(_may_be_same, ref, actual)):
-        raise InputError(f"{place}, but {reference.file} has {_brief(actual)} there. {remedy}")
-    return [_allele(contig, start, ref, as_dna(alt), actual) for alt in record.alts]
+        return [SWAPPED if alt == actual else MISMATCH for alt in alts]
+    return [_allele(contig, start, ref, alt, actual) for alt in alts]
+
+
+def contradiction(record: Record, reference: Reference) -> str:
+    """What the genome has in place of a REF that it contradicts."""
+    contig, start = reference.find(record.chrom) or 0, record.pos - 1
+    claim = f"REF is {_brief(record.ref)} at {record.chrom}:{record.pos}"
+    if start + len(record.ref) > (length := reference.lengths[contig]):
+        return f"{claim}, but in {reference.file} that contig ends at {length:,}"
+    actual = reference.letters(contig, start, start + len(record.ref))
+    return f"{claim}, but {reference.file} has {_brief(actual)} there"
 
 
 def _allele(contig: int, start: int, ref: str, alt: str, actual: str) -> Substitution | str:
@@ -46,6 +57,8 @@ def _allele(contig: int, start: int, ref: str, alt: str, actual: str) -> Substit
         return "no ALT allele"
     if alt == "*":
         return "overlapping deletion"
+    if alt == "-":
+        return "insertion or deletion"
     if not _LETTERS.fullmatch(alt):
         return "symbolic allele" if _SYMBOLIC.fullmatch(alt) else "unreadable ALT"
     if len(alt) != len(ref):

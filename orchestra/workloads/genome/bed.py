@@ -1,18 +1,28 @@
-"""Reading a BED file of regions, with the split of each in a fourth column."""
+"""Reading regions: BED3 to BED12, narrowPeak, Picard's lists, and tables with a header."""
 
-import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
-from orchestra import InputError, InputFile
+from orchestra import InputError, InputFile, Table
 from orchestra.workloads.genome.settings import GenomeData
 
 MAX_LINE_BYTES = 100_000
-MAX_TITLE_LINES = 100
-_SEPARATORS = "\t;,|"
-_FORM = "Each line needs a contig, a start, an end and optionally a split, with tabs between."
-_ASIDE = re.compile(r"""["']?(#|(track|browser)\s|sep=)""")
+CONTIG = (r"chr(om(osome)?)?(_?name)?|contig|seq_?(names?|id)|scaffold", "region")
+_COLUMNS = {
+    "contig": CONTIG,
+    "start": (r"(chrom_?)?(start|begin)(_?(pos|position|bp))?", r"(?!thick|cds)\w*start(_bp)?"),
+    "end": (r"(chrom_?)?(end|stop)(_?(pos|position|bp))?", r"(?!thick|cds)\w*end(_bp)?"),
+    "strand": (r"\w*strand",),
+    "name": ("name", "id", r"(gene|peak|region|interval|transcript)(_?(name|id))?"),
+    "split": (r"split|fold|(sub)?set|partition",),
+    "size": ("width", "length"),
+}
+_STRANDS = dict.fromkeys(("+", "1", "+1", "plus", "forward"), "+")
+_STRANDS |= dict.fromkeys(("-", "−", "-1", "minus", "reverse"), "-")
+_STRANDS |= dict.fromkeys(("", ".", "*", "?", "0", "na"), "")
+_TRAINED = {"train", "training"}
+_FORM = "Each line needs a contig, a start and an end, in that order or under a header."
 _GROUPED = re.compile(r"\d{1,3}([,' \xa0\u202f]\d{3})+")
 # R writes 1e+05, and pandas 100.0. But 1.000 may be a thousand, so it is refused.
 _NUMBER = re.compile(r"\d{1,15}(\.00?)?|\d(\.\d{1,15})?[eE]\+?(0?\d|1[0-4])")
@@ -23,32 +33,31 @@ class Interval(NamedTuple):
     start: int
     end: int
     label: str
+    """Its split, in lower case."""
     line: int
+    name: str
+    strand: str
 
 
 def read_intervals(file: InputFile, settings: GenomeData) -> dict[str, list[Interval]]:
     """The intervals under "train", "valid" and "test"."""
-    intervals = list(listed_intervals(file))
-    if not intervals:
-        raise InputError(f"{file} holds no interval. {_FORM}")
     valid = {label.lower() for label in settings.valid_labels}
     test = {label.lower() for label in settings.test_labels}
+    intervals = listed_intervals(file, valid | test)
     labels = {interval.label for interval in intervals}
-    trained = {"train", "training"}
-    others = labels - valid - test - trained
+    others = labels - valid - test - _TRAINED
     # Folds train unless they are named. Beside "train", an unknown label is more likely a slip.
-    if valid and labels != {""} and others and (labels & trained or not labels & valid):
+    if valid and labels != {""} and others and (labels & _TRAINED or not labels & valid):
         first = next(interval for interval in intervals if interval.label in others)
         raise InputError(
-            f"{file}, line {first.line}: {first.label!r} is not a known split; the fourth column "
+            f"{file}, line {first.line}: {first.label!r} is not a known split; its column "
             f"holds {_some(labels)}. Correct it, or name the held-out ones in data.valid_labels "
             "and those to leave out in data.test_labels. With data.valid_labels=[], "
             "data.split_by decides."
         )
-    if others - {""} and (absent := test - labels - {"test"}):
-        raise InputError(
-            f"{file} has no label {min(absent)!r}, only {_some(labels)}. Correct data.test_labels."
-        )
+    for key, named in ("valid", set() if valid & labels else valid), ("test", test):
+        if absent := named - labels - set(getattr(GenomeData(), f"{key}_labels")):
+            raise InputError(f"{file} has no label {min(absent)!r}. Correct data.{key}_labels.")
     splits: dict[str, list[Interval]] = {"train": [], "valid": [], "test": []}
     for interval in intervals:
         label = interval.label
@@ -56,48 +65,92 @@ def read_intervals(file: InputFile, settings: GenomeData) -> dict[str, list[Inte
     return splits
 
 
+def listed_intervals(file: InputFile, splits: Collection[str] = ()) -> list[Interval]:
+    """`splits` are the labels, beside the usual ones, by which to know a column of splits."""
+    aside = r"##|@[A-Z]{2}\b|(track|browser)\s"
+    table = Table(file, _COLUMNS, is_row=_is_interval, ignore=aside, max_bytes=MAX_LINE_BYTES)
+    # In a file that was edited by hand, a line may have spaces for its tabs.
+    rows = [(n, cells if any(cells[2:]) else " ".join(cells).split()) for n, cells in table]
+    if not rows:
+        raise InputError(f"{file} holds no interval. {_FORM}")
+    width = max(3, len(table.header), *(len(cells) for _, cells in rows))
+    for _, cells in rows:
+        cells += [""] * (width - len(cells))
+    at = _places(table, [cells for _, cells in rows], {*splits, *_TRAINED, "valid", "test"})
+    shift = _counts_from_one(table, rows[0][1])
+    table.report(at, f"starts counted from {shift:d}")
+    intervals, places = [], [at.get(name, -1) for name in list(_COLUMNS)[:-1]]
+    for number, cells in rows:
+        cells.append("")
+        contig, first, last, strand, name, label = (cells[place] for place in places)
+        start, end = position(first), position(last)
+        if start is None or end is None or not contig or start < shift:
+            line = table.separator.join(cells).rstrip(table.separator)
+            raise InputError(f"{file}, line {number}: cannot read {line[:80]!r}. {_FORM}")
+        if end < start - shift:
+            raise InputError(f"{file}, line {number}: {end} is before {start}. Swap the two.")
+        if (sign := _STRANDS.get(strand.lower())) is None:
+            raise InputError(f"{file}, line {number}: {strand[:40]!r} is no strand. Write + or -.")
+        name = "" if name == "." else name
+        intervals.append(Interval(contig, start - shift, end, label.lower(), number, name, sign))
+    return intervals
+
+
+def position(cell: str) -> int | None:
+    if _GROUPED.fullmatch(cell):
+        cell = re.sub(r"\D", "", cell)
+    return int(float(cell)) if _NUMBER.fullmatch(cell) and float(cell).is_integer() else None
+
+
+def _is_interval(cells: list[str]) -> bool:
+    numbers = "".join("-" if position(cell) is None else "n" for cell in cells[1:12])
+    return "nn" in numbers and cells[0][:1] != "#"
+
+
+def _places(table: Table, rows: list[list[str]], splits: set[str]) -> dict[str, int]:
+    """The header decides. What it does not name is found by BED's order, or by its values."""
+    at = {name: place for name, place in table.columns.items() if name != "size"}
+    if not at.keys() >= {"start", "end"}:
+
+        def spans_from(n: int) -> bool:
+            pairs = ([*map(position, cells[n : n + 2]), None][:2] for cells in rows)
+            return all(a is not None and b is not None and a <= b for a, b in pairs)
+
+        numbered = table.index and spans_from(2)
+        if numbered and not table.header and spans_from(1) and len(rows) > 1:
+            raise InputError(
+                f"{table.file} begins with 1, 2, 3..., which may be contigs or row numbers. "
+                "Give it a header that names chrom, start and end."
+            )
+        first = int(numbered and bool(table.header or not spans_from(1)))
+        at = {"contig": first, "start": first + 1, "end": first + 2} | at
+    at.setdefault("contig", max(0, at["start"] - 1))
+    rest = sorted(set(range(table.index and at["contig"] > 0, len(rows[0]))) - set(at.values()))
+    for n in sorted({*rest, at.get("name", -1)} - {-1}):
+        values = {cells[n].lower() for cells in rows}
+        if values & {"+", "-"} and 2 * len(values - _STRANDS.keys()) < len(values):
+            at.setdefault("strand", n)
+        elif values & splits or all(re.fullmatch(r"fold_?\d+", value) for value in values):
+            if at.setdefault("split", n) != n and "split" not in table.columns:
+                raise InputError(
+                    f"{table.file}: columns {at['split'] + 1} and {n + 1} both hold splits. "
+                    "Give it a header that calls one of them 'split'."
+                )
+        elif values - {"", "."} and n == at["end"] + 1 + (at.get("strand") == at["end"] + 1):
+            at |= {} if table.columns else {"name": n}
+    return at
+
+
+def _counts_from_one(table: Table, first: list[str]) -> bool:
+    """Picard's lists and featureCounts' SAF do, and so do tables whose widths show it."""
+    at = table.columns
+    if at.keys() >= {"start", "end", "size"}:
+        start, end, size = (position(first[at[name]]) or 0 for name in ("start", "end", "size"))
+        return size == end - start + 1
+    is_picard = re.match(r'"?@(HD|SQ)\b', next(filter(str.strip, table.file.lines())), re.I)
+    is_saf = table.header[:5] == ["GeneID", "Chr", "Start", "End", "Strand"]
+    return bool(is_picard or is_saf or ".interval_list" in table.file.name.lower())
+
+
 def _some(labels: set[str]) -> str:
     return ", ".join(map(repr, sorted(labels)[:12])) + (" and more" if len(labels) > 12 else "")
-
-
-def listed_intervals(file: InputFile) -> Iterator[Interval]:
-    titles = 0
-    started = False
-    for number, line in enumerate(map(str.strip, file.lines(max_bytes=MAX_LINE_BYTES)), 1):
-        separated = _separated(line)
-        fields = separated or [word.strip('"') for word in line.split()]
-        if _ASIDE.match(line) or not line.strip(_SEPARATORS + '" '):
-            continue
-        contig, first, last, label = [*fields, "", "", ""][:4]
-        start, end = _position(first), _position(last)
-        if start is None or end is None or not contig:
-            # Above the first interval, a line is a title or a header unless it looks like a slip.
-            slip = first.lstrip("-")[:1].isdigit() and (len(fields) == 2 or last[:1].isdigit())
-            slip |= bool(separated or "\t" in line) and (start is not None or end is not None)
-            if started or slip or (titles := titles + 1) > MAX_TITLE_LINES:
-                raise InputError(f"{file}, line {number}: cannot read {line[:80]!r}. {_FORM}")
-            continue
-        if end < start:
-            raise InputError(f"{file}, line {number}: {end} is before {start}. Swap the two.")
-        started = True
-        yield Interval(contig, start, end, label.lower(), number)
-
-
-def _separated(line: str) -> list[str]:
-    """The fields, if something other than spaces lies between them."""
-    for separator in _SEPARATORS:
-        if line.count(separator) >= 2:
-            fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            fields = [field.strip() for field in fields]
-            # In `chr1 1,000 2,000` the commas separate nothing.
-            if len(fields) > 2 and not re.search(r"\s\d", fields[0]):
-                return fields
-    return []
-
-
-def _position(field: str) -> int | None:
-    if _GROUPED.fullmatch(field):
-        field = re.sub(r"\D", "", field)
-    if not _NUMBER.fullmatch(field) or not float(field).is_integer():
-        return None
-    return int(float(field))

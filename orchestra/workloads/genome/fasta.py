@@ -191,7 +191,7 @@ def _decoded(text: bytes) -> str:
     try:
         return text.decode()
     except UnicodeDecodeError:
-        return "".join(bytes([n]).decode("cp1252", "ignore") or chr(n) for n in text)
+        return text.decode("cp1252", "replace")
 
 
 def _line_at(file: InputFile, offset: int) -> int:

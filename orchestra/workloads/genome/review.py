@@ -13,8 +13,7 @@ _WARNINGS = {
         "They are not trained on."
     ),
     "bases_in_copied_contigs": (
-        "Train and valid overlap: {:,} held-out bases are trained on in a copy of their "
-        "contig, so the held-out loss will flatter the model. Remove the copies."
+        "{:,} bases are not trained on, as a copy of their contig is held out or set aside."
     ),
     "repeated_names": "{:,} contigs repeat the name of another in the same file. All are used.",
     "split_fallback": (

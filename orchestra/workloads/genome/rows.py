@@ -1,12 +1,17 @@
 """A task's work: spans dealt into pieces, and a piece turned into rows."""
 
+from bisect import bisect
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
 from orchestra import Rows, Skipped, Source, Totals
 from orchestra.workloads.genome import markov
+from orchestra.workloads.genome.bed import Interval
 from orchestra.workloads.genome.fasta import Index
 from orchestra.workloads.genome.indexed import changed, open_contigs
 from orchestra.workloads.genome.settings import GenomeData
@@ -18,6 +23,7 @@ PIECE_ROWS = 1 << 17
 READ_BASES = 1 << 22
 
 _TO_TOKENS = bytes(LETTERS.get(byte, 0) if byte else PAD for byte in range(256))
+_COMPLEMENT = str.maketrans("ACGTUacgtu", "TGCAAtgcaa")
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,13 @@ class Piece:
     """The Markov chains count one row in this many."""
     account: Account
     """The first piece carries it for all."""
+    intervals: dict[tuple[str, bool], list[tuple[int, str]]] | None = None
+    """For a contig and a strand: each start, and which interval begun by then reaches furthest."""
+
+
+def reverse_complement(letters: str) -> str:
+    """Other codes than the four bases are unknown on either strand."""
+    return letters.translate(_COMPLEMENT)[::-1]
 
 
 def row_counts(spans: np.ndarray, length: int) -> np.ndarray:
@@ -42,6 +55,7 @@ def make_pieces(
     trained = int(row_counts(spans[~spans["valid"]], length).sum()) * length
     sample_every = max(1, trained // markov.SAMPLE_BASES)
     pieces: list[Piece] = []
+    named, account = _by_start(account.intervals), replace(account, intervals=[])
     for group in deal(spans, length, min(PIECE_ROWS, PIECE_BASES // length)):
         files = np.searchsorted(firsts, group["contig"], side="right") - 1
         numbers, cuts = np.unique(files, return_index=True)
@@ -49,8 +63,23 @@ def make_pieces(
         for file, own in zip(numbers, np.split(group, cuts[1:]), strict=True):
             own["contig"] -= firsts[file]
             parts.append(narrowed(indexes[file], own))
-        pieces.append(Piece(parts, sample_every, Account() if pieces else account))
+        keys = (
+            (name, sign) for index, _ in parts for name in index.names for sign in (False, True)
+        )
+        listed = {key: named[key] for key in keys if key in named} if named else None
+        pieces.append(Piece(parts, sample_every, Account() if pieces else account, listed))
     return pieces
+
+
+def _by_start(intervals: list[Interval]) -> dict[tuple[str, bool], list[tuple[int, str]]]:
+    groups = defaultdict(list)
+    for interval in sorted(intervals):
+        groups[interval.contig, interval.strand == "-"].append(interval)
+    found = {}
+    for key, group in groups.items():
+        furthest = accumulate(group, lambda one, other: other if other.end >= one.end else one)
+        found[key] = [(one.start, best.name) for one, best in zip(group, furthest, strict=True)]
+    return found
 
 
 def narrowed(index: Index, spans: np.ndarray) -> tuple[Index, np.ndarray]:
@@ -69,7 +98,7 @@ def read_piece(
     for index, spans in piece.parts:
         with open_contigs(source, index) as read:
             for group in deal(spans, settings.length, READ_BASES // settings.length):
-                rows, dropped = read_rows(read, index, group, settings)
+                rows, dropped = read_rows(read, index, group, settings, piece.intervals)
                 if dropped:
                     yield Skipped("bases in rows that are mostly N", dropped)
                 if len(rows.split):
@@ -99,15 +128,24 @@ def deal(spans: np.ndarray, length: int, rows: int) -> Iterator[np.ndarray]:
 
 
 def read_rows(
-    read: Callable[[int, int, int], str], index: Index, spans: np.ndarray, settings: GenomeData
+    read: Callable[[int, int, int], str],
+    index: Index,
+    spans: np.ndarray,
+    settings: GenomeData,
+    intervals: dict[tuple[str, bool], list[tuple[int, str]]] | None = None,
 ) -> tuple[Rows, int]:
     """The spans' rows, and the number of bases in those that were dropped."""
     length = settings.length
     counts = row_counts(spans, length)
-    letters = "".join(
-        read(contig, start, end).ljust(count * length, "\0")
-        for (contig, start, end, _), count in zip(spans.tolist(), counts.tolist(), strict=True)
-    ).encode("ascii", errors="replace")
+
+    def text(contig: int, start: int, end: int, _: bool, reverse: bool) -> str:
+        bases = read(contig, start, end)
+        if reverse:
+            starts = range(0, len(bases), length)
+            bases = "".join(reverse_complement(bases[at : at + length]) for at in starts)
+        return bases + "\0" * (-len(bases) % length)
+
+    letters = "".join(text(*span) for span in spans.tolist()).encode("ascii", errors="replace")
     encoded = letters.translate(_TO_TOKENS)
     if 0 in encoded:
         raise changed(index.file)
@@ -123,11 +161,17 @@ def read_rows(
     keep = sizes - known <= settings.max_n_fraction * sizes
     if not keep.all():
         rows, tokens, soft_mask = rows[keep], tokens[keep], soft_mask[keep]
-    origin = {
+    origin: dict[str, Any] = {
         "file": index.file.name,
         "name": [index.names[number] for number in rows["contig"].tolist()],
         "start": rows["start"].copy(),
         "end": rows["end"].copy(),
     }
+    if intervals is not None:
+        origin["strand"], origin["interval"] = ["+-"[sign] for sign in rows["reverse"].tolist()], []
+        for name, (_, start, _, _, sign) in zip(origin["name"], rows.tolist(), strict=True):
+            own = intervals.get((name, sign), [])
+            before = bisect(own, start, key=lambda entry: entry[0])
+            origin["interval"].append(own[before - 1][1] if before else "")
     columns = {"tokens": tokens, "soft_mask": soft_mask}
     return Rows(columns, rows["valid"].copy(), origin), int(sizes[~keep].sum())

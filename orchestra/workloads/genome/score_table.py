@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestra import InputError, find_files
+from orchestra import InputError, escape_formula, find_files
 
 _ROW_GROUP = 1 << 16
 _TABLE = re.compile(r"\.([tc]sv(\.gz)?|parquet|pq)$", re.IGNORECASE)
@@ -59,7 +59,7 @@ def write_table(rows: Iterable[ScoreRow], path: Path, name: str) -> None:
     with opener(path, "wt", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, delimiter=separator, lineterminator="\n")
         writer.writerow(ScoreRow._fields)
-        writer.writerows(rows)
+        writer.writerows(map(escape_formula, row) for row in rows)
 
 
 def _write_parquet(rows: Iterable[ScoreRow], path: Path) -> None:

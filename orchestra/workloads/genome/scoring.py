@@ -37,6 +37,8 @@ DEVICES = ("auto", "cpu", "cuda")
 _BATCH_BASES = {"cpu": 1 << 13, "cuda": 1 << 18}
 _MAX_BATCH_RECORDS = 10_000
 _NOTICE_EVERY_S = 10.0
+_MOST_CONTRADICTED = 0.25
+"""The wrong assembly contradicts three records in four."""
 
 Where = str | os.PathLike[str]
 
@@ -126,13 +128,24 @@ def _window(window: int, model: torch.nn.Module) -> int:
 
 def _check_records(vcf: InputFile, reference: Reference) -> int:
     """A quick first pass, so that no bad line waits behind hours of scoring. Counts the rows."""
-    from orchestra.workloads.genome.alleles import alleles
+    from orchestra.workloads.genome import alleles
 
-    total, matched, first = 0, False, None
+    total = matched = wrong = 0
+    first, example = None, ""
     for record in read_vcf(vcf):
-        total += len(alleles(record, reference, vcf))
-        matched |= reference.find(record.chrom) is not None
+        total += len(found := alleles.alleles(record, reference))
+        matched += reference.find(record.chrom) is not None
         first = first or record
+        if found[0] in (alleles.MISMATCH, alleles.SWAPPED, alleles.PAST_END):
+            wrong += 1
+            example = example or f"line {record.line}: {alleles.contradiction(record, reference)}"
+    problem = f"{vcf}, {example}. The FASTA contradicts {wrong:,} of {matched:,} records"
+    if wrong > _MOST_CONTRADICTED * matched and wrong >= min(2, matched):
+        raise InputError(
+            f"{problem}. Give the assembly that the variants were called on; POS counts from 1."
+        )
+    if wrong:
+        logger.warning(f"{problem}, which get a reason and no score.")
     if first and not matched:
         raise InputError(
             f"{vcf}, line {first.line}: {reference.file} has no contig {first.chrom!r}, nor any "
@@ -148,7 +161,7 @@ def _batches(vcf: InputFile, reference: Reference, size: int) -> Iterator[Batch]
     batch: Batch = []
     sites = 0
     for record in read_vcf(vcf):
-        found = alleles(record, reference, vcf)
+        found = alleles(record, reference)
         batch.append((record, found))
         sites += len({one.position for one in found if not isinstance(one, str)})
         if sites >= size or len(batch) >= _MAX_BATCH_RECORDS:

@@ -19,7 +19,7 @@ class GenomeData(DataSettings):
     test_contigs: Any = setting([], "Contigs to leave out of both splits.", per_input=True)
     intervals: str | None = setting(
         None,
-        "A BED file of the regions to use. A fourth column names their split.",
+        "A BED file or a table of the regions to use. A column may name their split.",
         path=True,
         per_input=True,
     )

@@ -48,6 +48,8 @@ class _Inputs(NamedTuple):
 class GenomeSource(Source):
     """Rows of `tokens` (uint8, padded on the right) and `soft_mask` (a bit for each base)."""
 
+    version = 2
+
     def __init__(self, settings: GenomeData) -> None:
         self.settings = settings
 

@@ -18,7 +18,9 @@ from orchestra.workloads.genome.bed import Interval, read_intervals
 from orchestra.workloads.genome.fasta import Index
 from orchestra.workloads.genome.settings import GenomeData
 
-SPAN = np.dtype([("contig", "i8"), ("start", "i8"), ("end", "i8"), ("valid", "?")])
+SPAN = np.dtype(
+    [("contig", "i8"), ("start", "i8"), ("end", "i8"), ("valid", "?"), ("reverse", "?")]
+)
 LONG_CONTIG = 100_000
 """A shorter contig is held out whole or not at all."""
 WINDOW = 1 << 25
@@ -33,6 +35,8 @@ class Account:
 
     skipped: list[Skipped] = field(default_factory=list)
     totals: dict[str, int] = field(default_factory=dict)
+    intervals: list[Interval] = field(default_factory=list)
+    """If they have names or strands, which the rows keep."""
 
     def skip(self, reason: str, count: int, names: Sequence[str] = ()) -> None:
         if count:
@@ -55,6 +59,32 @@ class _Axis:
         for number, name in enumerate(self.names):
             numbers[name].append(number)
         return dict(numbers)
+
+    @cached_property
+    def copies(self) -> list[np.ndarray]:
+        """The numbers of each set of contigs that have the same bases."""
+        _, sets, sizes = np.unique(self.digests, return_inverse=True, return_counts=True)
+        repeated = np.flatnonzero(sizes[sets] > 1)
+        ordered = repeated[np.argsort(sets[repeated], kind="stable")]
+        return np.split(ordered, sizes[sizes > 1].cumsum())[:-1]
+
+    def with_copies(self, stretches: np.ndarray) -> np.ndarray:
+        """These, and the same places in every copy of their contigs."""
+        if not self.copies:
+            return stretches
+        sets = {number: own for own in self.copies for number in own.tolist()}
+        parts = _common(stretches, self.whole[list(sets)])
+        contigs = np.searchsorted(self.starts, parts[:, 0], side="right") - 1
+        places = np.unique(
+            np.column_stack([[sets[n][0] for n in contigs], parts - self.starts[contigs, None]]),
+            axis=0,
+        ).astype(np.int64)
+        copied = (self.starts[sets[place[0]], None] + place[1:] for place in places)
+        return np.concatenate([stretches, *copied])
+
+    def stretches(self, spans: np.ndarray) -> np.ndarray:
+        starts: np.ndarray = self.starts[spans["contig"], None]
+        return np.asarray(np.stack([spans["start"], spans["end"]], 1) + starts)
 
     def named(self, names: Iterable[str], key: str) -> np.ndarray:
         for name in names:
@@ -92,6 +122,8 @@ def split(
         intervals = read_intervals(bed, settings)
         named += len(intervals["valid"])
         placed = _place(intervals, axis, bed, account)
+        listed = [interval for group in intervals.values() for interval in group]
+        account.intervals = listed if any(one.name or one.strand for one in listed) else []
         train = placed["train"]
         valid = np.concatenate([held_files, placed["valid"], _common(valid, train)])
         if intervals["valid"] and not _size(valid):
@@ -106,25 +138,34 @@ def split(
     spans, kinds = _paint(axis, train, valid, test)
     if not named and settings.valid_fraction:
         usable = spans[kinds == _TRAIN]
-        regions = (
-            np.stack([usable["start"], usable["end"]], 1) + axis.starts[usable["contig"], None]
-        )
+        regions = axis.stretches(usable)
         valid, fallback = _by_fraction(axis, np.unique(usable["contig"]), indexes, settings)
-        valid = _common(valid, regions)
+        valid = _common(axis.with_copies(valid), regions)
         if _size(valid) in (0, _size(regions)):  # Such as a few intervals that miss the stretches.
             valid, fallback = _middles(regions, settings.valid_fraction), True
         spans, kinds = _paint(axis, train, valid, test)
         account.totals["split_fallback"] = fallback
+    copied = 0
+    if axis.copies:
+        held = axis.with_copies(axis.stretches(spans[(kinds == _VALID) | (kinds == _TEST)]))
+        leaking = _common(held, axis.stretches(spans[kinds == _TRAIN]))
+        spans, kinds = _paint(axis, train, valid, np.concatenate([test, leaking]))
+        copied = _size(leaking)
     sizes = spans["end"] - spans["start"]
     empty = [axis.names[number] for number in np.flatnonzero(axis.lengths == 0)]
     account.skip("contigs with no bases", len(empty), empty)
-    account.skip("bases set aside for testing", sizes[kinds == _TEST].sum())
+    account.skip("bases set aside for testing", sizes[kinds == _TEST].sum() - copied)
+    account.skip("bases in copies of held-out contigs", copied)
     account.skip("bases outside the intervals", sizes[kinds == _OUTSIDE].sum())
     spans = spans[kinds <= _VALID]
+    twice = -_size(axis.stretches(spans))
+    if any(interval.strand == "-" for interval in account.intervals):
+        spans = _by_strand(axis, spans, np.concatenate([placed["+"], held_files]), placed["-"])
+    twice += _size(axis.stretches(spans))
     account.totals |= {
-        "bases_read": int(axis.lengths.sum()),
+        "bases_read": int(axis.lengths.sum()) + twice,
         "bases_in_overlapping_intervals": overlap,
-        "bases_in_copied_contigs": _copied(axis, spans),
+        "bases_in_copied_contigs": copied,
         "repeated_names": sum(len(index.names) - len(set(index.names)) for index in indexes),
     }
     return spans, account
@@ -133,7 +174,7 @@ def split(
 def _place(
     splits: dict[str, list[Interval]], axis: _Axis, bed: InputFile, account: Account
 ) -> dict[str, np.ndarray]:
-    """Each split's intervals on the axis, clipped to their contigs."""
+    """Each split's intervals on the axis, clipped to their contigs; and each strand's."""
     intervals = [interval for group in splits.values() for interval in group]
     absent = [interval.contig for interval in intervals if interval.contig not in axis.numbers]
     missing = list(dict.fromkeys(absent))
@@ -142,7 +183,8 @@ def _place(
     account.skip("intervals on contigs that the FASTA lacks", len(absent), missing)
     placed = {}
     past_end: set[Interval] = set()
-    for name, group in splits.items():
+    strands = {sign: [i for i in intervals if (i.strand or "+") == sign] for sign in "+-"}
+    for name, group in (splits | (strands if strands["-"] else {})).items():
         pairs = []
         for interval in group:
             for number in axis.numbers.get(interval.contig, ()):
@@ -163,9 +205,14 @@ def _by_fraction(
     fraction = settings.valid_fraction
     if settings.split_by == "file":
         stems = [_stem(index.file) for index in indexes]
-        keys = [stems[file] for file in axis.files[usable].tolist()]
+        keys = [stems[file] for file in axis.files.tolist()]
     else:
-        keys = [_bare(axis.names[number]) for number in usable.tolist()]
+        keys = list(map(_bare, axis.names))
+    for copies in map(np.ndarray.tolist, axis.copies):  # A copy's name is usually the longer.
+        original = min((keys[number] for number in copies), key=lambda key: (len(key), key))
+        for number in copies:
+            keys[number] = original
+    keys = [keys[number] for number in usable.tolist()]
     whole = axis.whole[usable]
     chosen = np.array([held_out(key, fraction) for key in keys], bool)
     long = axis.lengths[usable] >= LONG_CONTIG
@@ -212,7 +259,7 @@ def _paint(
     contigs = np.searchsorted(axis.starts, starts, side="right") - 1
     first = (np.diff(kinds, prepend=-1) != 0) | (np.diff(contigs, prepend=-1) != 0)
     starts, kinds, contigs = starts[first], kinds[first], contigs[first]
-    spans = np.empty(len(starts), SPAN)
+    spans = np.zeros(len(starts), SPAN)
     spans["contig"] = contigs
     spans["start"] = starts - axis.starts[contigs]
     spans["end"] = np.append(starts[1:], edges[-1]) - axis.starts[contigs]
@@ -235,9 +282,12 @@ def _size(stretches: np.ndarray) -> int:
     return int(np.diff(stretches).sum())
 
 
-def _copied(axis: _Axis, spans: np.ndarray) -> int:
-    """Held-out bases that are trained on in a copy of their contig."""
-    _, first, copy_of = np.unique(axis.digests, return_index=True, return_inverse=True)
-    origins = axis.starts[first[copy_of]][spans["contig"], None]
-    stretches = np.stack([spans["start"], spans["end"]], 1) + origins
-    return _size(_common(stretches[spans["valid"]], stretches[~spans["valid"]]))
+def _by_strand(axis: _Axis, spans: np.ndarray, plus: np.ndarray, minus: np.ndarray) -> np.ndarray:
+    """A base that is listed on both strands is read on both, in the same split."""
+    valid, found = axis.stretches(spans[spans["valid"]]), []
+    for reverse, listed in enumerate((plus, minus)):
+        used = _common(listed, axis.stretches(spans))
+        own, kinds = _paint(axis, used, _common(used, valid), used[:0])
+        own["reverse"] = reverse
+        found.append(own[kinds <= _VALID])
+    return np.sort(np.concatenate(found), order=["contig", "start"])

@@ -95,7 +95,7 @@ class Genome(Workload):
     def embedding_source(self, columns: Sequence[str]) -> GenomeSource:
         from orchestra.workloads.genome.items import GenomeItems
 
-        return GenomeItems(self.config.data)
+        return GenomeItems(self.config.data, columns)
 
     @property
     def _masked(self) -> bool:

@@ -1,11 +1,12 @@
-"""Reading lists of recordings: Kaldi, NeMo, fairseq, s3prl and other tables."""
+"""Reading lists of recordings: Kaldi, NeMo, Lhotse, SpeechBrain, fairseq and any table."""
 
 import re
+from dataclasses import replace
 
 from orchestra import InputError, InputFile
-from orchestra.workloads.audio.lists.entries import AUDIO_SUFFIXES, Entry, suffix_of
+from orchestra.workloads.audio.lists.entries import AUDIO_SUFFIXES, Entry, is_audio, suffix_of
 from orchestra.workloads.audio.lists.kaldi import read_kaldi
-from orchestra.workloads.audio.lists.nemo import read_nemo
+from orchestra.workloads.audio.lists.manifests import read_manifest
 from orchestra.workloads.audio.lists.tables import read_table
 
 __all__ = ["AUDIO_SUFFIXES", "LIST_SUFFIXES", "Entry", "read_list"]
@@ -20,8 +21,10 @@ _NOT_IN_PATHS = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 
 def read_list(path: InputFile) -> list[Entry]:
     suffix = suffix_of(path)
-    reader = {".scp": read_kaldi, ".jsonl": read_nemo, ".json": read_nemo}.get(suffix, read_table)
-    entries = list(reader(path))
+    reader = {".scp": read_kaldi, ".jsonl": read_manifest, ".json": read_manifest}.get(
+        suffix, read_table
+    )
+    entries = list(map(_as_meant, reader(path)))
     if not entries:
         raise InputError(f"{path} lists no recording. Add some, or give a folder of audio instead.")
     for entry in entries:
@@ -38,3 +41,12 @@ def read_list(path: InputFile) -> list[Entry]:
         if _NOT_IN_PATHS.search(entry.path):
             raise InputError(f"{entry.place}: {entry.path!r} cannot be a path. Correct it.")
     return entries
+
+
+def _as_meant(entry: Entry) -> Entry:
+    """Without SpeechBrain's word for the root, or fairseq's first sample and number of samples."""
+    path = re.sub(r"^(\$data_root|\{data_root\})/", "", entry.path)
+    if (part := re.fullmatch(r"(.+):(\d{1,15}):(\d{1,15})", path)) and is_audio(part[1]):
+        start, end = int(part[2]), int(part[2]) + int(part[3])
+        return replace(entry, path=part[1], start=start, end=end, in_samples=True, slack=0)
+    return entry if path == entry.path else replace(entry, path=path)

@@ -15,7 +15,13 @@ AUDIO_SUFFIXES = (
     # These cannot be decoded. They are found so that they are reported, not passed over.
     *(".m4a", ".aac", ".wma"),
 )
-SPEAKER_COLUMNS = ("speaker", "speaker_id", "client_id")
+PATH_COLUMNS = (
+    *("file_path", "filepath", "audio_filepath", "path", "file", "filename", "file_name"),
+    *("audio_filename", "audio_path", "audio_file", "wav", "wav_path", "wav_filename", "audio"),
+)
+SPEAKER_COLUMNS = ("speaker", "speaker_id", "client_id", "spk_id", "spk", "speakerid")
+OVERSHOOT_S = 0.5
+"""As in Kaldi."""
 _LIKE_A_PATH = re.compile(r"[/\\]|\.\w+(:\d+)*$|\|$")
 
 Line = tuple[str, str]
@@ -24,7 +30,7 @@ Line = tuple[str, str]
 
 @dataclass(frozen=True)
 class Entry:
-    """What a list says of one recording. A listed length is never used."""
+    """What a list says of one recording."""
 
     path: str
     place: str
@@ -34,6 +40,10 @@ class Entry:
     end: float | None = None
     overshoot: float = math.inf
     """How many seconds `end` may lie beyond the file's."""
+    slack: float = 0.0
+    """An `end` within this many seconds of the file's is the file's."""
+    in_samples: bool = False
+    """Whether `start` and `end` count samples, not seconds."""
     channel: int | None = None
     root: str = ""
     unused: bool = False
@@ -63,7 +73,7 @@ def suffix_of(file: InputFile) -> str:
 
 def seconds_of(value: Any, place: str, what: str) -> float:
     try:
-        if not isinstance(value, bool) and 0 <= (seconds := float(value)) < 1e9:
+        if not isinstance(value, bool) and 0 <= (seconds := float(value)) < 1e12:
             return seconds
     except (TypeError, ValueError, OverflowError):
         pass

@@ -7,14 +7,13 @@ from dataclasses import replace
 
 from orchestra import InputError, InputFile, find_files
 from orchestra.workloads.audio.lists.entries import (
+    OVERSHOOT_S,
     Entry,
     filled_lines,
     seconds_of,
     unquoted,
     without_titles,
 )
-
-KALDI_OVERSHOOT_S = 0.5
 
 
 def read_kaldi(path: InputFile) -> Iterable[Entry]:
@@ -60,7 +59,7 @@ def _utterances(path: InputFile) -> Iterable[Entry]:
             name=name,
             start=seconds_of(fields[1], place, "start"),
             end=None if to_the_end else seconds_of(fields[2], place, "end"),
-            overshoot=KALDI_OVERSHOOT_S,
+            overshoot=OVERSHOOT_S,
             channel=int(fields[3]) if fields[3:] else None,
         )
     if len(unused) == len(recordings):

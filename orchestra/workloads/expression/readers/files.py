@@ -16,18 +16,25 @@ _TEXT = [suffix + packed for suffix in (".mtx", *_TABLES) for packed in ("", ".g
 _SUFFIXES = (".h5ad", ".h5", *_TEXT)
 _ENDING = re.compile(r"((/matrix)?\.mtx|\.h5ad|\.h5|\.[ct]sv|\.txt)(\.gz)?$", re.IGNORECASE)
 _MARKET = re.compile(r"(.*?)(matrix)?\.mtx(\.gz)?", re.IGNORECASE | re.DOTALL)
+_RANGER = re.compile(r"(.*/)[^/]*?(filtered|raw)_(feature|gene)_bc_matri(x|ces)(.*)", re.DOTALL)
+# What Cell Ranger and Space Ranger write beside the matrix.
+_BESIDE_RANGER = re.compile(
+    r"(spatial|analysis|deconvolution)/.*|[^/]*(tissue_positions(_list)?|metrics_summary|probe_set"
+    r"|molecule_info|spatial_enrichment|feature_reference|raw_probe_bc_matrix)\.(csv|h5)(\.gz)?"
+)
 
 
 @dataclass(frozen=True)
 class MatrixFile:
     file: InputFile
     companions: tuple[InputFile, ...] = ()
-    """The genes and the barcodes of a Matrix Market file."""
+    """The genes and the barcodes of a Matrix Market file, then any list of the genes' symbols."""
 
 
 def find_matrices(path: Any, key: str, other_uses: Collection[str] = ()) -> list[MatrixFile]:
     """The matrices under `path`, less the files whose addresses are in `other_uses`."""
-    matrices = [_with_companions(file) for file in find_files(path, _SUFFIXES, key=key)]
+    files = _without_extras(find_files(path, _SUFFIXES, key=key))
+    matrices = list(map(_with_companions, files))
     taken = {*other_uses, *(file.uri for matrix in matrices for file in matrix.companions)}
     matrices = [matrix for matrix in matrices if matrix.file.uri not in taken]
     if not matrices:
@@ -38,6 +45,25 @@ def find_matrices(path: Any, key: str, other_uses: Collection[str] = ()) -> list
 def bare_name(file: InputFile) -> str:
     """Its name in any format. A Matrix Market folder goes by the folder's."""
     return _ENDING.sub("", file.name)
+
+
+def _without_extras(files: list[InputFile]) -> list[InputFile]:
+    """Less the other output of 10x's pipelines. Of Visium's matrices, only the filtered."""
+    matches = {file.uri: match for file in files if (match := _RANGER.fullmatch(file.uri))}
+    folders, extras, slides = {match[1] for match in matches.values()}, set(), set()
+    for file in files:
+        for cut in re.finditer("/", file.uri):
+            folder, rest = file.uri[: cut.end()], file.uri[cut.end() :]
+            if folder in folders and file.uri not in matches and _BESIDE_RANGER.fullmatch(rest):
+                extras.add(file.uri)
+                slides |= {folder} if rest.startswith("spatial/") else set()
+    for uri, match in matches.items():
+        folder = f"{uri[: match.start(2)]}filtered_feature_bc_matrix"
+        best = f"{folder}.h5" if f"{folder}.h5" in matches else f"{folder}/"
+        is_other = match[1] in slides and not uri.startswith(best)
+        if is_other and any(other.startswith(best) for other in matches):
+            extras.add(uri)
+    return [file for file in files if file.uri not in extras]
 
 
 def _told_apart(matrices: list[MatrixFile]) -> list[MatrixFile]:
@@ -81,13 +107,19 @@ def _with_companions(file: InputFile) -> MatrixFile:
     stem = match[1]
     folder = stem[: stem.rfind("/") + 1]
     prefixes = list(dict.fromkeys([stem, f"{stem}_", f"{stem}.", folder]))
-    genes = _companion(file, prefixes, ("features", "genes"))
-    return MatrixFile(file, (genes, _companion(file, prefixes, ("barcodes",))))
+    genes = _companion(file, prefixes, ("features", "genes", "all_genes"))
+    companions = [genes, _companion(file, prefixes, ("barcodes", "cell_metadata"))]
+    if genes.uri.endswith((".genes.txt", ".genes.txt.gz")):  # kb keeps the symbols apart.
+        with suppress(InputError):
+            companions.append(_companion(file, [f"{stem}."], ("genes.names",)))
+    return MatrixFile(file, tuple(companions))
 
 
 def _companion(matrix: InputFile, prefixes: list[str], names: tuple[str, ...]) -> InputFile:
     for parts in product(prefixes, names, _TABLES, ("", ".gz")):
         with suppress(InputError):
             return find_files("".join(parts))[0]
-    wanted = " or ".join(f"{prefixes[0].rpartition('/')[2]}{name}.tsv" for name in names)
+    wanted = " or ".join(
+        f"{prefixes[0].rpartition('/')[2]}{name}.tsv" for name in names[:2] if "_" not in name
+    )
     raise InputError(f"{matrix} has no {wanted} beside it. Put that file there, gzipped or not.")

@@ -1,37 +1,37 @@
 """The files of `data.genes` and `data.gene_vectors`."""
 
+import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 
 import numpy as np
 
-from orchestra import InputError, InputFile
-from orchestra.workloads.expression.genes import MIN_OVERLAP, examples, unversioned
+from orchestra import InputError, InputFile, Table
+from orchestra.workloads.expression.genes import examples, unversioned
 from orchestra.workloads.expression.readers.files import is_hdf5, leading_bytes
 from orchestra.workloads.expression.readers.hdf5 import open_hdf5
 from orchestra.workloads.expression.readers.marks import Marks
-from orchestra.workloads.expression.readers.matrix import INDEX, Array
-from orchestra.workloads.expression.readers.records import Record, is_counter, records
+from orchestra.workloads.expression.readers.matrix import INDEX, Array, are_row_numbers
+from orchestra.workloads.expression.readers.table import MAX_LINE_BYTES, has_numbers
 from orchestra.workloads.expression.settings import MAX_GENES, ExpressionData
 
 logger = logging.getLogger(__name__)
 
-_HEADER_WITHIN = 20
-_HEADING = re.compile(
-    r"([a-z]+[ ._-])?(gene[ ._-]?(id|name|symbol)?|symbol|(ensembl|feature)[ ._-]?(id|name))s?",
-    re.IGNORECASE,
+_HEADINGS = (
+    r"([a-z]+_)?(gene_?(id|name|symbol)?|symbol|(ensembl|feature)_?(id|name))s?",
+    r"id|index|name",
 )
-# What pandas and R write, and words that head a column only on the first line.
-_PLAIN_HEADINGS = {"", "0", "id", "index", "name", "v1", "x"}
 
 
 def read_gene_list(file: InputFile) -> list[str]:
     if is_hdf5(file):
         with open_hdf5(file, ExpressionData(), None) as matrix:
             entries = [(f"gene {i}", name) for i, name in enumerate(matrix.names[INDEX], 1)]
+    elif next(file.chunks(), b"").lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
+        entries = _from_json(file)
     else:
         entries = _listed(file)
     places: dict[str, str] = {}
@@ -46,16 +46,46 @@ def read_gene_list(file: InputFile) -> list[str]:
     return list(places)
 
 
-def _uncommented(file: InputFile) -> Iterator[Record]:
-    return ((number, fields) for number, fields in records(file) if not fields[0].startswith("#"))
+def _from_json(file: InputFile) -> list[tuple[str, str]]:
+    """A list of genes, or each gene's token. Tokens such as `<pad>` are left out."""
+    try:
+        found = json.loads("\n".join(file.lines(max_bytes=MAX_LINE_BYTES)))
+        names = (
+            sorted(found, key=lambda name: found[name] + 0) if isinstance(found, dict) else found
+        )
+        special = re.compile(r"<.*>|\[.*\]")
+        return [
+            (f"entry {n}", name) for n, name in enumerate(names, 1) if not special.fullmatch(name)
+        ]
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(
+            f"{file} is no JSON list of genes, nor an object of genes and their numbers ({error}). "
+            "Correct it, or save it with one gene on each line."
+        ) from None
 
 
 def _listed(file: InputFile) -> list[tuple[str, str]]:
-    rows = list(islice(_uncommented(file), 2 * MAX_GENES))
-    if not rows:
-        return []
-    rows, column = _below_heading(file, rows) or _without_heading(file, rows)
-    names = [(f"line {number}", "".join(fields[column:][:1])) for number, fields in rows]
+    table = Table(file, {"gene": _HEADINGS}, max_bytes=MAX_LINE_BYTES)
+    rows = list(islice(table, 2 * MAX_GENES))
+    for count, (number, (first, *_)) in enumerate(table.titles):
+        if first and " " not in first and (count or not _is_word(first)):
+            raise InputError(
+                f"{file}, line {number}: {first[:60]!r} stands above the heading in line "
+                f"{table.header_line}. Move it below, or if it is a title, begin it with #."
+            )
+    if not table.header and len(rows) == 1 and len(rows[0][1]) > 1:
+        raise InputError(f"{file} is a single row. Keep one gene on each line.")
+    apart = len(rows) > 2 and rows[1][0] - rows[0][0] > rows[2][0] - rows[1][0]
+    if apart and not table.header and _is_word(top := rows[0][1][0]):
+        raise InputError(
+            f"{file}, line {rows[0][0]}: {top[:60]!r} stands apart like a title. If it is one, "
+            "begin it with #; if it is a gene, move it next to the others."
+        )
+    # AnnData's `var` has its genes' names in an index with no heading.
+    unheaded = table.header[:1] == [""] and not table.index
+    column = 0 if unheaded else max(table.columns.get("gene", 0), table.index)
+    table.report({"genes": column})
+    names = [(f"line {number}", "".join(cells[column:][:1])) for number, cells in rows]
     for place, name in names:
         if not name or len(name.split()) > 1:
             raise InputError(
@@ -65,62 +95,16 @@ def _listed(file: InputFile) -> list[tuple[str, str]]:
     return names
 
 
-def _below_heading(file: InputFile, rows: list[Record]) -> tuple[list[Record], int] | None:
-    """The rows below a heading such as `symbol`, which may have titles above it, and its column."""
-    headed = [_heading_in(fields) is not None for _, fields in rows[:_HEADER_WITHIN]]
-    if not any(headed) or (all(headed) and len(rows) > 1):  # A column may call every row `gene`.
-        return None
-    index = headed.index(True)
-    index += any(headed[index + 1 : index + 2])  # A title such as `Marker genes` reads as one too.
-    heading = rows[index][1]
-    column = _heading_in(heading) or 0
-    for number, (first, *_) in rows[:index]:
-        if first and " " not in first and not (number == rows[0][0] and _is_word(first)):
-            raise InputError(
-                f"{file}, line {number}: {first[:60]!r} stands above the heading in line "
-                f"{rows[index][0]}. Move it below, or if it is a title, begin it with #."
-            )
-    below = [row for row in rows[index + 1 :] if row[1] != heading]  # Files may have been joined.
-    width = len(rows[-1][1])
-    numbered = width > 1 and is_counter([fields[0] for _, fields in below] or [""])
-    if numbered:
-        return below, max(1, column + (len(heading) == width - 1))  # R leaves out the corner.
-    return below, 0 if heading[0].lower() in _PLAIN_HEADINGS else column
-
-
-def _heading_in(fields: list[str]) -> int | None:
-    return next((place for place, field in enumerate(fields) if _HEADING.fullmatch(field)), None)
-
-
 def _is_word(name: str) -> bool:
     return name.isalpha() and not name.isupper()
 
 
-def _without_heading(file: InputFile, rows: list[Record]) -> tuple[list[Record], int]:
-    """The rows that hold genes, and the first column after any row numbers."""
-    (number, top), rest = rows[0], rows[1:]
-    numbered = len(rows[-1][1]) > 1 and is_counter([fields[0] for _, fields in rest] or [""])
-    if len(top) > 1 and is_counter([fields[0] for _, fields in rows]):
-        return rows, 1
-    if top[0].lower() in _PLAIN_HEADINGS:
-        return rest, int(numbered)
-    if not rest and len(top) > 1:
-        raise InputError(f"{file} is a single row. Keep one gene on each line.")
-    apart = len(rest) > 1 and rest[0][0] - number > rest[1][0] - rest[0][0]
-    if apart and _is_word(top[0]):
-        raise InputError(
-            f"{file}, line {number}: {top[0][:60]!r} stands apart like a title. If it is one, "
-            "begin it with #; if it is a gene, move it next to the others."
-        )
-    return rows, int(numbered)
-
-
 @np.errstate(over="ignore", invalid="ignore")  # What is not finite is refused below.
-def read_gene_vectors(file: InputFile, genes: Sequence[str]) -> Array:
+def read_gene_vectors(file: InputFile, genes: Sequence[str], most_missing: float = 0.05) -> Array:
     if leading_bytes(file).startswith(b"\x93NUMPY"):
         vectors = _from_array(file, len(genes))
     else:
-        vectors = _from_text(file, genes)
+        vectors = _from_text(file, genes, most_missing)
     if len(bad := np.flatnonzero(~np.isfinite(vectors).all(1))):
         raise InputError(f"{file}: the vector of {genes[bad[0]]!r} is not finite. Correct it.")
     return vectors
@@ -139,11 +123,16 @@ def _from_array(file: InputFile, genes: int) -> Array:
     return np.array(vectors, np.float32)
 
 
-def _from_text(file: InputFile, genes: Sequence[str]) -> Array:
+def _from_text(file: InputFile, genes: Sequence[str], most_missing: float) -> Array:
     """Lines of a name and its numbers, perhaps after titles, a header or word2vec's sizes."""
     found: dict[str, Array] = {}
     width, wanted, marks = 0, set(genes), Marks()
-    for index, (number, (name, *fields)) in enumerate(_uncommented(file)):
+    table = Table(
+        file, is_row=lambda row: row[0][:1] != "#" and has_numbers(row), max_bytes=MAX_LINE_BYTES
+    )
+    for index, (number, (name, *fields)) in enumerate(table):
+        if table.index and fields and not has_numbers(["", fields[0]]):
+            name, *fields = fields
         try:
             vector = np.array([field.replace(",", ".") for field in fields if field], np.float32)
         except ValueError:
@@ -151,7 +140,7 @@ def _from_text(file: InputFile, genes: Sequence[str]) -> Array:
         # A title, or word2vec's sizes, may begin with what is also a gene's name.
         may_be_title = index == 0 and sum(field[-1:].isdigit() for field in fields) < 2
         may_be_header = not found and (may_be_title or unversioned(name) not in wanted)
-        if may_be_header and (not name or len(vector) < 2 or is_counter(fields)):
+        if may_be_header and (not name or len(vector) < 2 or are_row_numbers(fields)):
             continue
         width = width or len(vector)
         if len(vector) != width or not width:
@@ -163,11 +152,12 @@ def _from_text(file: InputFile, genes: Sequence[str]) -> Array:
         found.setdefault(unversioned(name), vector)
     marks.check()
     missing = [gene for gene in genes if gene not in found]
-    if len(missing) > (1 - MIN_OVERLAP) * len(genes):
+    if len(missing) > most_missing * len(genes) or not found:
         raise InputError(
             f"{file} has vectors for only {len(genes) - len(missing):,} of {len(genes):,} genes. "
             f"It has {examples(found) or 'none'}; the vocabulary has {examples(genes)}. "
-            "Correct data.gene_vectors."
+            "Correct data.gene_vectors, list the genes that have one in data.genes, or raise "
+            "data.max_missing_vectors to give the others random ones."
         )
     if missing:
         logger.warning(

@@ -9,16 +9,19 @@ import numpy as np
 from scipy.sparse import csr_array, vstack
 
 from orchestra import InputError, InputFile, check_hdf5
-from orchestra.workloads.expression.genes import NAME_COLUMNS, examples
+from orchestra.workloads.expression.genes import examples
 from orchestra.workloads.expression.readers import spill
 from orchestra.workloads.expression.readers.frame import Frame, text, texts
 from orchestra.workloads.expression.readers.matrix import (
     CHUNK_ENTRIES,
+    ENSEMBL,
     INDEX,
+    NAME_COLUMNS,
+    VAGUE_COLUMNS,
     Array,
     Matrix,
     Store,
-    is_gene_expression,
+    are_row_numbers,
     sample_ranges,
     tidy,
 )
@@ -26,6 +29,7 @@ from orchestra.workloads.expression.settings import ExpressionData
 
 MAX_FEATURES = 10_000_000
 """Of all kinds: a multiome file has its peaks beside its genes."""
+_TYPE_COLUMNS = ("feature_types", "feature_type", "modality")
 
 
 @contextmanager
@@ -128,10 +132,12 @@ class AnnDataMatrix(Matrix):
         if (cells, genes) != (len(self._obs), len(var)):
             raise ValueError(f"{node.name} is {cells:,} × {genes:,}, unlike obs and var")
         _limit_features(file, genes)
-        names = {INDEX: var.read(var.index)} | {
+        index = var.read(var.index)
+        known = {*NAME_COLUMNS, *(VAGUE_COLUMNS if are_row_numbers(index) else ())}
+        names = {INDEX: index} | {
             column: var.read(column)
             for column in var.columns
-            if column.lower() in NAME_COLUMNS or column == settings.gene_key
+            if column.lower() in known or column == settings.gene_key
         }
         self.by_gene = _by_gene(node)
         store = _store(node)
@@ -142,10 +148,11 @@ class AnnDataMatrix(Matrix):
                 spill.write_values(folder, _guarded(file, triples()))
 
             store = spill.Buckets(spiller(spill.spill_key(file, layer), write), genes)
-        types = var.read("feature_types") if "feature_types" in var.columns else []
+        types = next((var.read(name) for name in _TYPE_COLUMNS if name in var.columns), [])
         if any(len(column) != genes for column in (*names.values(), types or names[INDEX])):
             raise ValueError("the columns of var differ in length")
-        types = types if any(map(is_gene_expression, set(types))) else []
+        if cells and all(map(ENSEMBL.fullmatch, self.barcodes(0, min(cells, 20)))):
+            raise InputError(f"{file} is transposed: its cells are genes. Save its .T instead.")
         super().__init__(f"{file} ({layer})", store, cells, names, types)
 
     def barcodes(self, start: int, stop: int) -> list[str]:
@@ -227,7 +234,8 @@ class TenxMatrix(Matrix):
             if genome and len(choices := sorted(set(genomes) - {""})) > 1:
                 _choose_genome(file, choices, genome)
                 types = [
-                    kind if genome == its else "" for kind, its in zip(types, genomes, strict=True)
+                    kind if genome == its else "custom"
+                    for kind, its in zip(types, genomes, strict=True)
                 ]
         else:
             groups = [name for name in root if f"{name}/gene_names" in root]

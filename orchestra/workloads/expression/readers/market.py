@@ -1,4 +1,4 @@
-"""10x's Matrix Market folders."""
+"""Matrix Market folders: those of 10x, kb and Parse."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -6,30 +6,38 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestra import InputError, InputFile
+from orchestra import InputError, InputFile, Table
 from orchestra.workloads.expression.readers import spill
 from orchestra.workloads.expression.readers.files import MatrixFile
 from orchestra.workloads.expression.readers.hdf5 import MAX_FEATURES
 from orchestra.workloads.expression.readers.matrix import INDEX, Array
-from orchestra.workloads.expression.readers.records import records
+from orchestra.workloads.expression.readers.table import MAX_LINE_BYTES
 
 _BATCH_LINES = 1 << 19
-_SEPARATORS = "\t;,|"
+_GENE_COLUMNS = {
+    "id": (r"(gene|feature|ensembl)_?ids?", "id"),
+    "symbol": (r"(gene|feature)_?(short_)?(name|symbol)s?|symbol", r"name|genes?|features?"),
+    "type": (r"feature_?types?",),
+}
+_CELL_COLUMNS = {"barcode": (r"(cell_?)?barcodes?|bc_wells", r"cells?(_?(id|name))?")}
 _KINDS = [["matrix", "coordinate", field, "general"] for field in ("integer", "real", "double")]
 
 
 def spill_market(matrix: MatrixFile, genes_in: str, folder: Path) -> None:
-    file, (gene_file, barcode_file) = matrix.file, matrix.companions
-    genes = _write_genes(gene_file, folder)
-    barcodes = (fields[:1] for _, fields in records(barcode_file, _SEPARATORS))
-    cells = spill.write_cells(folder, (), barcodes)
+    file, (gene_file, barcode_file, *symbol_files) = matrix.file, matrix.companions
+    table = Table(barcode_file, _CELL_COLUMNS, max_bytes=MAX_LINE_BYTES)
+    first = table.columns.get("barcode", int(table.index))
+    about = {name: n for n, name in enumerate(table.header) if name and n != first}
+    rows = (["".join(row[n : n + 1]) for n in (first, *about.values())] for _, row in table)
+    cells = spill.write_cells(folder, list(about), rows)
+    genes = _write_genes(gene_file, symbol_files, folder, table.describe({"barcodes": first}))
     stream = file.lines()
     number, shape, entries = _header(file, stream)
     if shape not in ((genes, cells), (cells, genes)):
         raise InputError(
             f"{file} is {shape[0]:,} × {shape[1]:,}, but {gene_file} has {genes:,} genes and "
             f"{barcode_file} has {cells:,} barcodes. Check that the three belong together, and "
-            "that neither list has a title or a header."
+            "that neither list has a title or a header of unusual names."
         )
     cell_axis = 0 if shape != (genes, cells) or (genes == cells and genes_in == "columns") else 1
 
@@ -51,22 +59,28 @@ def spill_market(matrix: MatrixFile, genes_in: str, folder: Path) -> None:
     spill.write_values(folder, triples())
 
 
-def _write_genes(file: InputFile, folder: Path) -> int:
-    rows = [fields for _, fields in islice(records(file, _SEPARATORS), MAX_FEATURES + 1)]
+def _write_genes(file: InputFile, symbol_files: list[InputFile], folder: Path, layout: str) -> int:
+    table = Table(file, _GENE_COLUMNS, max_bytes=MAX_LINE_BYTES)
+    rows = [cells for _, cells in islice(table, MAX_FEATURES + 1)]
     if len(rows) > MAX_FEATURES:
         raise InputError(
             f"{file} has more than {MAX_FEATURES:,} features. Save the genes' matrix alone."
         )
-    if all(len(row) == 1 for row in rows):  # Pasting turns tabs into spaces.
-        rows = [row[0].split(maxsplit=2) for row in rows]
+    at = table.columns or dict(zip(_GENE_COLUMNS, range(table.index, 4), strict=False))
 
-    def column(index: int) -> list[str]:
-        values = [row[index] if index < len(row) else "" for row in rows]
+    def column(name: str) -> list[str]:
+        # Pasting turns tabs into spaces, and a type has one of its own.
+        size = 2 if name == "type" and table.separator == " " else 1
+        values = [" ".join(row[at[name] : at[name] + size]) for row in rows if name in at]
         return values if any(values) else []
 
-    ids, symbols = column(0), column(1)
-    types = [" ".join(kind.split()) for kind in column(2)]
-    spill.write_genes(folder, {INDEX: symbols or ids, "gene_ids": ids or symbols}, types)
+    ids, symbols, types = map(column, _GENE_COLUMNS)
+    used = {name: at[name] for name in at if column(name)}
+    for other in symbol_files:
+        if len(symbols := [line.strip() for line in other.lines()][: len(rows)]) < len(rows):
+            raise InputError(f"{other} has fewer lines than {file}. Copy it again.")
+    names = {INDEX: symbols or ids, "gene_ids": ids or symbols}
+    spill.write_genes(folder, names, types, layout=f"{table.describe(used)} {layout}")
     return len(rows)
 
 

@@ -52,8 +52,9 @@ def write_genes(
     names: Mapping[str, list[str]],
     types: Sequence[str] = (),
     annotations: Sequence[str] = (),
+    layout: str = "",
 ) -> None:
-    (folder / "genes.json").write_text(json.dumps([names, types, annotations]))
+    (folder / "genes.json").write_text(json.dumps([names, types, annotations, layout]))
 
 
 class Buckets:
@@ -97,10 +98,10 @@ class SpilledMatrix(Matrix):
     """A text file whose values, cells and genes were all spilled."""
 
     def __init__(self, label: str, folder: Path) -> None:
-        names, types, annotations = json.loads((folder / "genes.json").read_text())
+        names, types, annotations, layout = json.loads((folder / "genes.json").read_text())
         self._cells = pa.ipc.open_file(pa.memory_map(str(folder / "cells.arrow"))).read_all()
         super().__init__(label, Buckets(folder, len(names[INDEX])), len(self._cells), names, types)
-        self.annotations = annotations
+        self.annotations, self.layout = [*annotations, *self.annotations], layout
 
     def barcodes(self, start: int, stop: int) -> list[str]:
         return self.obs("", start, stop)

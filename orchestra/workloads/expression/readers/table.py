@@ -1,4 +1,4 @@
-"""CSV and TSV tables in either orientation, as spreadsheets, pandas and R save them."""
+"""CSV and TSV tables in either orientation, or long, with a line for each count."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -7,16 +7,28 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestra import InputError, InputFile
-from orchestra.workloads.expression.genes import ENSEMBL, examples
+from orchestra import InputError, InputFile, Table
+from orchestra.workloads.expression.genes import examples
 from orchestra.workloads.expression.readers import spill
 from orchestra.workloads.expression.readers.marks import Marks
-from orchestra.workloads.expression.readers.matrix import CHUNK_ENTRIES, INDEX, Array
-from orchestra.workloads.expression.readers.records import Record, is_counter, records
+from orchestra.workloads.expression.readers.matrix import (
+    ANNOTATION,
+    BARCODE,
+    CHUNK_ENTRIES,
+    ENSEMBL,
+    INDEX,
+    Array,
+)
 from orchestra.workloads.expression.settings import ExpressionData
 
+MAX_LINE_BYTES = 1 << 28
 _HEAD_ROWS = 24
-_BARCODE = re.compile(r"[ACGT]{8}", re.IGNORECASE)
+_AXES = {
+    "gene": (r"(gene|feature)s?_?(name|symbol)s?|symbol", r"(gene|feature|ensembl)s?(_?id)?"),
+    "cell": (r"(cell|barcode|spot)s?(_?(id|name|barcode))?",),
+    "count": (r"(umi_)?counts?|umis?|value|expression",),
+}
+_LONG_COLUMNS = 12
 _NUMBER = re.compile(r"[-+]?[\d.,' \xa0\u202f]*\d[.,]?([eE][-+]?\d+)?")
 _MISSING = {"", "na", "nan", "n/a", "#n/a", "null"}
 _TOTALS = {"total", "totals", "grand total", "sum"}
@@ -26,6 +38,9 @@ _ANNOTATION = re.compile(
     r"|n(count|feature)_\w+|n_?(umis?|genes?)|percent[._]\w+|(s|g2m|doublet)[._]score"
     r"|(seurat_)?clusters?([._]id)?|(leiden|louvain)([._].+)?|\w+_snn_res\..+|orig\.ident"
     r"|batch|sample|donor|size_?factors?|(x_)?(umap|tsne)[._-]?\d|pc_\d+"
+    r"|age|sex|gender|labels?|class|group|target|condition|treatment|tissue|stage|phase|plate"
+    r"|(cell|sample|donor|patient|batch|subject)[._ ]?(id|type)|patient|replicate|time(_?point)?"
+    r"|lib(rary)?[._ ]?size|(total|mapped)[._ ]?(reads|umis?)|in_tissue|array_(row|col)"
     r"|chr|chrom|chromosome|start|end|strand|width|(gene_|effective_)?length|entrez(_?gene)?_?id",
     re.IGNORECASE,
 )
@@ -35,6 +50,9 @@ def spill_table(
     file: InputFile, settings: ExpressionData, vocabulary: Collection[str], folder: Path
 ) -> None:
     table = _Table(file, {settings.gene_key, settings.split_by, *settings.obs})
+    if table.is_long:
+        _spill_long(table, folder)
+        return
     genes_in = settings.genes_in
     if genes_in == "auto":
         genes_in = _orientation(table, set(vocabulary))
@@ -55,6 +73,11 @@ def spill_table(
     for name in chain(table.columns, (row[0] for row in labels)):
         if name.lower() in _TOTALS:
             raise InputError(f"{file} has a row or column called {name!r}. Remove the totals.")
+    if len(table.columns) == 1 and 2 * len({row[0] for row in labels}) <= len(labels):
+        raise InputError(
+            f"{file} looks like a long table, with a line for each count. "
+            "Head its columns gene, cell and count."
+        )
     if genes_in == "rows":
         columns = map(list, zip(*labels, strict=True))
         names = dict(zip([INDEX, *table.label_names], columns, strict=True))
@@ -62,62 +85,123 @@ def spill_table(
     else:
         names = {INDEX: table.columns}
         spill.write_cells(folder, table.label_names, labels)
-    spill.write_genes(folder, names, annotations=list(table.annotations))
+    layout = table.describe(f"genes in {genes_in}")
+    spill.write_genes(
+        folder, names, _kinds(names[INDEX], vocabulary), list(table.annotations), layout
+    )
+
+
+def _kinds(names: list[str], vocabulary: Collection[str]) -> list[str]:
+    """Among genes that begin with a capital, a lower-case word is an annotation."""
+    words = {name for name in names if re.fullmatch(r"[a-z][a-z_. ]{3,}", name)} - {*vocabulary}
+    lower = sum(name[:1].islower() for name in names) - len(words)
+    apart = 20 * lower <= len(names) > 2 * len(words)
+    return [ANNOTATION if apart and name in words else "" for name in names]
+
+
+def _spill_long(table: "_Table", folder: Path) -> None:
+    genes: dict[str, int] = {}
+    cells: dict[str, int] = {}
+    described: dict[str, list[str]] = {}
+
+    def triples() -> Iterator[spill.Triples]:
+        rows = table.rows()
+        while batch := list(islice(rows, CHUNK_ENTRIES // 16)):
+            places = []
+            for gene, *about in (table.labels(fields) for _, fields in batch):
+                described.setdefault(about[0], about)
+                places.append(
+                    (cells.setdefault(about[0], len(cells)), genes.setdefault(gene, len(genes)))
+                )
+            down, across = np.array(places).T
+            yield down, across, np.concatenate([table.numbers(*record) for record in batch])
+
+    spill.write_values(folder, triples())
+    table.marks.check()
+    spill.write_cells(folder, table.label_names[1:], described.values())
+    layout = table.describe("a line for each count")
+    spill.write_genes(folder, {INDEX: list(genes)}, (), list(table.annotations), layout)
+
+
+def has_numbers(fields: list[str]) -> bool:
+    return any(map(_NUMBER.fullmatch, islice(fields, 1, 40)))
 
 
 class _Table:
     """A header, then rows that each have a name, perhaps more text, and numbers."""
 
     def __init__(self, file: InputFile, named: Collection[str]) -> None:
-        self.file = file
-        head = list(islice(self._records(), _HEAD_ROWS))
-        # Titles and comments fill few fields; the header fills about as many as a row.
-        filled = [sum(map(bool, fields)) for _, fields in head]
-        usual = sorted(filled)[len(filled) * 3 // 4] if head else 0
-        top = next((i for i, count in enumerate(filled) if count >= max(usual - 1, 1)), 0)
-        if usual < 2 or top + 1 >= len(head):
-            raise self._not_a_table()
-        self._skip, header, body = top + 1, head[top][1], [row for _, row in head[top + 1 :]]
-        if _extent(body[0]) == _extent(header) + 1 and header[0]:
-            header = ["", *header]  # R's write.table leaves out the corner.
-        self._header = header = header[: _extent(header)]
-        body = [row + [""] * (len(header) - len(row)) for row in body]
+        self.file, self.marks = file, Marks()
+        self._table = table = Table(
+            file, _AXES, is_row=has_numbers, headed=True, max_bytes=MAX_LINE_BYTES
+        )
+        self._header = header = table.header
+        body = [row + [""] * (len(header) - len(row)) for _, row in islice(table, _HEAD_ROWS)]
         used = [i for i, name in enumerate(header) if name or any(row[i] for row in body)]
+        if len(used) < 2 or not body:
+            raise self._not_a_table()
         self._unused = sorted(set(range(len(header))) - set(used))
-        text = [i for i in used[1:] if header[i] in named or _is_text(row[i] for row in body)]
-        known = [i for i in used if i not in text and _ANNOTATION.fullmatch(header[i])]
-        first, leading = used[0], [row[used[0]] for row in body]
-        if is_counter(leading):
-            used, first = used[1:], next((i for i in text if header[i] not in named), first)
-        elif header[first] and (
-            _is_measured(leading) or (first in known and text and not _is_text(leading))
-        ):
-            if not text:
-                raise self._not_a_table()
-            first = text[0]
-        known = [i for i in known if i in used and i != first]
-        self.annotations = dict.fromkeys(header[i] for i in known)
+        self.annotations: dict[str, None] = {}
         """Columns of numbers that are labels, and the rows of that kind left out so far."""
-        text = [i for i in text + known if i != first]
-        self._labels = [first, *text]
-        self.label_names = [header[i] or f"column {i + 1}" for i in text]
-        self._numeric = sorted(set(used) - set(self._labels))
+        self.axes = table.columns
+        self.is_long = len(self.axes) == len(_AXES) and len(header) <= _LONG_COLUMNS
+        if self.is_long:
+            kept = [i for i in used if header[i] in named and i not in self.axes.values()]
+            self._labels = [self.axes["gene"], self.axes["cell"], *kept]
+            self._numeric = [self.axes["count"]]
+        else:
+            self._labels = self._label_columns(used, body, named)
+            self._numeric = sorted(set(used[table.index :]) - set(self._labels))
+        self.label_names = [header[i] or f"column {i + 1}" for i in self._labels[1:]]
         self.columns = [header[i] for i in self._numeric]
         """The names of the columns of numbers."""
         repeats = len(set(self.columns)) < len(self.columns)
         if not self.columns or (repeats and all(map(_NUMBER.fullmatch, self.columns))):
             raise self._not_a_table()
-        self.marks = Marks()
 
-    def rows(self) -> Iterator[Record]:
+    def _label_columns(
+        self, used: list[int], body: list[list[str]], named: Collection[str]
+    ) -> list[int]:
+        """The one that names the rows comes first."""
+        header, first = self._header, used[0]
+        headed = [i for name, i in self.axes.items() if name != "count"]
+        text = [
+            i
+            for i in used[1:]
+            if header[i] in named or i in headed or _is_text(row[i] for row in body)
+        ]
+        known = [i for i in used if i not in text and _ANNOTATION.fullmatch(header[i])]
+        leading = [row[first] for row in body]
+        if self._table.index:
+            first = next((i for i in sorted(headed) + text if header[i] not in named), first)
+        elif (
+            first not in headed
+            and header[first]
+            and (_is_measured(leading) or (first in known and text and not _is_text(leading)))
+        ):
+            if not text:
+                raise self._not_a_table()
+            first = text[0]
+        known = [i for i in known if i != first]
+        self.annotations.update(dict.fromkeys(header[i] for i in known))
+        return [first, *(i for i in text + known if i != first)]
+
+    def describe(self, note: str) -> str:
+        return self._table.describe(self.axes if self.is_long else {"names": self.named_by}, note)
+
+    @property
+    def named_by(self) -> int:
+        return self._labels[0]
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
         width = len(self._header)
-        for number, fields in islice(self._records(), self._skip, None):
+        for number, fields in self._table:
             if len(fields) < width or any(fields[width:]) or any(fields[i] for i in self._unused):
                 raise InputError(
-                    f"{self.file}, line {number}: its {_extent(fields):,} fields do not match "
+                    f"{self.file}, line {number}: its {len(fields):,} fields do not match "
                     f"the header's {width:,}. Correct or remove that line."
                 )
-            if _ANNOTATION.fullmatch(name := fields[self._labels[0]]):
+            if _ANNOTATION.fullmatch(name := fields[self.named_by]):
                 self.annotations[name] = None
             else:
                 yield number, fields
@@ -148,27 +232,12 @@ class _Table:
         row, name = fields[self._labels[0]], self._header[column]
         return f"{self.file}, line {number} ({row}), column {name}: {fields[column][:40]!r}"
 
-    def _records(self) -> Iterator[Record]:
-        for number, fields in records(self.file):
-            if not fields[0].startswith("#") or not _is_comment(fields):
-                yield number, fields
-
     def _not_a_table(self) -> InputError:
         return InputError(
             f"{self.file} is not an expression table, which has a header of names and then rows "
             "of a name and numbers. If it is a part of a 10x folder, give the folder; if it is "
             "no matrix, leave it out of data.path, for example with a glob."
         )
-
-
-def _is_comment(fields: list[str]) -> bool:
-    """A header may begin with # too, but has no space after it and several fields."""
-    return fields[0][1:2] in ("", " ", "#") or sum(map(bool, fields)) == 1
-
-
-def _extent(fields: list[str]) -> int:
-    """The number of fields, less empty last ones."""
-    return next((i + 1 for i in reversed(range(len(fields))) if fields[i]), 0)
 
 
 def _is_measured(column: list[str]) -> bool:
@@ -199,11 +268,14 @@ def _orientation(table: _Table, vocabulary: set[str]) -> str:
         return known > 0.1 * min(len(names), len(vocabulary) or len(names))
 
     def cells(names: Sequence[str]) -> bool:
-        return sum(bool(_BARCODE.search(name)) for name in names) > 0.5 * len(names)
+        return sum(bool(BARCODE.search(name)) for name in names) > 0.5 * len(names)
 
     in_rows = any(map(genes, down)) or cells(table.columns)
     if in_rows != (genes(table.columns) or cells(down[0])):
         return "rows" if in_rows else "columns"
+    for axis, way in ("gene", "rows"), ("cell", "columns"):
+        if table.axes.get(axis) == table.named_by and not in_rows:
+            return way
     raise InputError(
         f"Cannot tell which way {table.file} lies: its rows are {examples(down[0])} and its "
         f"columns {examples(table.columns)}. Set data.genes_in=rows or data.genes_in=columns."

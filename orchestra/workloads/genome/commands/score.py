@@ -13,7 +13,7 @@ HELP = "score a VCF's substitutions by their log-likelihood ratios"
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("run_dir", metavar="RUN_DIR", help="a run, an export or a release")
     parser.add_argument("fasta", metavar="FASTA", help="the genome that the variants refer to")
-    parser.add_argument("vcf", metavar="VCF")
+    parser.add_argument("vcf", metavar="VCF", help="or a table of chrom, pos, ref and alt")
     parser.add_argument("out_file", metavar="OUT_FILE", help=".tsv, .csv (or .gz) or .parquet")
     parser.add_argument(
         "workload", metavar="workload=module:Class", nargs="?", help="a subclass of your own"
