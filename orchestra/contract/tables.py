@@ -93,7 +93,8 @@ class Table:
             numbered = all(map(str.isdecimal, leading))
         else:
             numbered = _counts(leading) and 0 not in self.columns.values()
-        self.index = numbered and _width(body) > 1
+        self._wide = _width(body) > 1
+        self.index = numbered and self._wide
 
     def __iter__(self) -> Iterator[Row]:
         """Each row has at least a cell for every heading, unless the table is `headed`."""
@@ -106,7 +107,7 @@ class Table:
 
     def describe(self, used: Mapping[str, int | None], *notes: str) -> str:
         """How it was read. `used` has the place of each column that the format took."""
-        parts = [f"{_SEPARATORS[self.separator]} between columns"]
+        parts = [f"{_SEPARATORS[self.separator]} between columns" if self._wide else "one column"]
         parts += [f"the header in line {self._top[0]}" if self._top else "no header"]
         parts += ["row numbers left out"] * (self.index and 0 not in used.values())
         for name, place in used.items():

@@ -213,3 +213,31 @@ def test_a_kaldi_folder_read_as_audio_gets_a_warning(prepare, corpus, caplog):
     scp = write(corpus / "wav.scp", LISTS["wav.scp"])
     assert prepare(corpus).names() == set(NAMES)
     assert f"are ignored. To use those, set data.path={scp}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "path,start,end\na.wav,0.5,1.5\n"),
+        ("a.csv", "ID,duration,wav,start,stop,spk_id\nu,3.0,$data_root/a.wav,8000,24000,s\n"),
+        ("a.tsv", "id\taudio\tn_frames\nu\ta.wav:8000:16000\t16000\n"),
+        ("a.json", '{"u": {"wav": {"file": "a.wav", "start": 8000, "stop": 24000}}}'),
+    ],
+)
+def test_a_tables_segments_are_cut(prepare, tmp_path, name, text):
+    whole = prepare(save(tmp_path / "a.wav", speech(3)), normalize="none").features()
+    blocks = prepare(write(tmp_path / name, text), normalize="none")
+    np.testing.assert_allclose(blocks.features(), whole[50:148], atol=1e-3)
+
+
+@pytest.mark.parametrize(("duration", "seconds"), [("1.0", 1), ("2.3", 2.34), ("2", 2.34)])
+def test_a_duration_cuts_unless_it_is_the_files_own(prepare, tmp_path, duration, seconds):
+    save(tmp_path / "a.wav", speech(2.34))
+    blocks = prepare(write(tmp_path / "a.csv", f"path,duration\na.wav,{duration}\n"))
+    assert blocks.dataset.totals["seconds_decoded"] == pytest.approx(seconds)
+
+
+def test_times_in_another_unit_are_not_taken_for_seconds(prepare, tmp_path):
+    save(tmp_path / "a.wav", speech(3))
+    with pytest.raises(InputError, match="segments outside their recording"):
+        prepare(write(tmp_path / "a.csv", "path,start,end\na.wav,0,1500\n"))

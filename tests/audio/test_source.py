@@ -223,8 +223,36 @@ def test_files_of_one_name_are_told_apart_and_keep_their_side(prepare, tmp_path)
 
     for folder in "ab":
         for number in range(8):
-            save(tmp_path / f"{folder}/{number}.wav")
+            save(tmp_path / f"{folder}/{number}.wav", distinct())
     alone = held_out(prepare(tmp_path / "a", valid_fraction=0.5))
     both = held_out(prepare([tmp_path / "a", tmp_path / "b"], valid_fraction=0.5))
     assert alone
     assert both == {f"{folder}/{name}" for folder in "ab" for name in alone}
+
+
+def test_channels_that_cancel_are_not_kept_as_silence(prepare, tmp_path, caplog):
+    expected = prepare(save(tmp_path / "mono.wav", sound := speech(1))).features()
+    found = prepare(save(tmp_path / "a.wav", np.stack([sound, -sound], 1))).features()
+    np.testing.assert_array_equal(found, expected)
+    assert "out of phase and cancel" in caplog.text
+
+
+def test_a_tenth_of_the_recordings_is_too_much_to_lose(prepare, voices):
+    for number in range(4):
+        save(voices / f"broken{number}.wav", b"")
+    with pytest.raises(InputError, match="4 of 40 recordings"):
+        prepare(voices)
+
+
+@pytest.mark.parametrize("split_by", ["recording", "folder"])
+def test_a_copy_is_on_the_side_of_its_original(prepare, voices, split_by):
+    held = prepare(voices, valid_fraction=0.4, split_by=split_by).names("valid")
+    shutil.copytree(voices, voices / "copy")
+    blocks = prepare(voices, valid_fraction=0.4, split_by=split_by)
+    assert blocks.names("valid") == held | {f"copy/{name}" for name in held}
+
+
+def test_a_copy_of_a_held_out_folder_is_not_trained_on(prepare, voices, tmp_path):
+    blocks = prepare(voices, valid_path=shutil.copytree(voices / "s3", tmp_path / "dev"))
+    assert blocks.dataset.rows == {"train": 33, "valid": 3}
+    assert not any(name.startswith("s3/") for name in blocks.names("train"))

@@ -3,8 +3,8 @@ import gzip
 import numpy as np
 import pytest
 
-from orchestra import ConfigError, InputError, InputFile
-from orchestra.workloads.genome import GenomeData
+from orchestra import ConfigError, InputError, InputFile, Rows
+from orchestra.workloads.genome import GenomeData, GenomeSource
 from orchestra.workloads.genome.fasta import CONTIG, Index
 from orchestra.workloads.genome.splits import split
 from tests.genome.helpers import dna, fasta, read, write
@@ -246,3 +246,36 @@ def test_borzois_folds(hg38):
     assert 0.1 < sizes[spans["valid"]].sum() / sizes.sum() < 0.2
     with pytest.raises(InputError, match="no label 'fold9'"):
         split([hg38], 0, bed, GenomeData(valid_labels="fold4", test_labels="fold9"))
+
+
+@pytest.mark.parametrize("split_by", ["stretch", "contig", "file"])
+def test_a_copied_contig_is_on_the_side_of_its_original(tmp_path, split_by):
+    for seed in range(30):
+        write(tmp_path / f"{seed}.fa", {f"c{seed}": dna(150, seed)})
+    held = read(str(tmp_path), split_by=split_by, valid_fraction=0.3).stretches(True)
+    for seed in range(30):
+        write(tmp_path / f"copy{seed}.fa", {f"c{seed}_copy": dna(150, seed)})
+    both = read(str(tmp_path), split_by=split_by, valid_fraction=0.3).stretches(True)
+    assert sorted(both) == sorted(held + [(f"{name}_copy", *span) for name, *span in held])
+
+
+def test_rows_keep_the_strand_and_the_name_of_their_interval(small, tmp_path):
+    lines = b"chr1\t0\t150\tup\t0\t+\nchr1\t100\t170\tdown\t0\t-\nchr1\t150\t300\tnext\t0\t+\n"
+    bed = str(write(tmp_path / "g.bed", lines))
+    source = GenomeSource(GenomeData(path=small, intervals=bed, length=100, valid_fraction=0))
+    (rows,) = (item for item in source.read(*source.pieces(), {}) if isinstance(item, Rows))
+    found = zip(*(rows.origin[key] for key in ("start", "end", "strand", "interval")), strict=True)
+    assert list(found) == [
+        (0, 100, "+", "up"),
+        (100, 200, "+", "up"),
+        (200, 300, "+", "next"),
+        (100, 170, "-", "down"),
+    ]
+    last = GenomeSource.decode({name: values[-1] for name, values in rows.columns.items()}, None)
+    assert last["sequence"] == SMALL["chr1"][100:170][::-1].translate(str.maketrans("ACGT", "TGCA"))
+
+
+def test_splits_are_found_after_a_column_of_names(with_bed):
+    result = with_bed("chr1\t0\t64\ta\ttrain\nchr1\t100\t164\tb\tvalid\nchr2\t0\t64\tc\ttest\n")
+    assert result.stretches(False) == [("chr1", 0, 64)]
+    assert result.stretches(True) == [("chr1", 100, 164)]

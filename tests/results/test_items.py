@@ -213,3 +213,24 @@ def test_a_source_and_its_pieces_can_travel_to_other_nodes(small_run, name):
         next(iter(s.read(p, metadata))) for s, p in ((source, piece), (far_source, far_piece))
     )
     np.testing.assert_equal(vars(far), vars(near))
+
+
+def test_the_minus_strand_is_embedded_as_its_reverse_complement(small_run, tmp_path, out):
+    run, sequence = small_run("hyenadna"), bases(200)
+    (bed := tmp_path / "g.bed").write_text("c\t10\t85\tup\t0\t+\nc\t10\t85\tdown\t0\t-\n")
+    rows = embedded(run, fasta(tmp_path / "g.fa", [("c", sequence)]), out, {"data.intervals": bed})
+    assert column(rows, "start", "end", "interval", "strand") == [
+        (10, 85, "up", "+"),
+        (10, 85, "down", "-"),
+    ]
+    other = sequence[10:85][::-1].translate(str.maketrans("ACGT", "TGCA"))
+    cut = fasta(tmp_path / "cut.fa", enumerate([sequence[10:85], other]))
+    np.testing.assert_allclose(vectors(rows), vectors(embedded(run, cut, out)), atol=1e-5)
+
+
+def test_cells_with_few_of_the_models_genes_are_refused(small_run, tmp_path, out, caplog):
+    run, few = small_run("bert"), matrices.h5ad(tmp_path / "few.h5ad", cells().iloc[:, :3])
+    with pytest.raises(orchestra.InputError, match=r"3 of the model's 40 genes.*min_gene_overlap"):
+        embedded(run, few, out, {"data.min_genes": 1})
+    assert len(embedded(run, few, out, {"data.min_genes": 1, "data.min_gene_overlap": 0})) == 60
+    assert "only 3 of the model's 40 genes (7.5%)" in caplog.text

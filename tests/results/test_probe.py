@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ import orchestra
 from orchestra.cli import main
 from orchestra.driver.probing.labels import LabelTable, class_of
 from orchestra.driver.probing.linear import choose_sample, make_splits
+from tests.audio import sounds
 from tests.expression import matrices
 from tests.results import own
-from tests.results.small_runs import HERE, cells, embedded, fasta, vectors
+from tests.results.small_runs import HERE, bases, cells, embedded, fasta, vectors
 
 NAMES = ["s1/é.wav", "s1/b c.wav", "s2/c.wav", "s2/d.wav"]
 ORIGINS = {"name": NAMES, "file": NAMES, "start": ["0"] * 4}
@@ -213,3 +215,46 @@ def test_simple_features_are_optional_for_a_workload_of_ones_own(tmp_path):
     table.write_text("".join(f"{n}\t{'ab'[n % 2]}\n" for n in range(40)))
     found = orchestra.probe(run, tmp_path / "x.npy", table, HERE)
     assert (found["items"], found["pretrained"]["width"], found["simple_features"]) == (40, 3, None)
+
+
+def test_donors_are_held_out_whole_by_default(small_run, tmp_path):
+    run, obs = small_run("bert"), {"kind": ["a", "b"] * 30, "donor_id": list("xyz") * 20}
+    path = matrices.h5ad(tmp_path / "cells.h5ad", cells(), obs=obs)
+    found = orchestra.probe(run.path, path, "kind", HERE)
+    assert (found["groups"], found["splits"]) == ("donor_id", 3)
+    assert found == orchestra.probe(run.path, path, "kind", HERE, groups="donor_id")
+    for labels, groups in ("kind", "none"), ("donor_id", None):
+        found = orchestra.probe(run.path, path, labels, HERE, groups=groups)
+        assert (found["groups"], found["splits"]) == (None, 5)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_speakers_are_held_out_whole_by_default(small_run, tmp_path, capsys, listed):
+    lines = [f"{n}.wav,{'ab'[n % 2]},{'xyz'[n % 3]}" for n in range(12)]
+    for number in range(12):
+        sounds.save(tmp_path / f"{number}.wav", sounds.distinct())
+    (table := tmp_path / "all.csv").write_text("\n".join(["file,word,speaker", *lines]))
+    (words := tmp_path / "words.csv").write_text("\n".join(line[:-2] for line in lines))
+    path, labels = map(str, (table, words) if listed else (tmp_path, table))
+    assert (
+        main(["probe", small_run("apc").path, path, "--labels", labels, "cluster.address=none"])
+        == 0
+    )
+    assert re.search(r"Splits +3 *\nGrouped by +speaker", capsys.readouterr().out)
+
+
+def test_labels_may_name_intervals_or_give_the_bases(small_run, tmp_path):
+    run, table = small_run("hyenadna"), tmp_path / "labels.csv"
+    parts = [bases(40, seed) for seed in range(10)]
+    path = fasta(tmp_path / "g.fa", [("c", "".join(parts))])
+    (bed := tmp_path / "g.bed").write_text(
+        "".join(f"c {40 * n} {40 * n + 40} p{n}\n" for n in range(10))
+    )
+    found = []
+    for heading, names in ("name", [f"p{n}" for n in range(10)]), ("sequence", parts):
+        table.write_text(
+            f"{heading},label\n" + "".join(f"{v},{n % 2}\n" for n, v in enumerate(names))
+        )
+        found.append(orchestra.probe(run.path, path, table, HERE | {"data.intervals": bed}))
+    assert found[0] == found[1]
+    assert found[0]["classes"] == {"0": 5, "1": 5}
