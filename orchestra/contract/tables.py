@@ -19,7 +19,8 @@ _HEAD_LINES, _FEWEST_HEAD_LINES, _HEAD_SIZE = 120, 24, 1 << 18
 # Commas come late, as they may be decimal.
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
 _EXCELS_HINT = re.compile(r'"?sep=.?"?[\s,;]*$', re.IGNORECASE)
-_INDEX_HEADING = re.compile(r"|unnamed_0|x|1|index|level_0|row_?names?")
+_INDEX_HEADING = re.compile(r"|unnamed_0|index|level_0|row_?names?")
+_COUNTER_HEADINGS = {"x", "1", "id", "idx", "n", "no", "nr", "number", "row"}
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 
 Row = tuple[int, list[str]]
@@ -60,27 +61,20 @@ class Table:
         self._is_row = is_row or (lambda cells: False)
         self._ignore, self._limits = re.compile(f'"?(?:{ignore})'), (max_bytes, max_columns)
         head = dict(_head(self._lines()))
-        self._quoted = {number for number, line in head.items() if line.startswith('"')}
-
-        def merit(separator: str) -> tuple[int, int, bool]:
-            rows = [(n, cells) for n, line in head.items() if any(cells := _split(line, separator))]
-            named = self._named_header(rows, separator)[0]
-            plain = [cells for _, cells in rows if not self._is_comment(cells)]
-            fitting = list(filter(self._is_row, plain))
-            split = [len(cells) > 1 for cells in fitting or plain]
-            return named, len(fitting), 2 * sum(split) > len(split)
+        # How R begins a header, and pandas one with spaces.
+        self._marked = {number for number, line in head.items() if line[0] in '" '}
 
         held = [one for one in _SEPARATORS if one == "\t" or any(one in s for s in head.values())]
-        self.separator = max(held, key=merit)
+        self.separator = max(held, key=lambda separator: self._merit(head, separator))
         rows = list(_records(iter(head.items()), self.separator))
         plain = [row for row in rows if not self._is_comment(row[1])]
-        top = None if headed else self._named_header(rows, self.separator)[1]
-        self._top = top = top or self._other_header(rows, plain)
+        top = self._named_header(rows, self.separator)[1]
+        self._top = top = self._other_header(rows, plain, top) if headed or not top else top
         self.header_line = top[0] if top else None
         self._first = top[0] + 1 if top else self._first_row(plain)
         self.titles = [row for row in plain if row[0] < self._first - bool(top)]
         body = [cells for number, cells in plain if number >= self._first]
-        self.header = self._aligned(top[1], body, top[0] in self._quoted) if top else []
+        self.header = self._aligned(top[1], body, top[0] in self._marked) if top else []
         self.columns = self._find(self.header)
         for place in () if headed else self.columns.values():
             if top and self.header.count(self.header[place]) > 1:
@@ -88,11 +82,12 @@ class Table:
                     f"{file}, line {top[0]} has two columns called {self.header[place]!r}. "
                     "Rename or remove one."
                 )
-        leading = [cells[0] for cells in body]
-        if self.header and _INDEX_HEADING.fullmatch(plain_heading(self.header[0])):
+        leading, heading = [cells[0] for cells in body], plain_heading("".join(self.header[:1]))
+        if top and _INDEX_HEADING.fullmatch(heading):  # It has gaps if rows were filtered.
             numbered = all(map(str.isdecimal, leading))
         else:
-            numbered = _counts(leading) and 0 not in self.columns.values()
+            numbered = _counts(leading) and (not top or heading in _COUNTER_HEADINGS)
+            numbered &= 0 not in self.columns.values()
         self._wide = _width(body) > 1
         self.index = numbered and self._wide
 
@@ -131,6 +126,21 @@ class Table:
             if line.strip() and not self._ignore.match(line) and not _EXCELS_HINT.match(line):
                 yield number, line
 
+    def _merit(self, head: dict[int, str], separator: str) -> tuple[int, ...]:
+        rows = [(n, cells) for n, line in head.items() if any(cells := _split(line, separator))]
+        named = self._named_header(rows, separator)[0]
+        plain = [cells for _, cells in rows if not self._is_comment(cells)]
+        fitting = list(filter(self._is_row, plain))
+        split = [len(cells) > 1 for cells in (plain if self._headed else fitting or plain)]
+        if self._headed:  # Its header may look like data, and a title has spaces.
+            return (
+                named,
+                bool(fitting),
+                2 * sum(split) > len(split),
+                sum(split) * (separator != " "),
+            )
+        return named, len(fitting), 2 * sum(split) > len(split)
+
     def _is_comment(self, cells: list[str]) -> bool:
         first = cells[0]
         return first[:1] == "#" and (first[1:2] in " #" or not self._is_row(cells))
@@ -158,7 +168,7 @@ class Table:
             if cells is not written:  # A comment may hold any word.
                 fits = len(cells) == width and (len(places) > 1 or len(written) >= width)
             else:
-                is_short = len(cells) == width - 1 and (width > 2 or number in self._quoted)
+                is_short = len(cells) == width - 1 and (width > 2 or number in self._marked)
                 fits = separator != " " or is_short or len(cells) == width > 1
             # A word that recurs in its column is a value.
             values = any(row[n : n + 1] == [cells[n]] for row in others for n in places)
@@ -166,8 +176,8 @@ class Table:
                 best = len(places), (number, written)
         return best
 
-    def _other_header(self, rows: list[Row], plain: list[Row]) -> Row | None:
-        """One that names no known column."""
+    def _other_header(self, rows: list[Row], plain: list[Row], named: Row | None) -> Row | None:
+        """One that need name no known column."""
         if not plain:
             return None
         fitting = [] if self._headed else [row for row in plain if self._is_row(row[1])]
@@ -176,7 +186,7 @@ class Table:
         # Titles fill few cells; a header fills about as many as a row.
         wide = [row for row in plain if sum(map(bool, row[1])) >= usual - 1]
         if self._headed:
-            top = wide[0]
+            top = named if named and named in wide and _extent(named[1]) > 1 else wide[0]
             above = rows[max(0, rows.index(top) - 1)]
             is_data = self._is_row(top[1]) and top[1][0] and not self._find(top[1][:1])
             spans = 0 <= _extent(top[1]) - _extent(_uncommented(above[1])) <= 1
@@ -209,7 +219,7 @@ class Table:
                 return number
         return 0
 
-    def _aligned(self, written: list[str], body: list[list[str]], quoted: bool) -> list[str]:
+    def _aligned(self, written: list[str], body: list[list[str]], marked: bool) -> list[str]:
         """R leaves out the heading of its row names."""
         header = _uncommented(written)
         header = header[: _extent(header)]
@@ -219,8 +229,10 @@ class Table:
             return header  # The last heading is there, and empty.
         leading = [cells[0] for cells in body]
         leads = self._find(header[:1]).keys() & islice(self._wanted, 1)
-        distinct = len(set(leading)) == len(leading)
-        short = self._headed or quoted or _counts(leading) or (distinct and not leads)
+        are_names = len(set(leading)) == len(leading) and (
+            not leads or "".join(leading).isdecimal()
+        )
+        short = self._headed or marked or are_names
         return ["", *header] if short else header
 
 

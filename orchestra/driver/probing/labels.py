@@ -79,7 +79,11 @@ class LabelTable:
         own = [(item, row) for row in rows if all(item := _item(keys, row))]
         groups = at.get("groups") if group or people else None
         taken = {*(column for column, _ in keys.values()), *[0][: table.index]}
-        others = [c for c in range(width) if c not in taken and any(row[1][c] for _, row in own)]
+        others = [
+            c
+            for c in range(width)
+            if c not in taken and (c == at.get("labels") or any(row[1][c] for _, row in own))
+        ]
         if label and at.get("labels") not in others:
             known = ", ".join(filter(None, (_heading(table, c) for c in others)))
             raise InputError(

@@ -136,7 +136,7 @@ def _digest(recording: Recording) -> object:
 
 
 def _without_held_copies(files: list[Planned]) -> list[Planned]:
-    held = defaultdict(list)
+    held: dict[object, list[Recording]] = defaultdict(list)
     for file in files:
         held[file.content] += [r for r in file.recordings if r.valid and not r.problem]
 

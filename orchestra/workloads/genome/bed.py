@@ -124,7 +124,12 @@ def _places(table: Table, rows: list[list[str]], splits: set[str]) -> dict[str, 
             )
         first = int(numbered and bool(table.header or not spans_from(1)))
         at = {"contig": first, "start": first + 1, "end": first + 2} | at
-    at.setdefault("contig", max(0, at["start"] - 1))
+    if (
+        at.setdefault("contig", at["start"] - 1) < table.index
+        and "contig" not in table.columns
+        and table.header
+    ):
+        raise InputError(f"{table.file} has no column of contigs. Head that column 'chrom'.")
     rest = sorted(set(range(table.index and at["contig"] > 0, len(rows[0]))) - set(at.values()))
     for n in sorted({*rest, at.get("name", -1)} - {-1}):
         values = {cells[n].lower() for cells in rows}

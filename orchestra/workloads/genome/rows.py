@@ -4,7 +4,6 @@ from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -75,10 +74,12 @@ def _by_start(intervals: list[Interval]) -> dict[tuple[str, bool], list[tuple[in
     groups = defaultdict(list)
     for interval in sorted(intervals):
         groups[interval.contig, interval.strand == "-"].append(interval)
-    found = {}
+    found: dict[tuple[str, bool], list[tuple[int, str]]] = {}
     for key, group in groups.items():
-        furthest = accumulate(group, lambda one, other: other if other.end >= one.end else one)
-        found[key] = [(one.start, best.name) for one, best in zip(group, furthest, strict=True)]
+        best, found[key] = group[0], []
+        for one in group:
+            best = one if one.end >= best.end else best
+            found[key].append((one.start, best.name))
     return found
 
 

@@ -69,7 +69,7 @@ def read_table(file: InputFile) -> Iterable[Entry]:
         above = [cells[0] for _, cells in reversed(table.titles)]
         if above and (suffix_of(file) == ".tsv" or any(any(cells[1:]) for _, cells in rows)):
             root = next((cell for cell in above if cell.startswith(("/", ".", "~"))), above[0])
-    units = {
+    units: dict[str, str] = {
         name: _unit(table, at, name, rows) for name in ("start", "end", "duration") if name in at
     }
     if (
@@ -144,4 +144,4 @@ def _time(cell: str, place: str, name: str) -> float:
         return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3])
     # A comma before three digits may separate thousands.
     grouped = re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell)
-    return seconds_of(cell if grouped else cell.replace(",", "."), place, name)
+    return seconds_of(cell if grouped or "." in cell else cell.replace(",", "."), place, name)

@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Sequence
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
@@ -130,7 +130,9 @@ def _from_text(file: InputFile, genes: Sequence[str], most_missing: float) -> Ar
     table = Table(
         file, is_row=lambda row: row[0][:1] != "#" and has_numbers(row), max_bytes=MAX_LINE_BYTES
     )
-    for index, (number, (name, *fields)) in enumerate(table):
+    # A first line with a bad number looks like a header.
+    slip = [(table.header_line or 0, table.header)] * bool(wanted.intersection(table.header[:1]))
+    for index, (number, (name, *fields)) in enumerate(chain(slip, table)):
         if table.index and fields and not has_numbers(["", fields[0]]):
             name, *fields = fields
         try:
@@ -138,7 +140,7 @@ def _from_text(file: InputFile, genes: Sequence[str], most_missing: float) -> Ar
         except ValueError:
             vector = np.empty(0, np.float32)
         # A title, or word2vec's sizes, may begin with what is also a gene's name.
-        may_be_title = index == 0 and sum(field[-1:].isdigit() for field in fields) < 2
+        may_be_title = index == 0 and not slip and sum(field[-1:].isdigit() for field in fields) < 2
         may_be_header = not found and (may_be_title or unversioned(name) not in wanted)
         if may_be_header and (not name or len(vector) < 2 or are_row_numbers(fields)):
             continue

@@ -41,6 +41,7 @@ _ANNOTATION = re.compile(
     r"|age|sex|gender|labels?|class|group|target|condition|treatment|tissue|stage|phase|plate"
     r"|(cell|sample|donor|patient|batch|subject)[._ ]?(id|type)|patient|replicate|time(_?point)?"
     r"|lib(rary)?[._ ]?size|(total|mapped)[._ ]?(reads|umis?)|in_tissue|array_(row|col)"
+    r"|unnamed: \d+|index"
     r"|chr|chrom|chromosome|start|end|strand|width|(gene_|effective_)?length|entrez(_?gene)?_?id",
     re.IGNORECASE,
 )
@@ -109,6 +110,11 @@ def _spill_long(table: "_Table", folder: Path) -> None:
         while batch := list(islice(rows, CHUNK_ENTRIES // 16)):
             places = []
             for gene, *about in (table.labels(fields) for _, fields in batch):
+                if not (gene and about[0]) or {gene.lower(), about[0].lower()} & _TOTALS:
+                    raise InputError(
+                        f"{table.file} has a count for the gene {gene!r} and the cell "
+                        f"{about[0]!r}. Name both, and remove any totals."
+                    )
                 described.setdefault(about[0], about)
                 places.append(
                     (cells.setdefault(about[0], len(cells)), genes.setdefault(gene, len(genes)))
@@ -173,7 +179,13 @@ class _Table:
         known = [i for i in used if i not in text and _ANNOTATION.fullmatch(header[i])]
         leading = [row[first] for row in body]
         if self._table.index:
-            first = next((i for i in sorted(headed) + text if header[i] not in named), first)
+            # Names differ, and are single words; a cell's type and a gene's description are not.
+            names = [
+                i
+                for i in text
+                if len({row[i] for row in body if " " not in row[i]}) > 0.8 * len(body)
+            ]
+            first = next((i for i in sorted(headed) + names if header[i] not in named), first)
         elif (
             first not in headed
             and header[first]
