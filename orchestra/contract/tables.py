@@ -198,6 +198,12 @@ class Table:
             counted and (len(first) != 2 or not first[0] or not self._is_row(first))
         ):
             return plain[0]
+        if (
+            wide[1:]
+            and not (wide[0][1][0] or self._is_row(wide[0][1]))
+            and all(cells[0] for _, cells in wide[1:])
+        ):
+            return wide[0]  # An index with no name.
         start, numbers = self._first_row(plain), {number for number, _ in plain}
         above_data = [row for row in wide if row[0] < start and min(usual, _extent(row[1])) > 1]
         return max(above_data, key=lambda row: row[0] + 1 in numbers, default=None)

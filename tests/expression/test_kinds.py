@@ -113,6 +113,10 @@ FOLDERS = {
         "all_genes.csv": GENE_TABLE.to_csv(index=False),
         "cell_metadata.csv": lines(["sample,bc_wells", *("s1," + COUNTS.index)]),
     },
+    "m.mtx": {
+        "genes.csv": pd.DataFrame({"gene_ids": IDS, "n": 1}, COUNTS.columns).to_csv(),
+        "barcodes.csv": pd.DataFrame({"batch": "a"}, COUNTS.index).to_csv(),
+    },
     "matrix.mtx": {
         "genes.tsv": lines(f"{n}\t{gene}" for n, gene in enumerate(COUNTS, 1)),
         "barcodes.tsv": lines(['"x"', *(f'"{n}"\t"{c}"' for n, c in enumerate(COUNTS.index, 1))]),
@@ -121,7 +125,7 @@ FOLDERS = {
 
 
 @pytest.mark.parametrize("name", FOLDERS)
-def test_the_folders_of_kb_parse_and_r(is_plain, tmp_path, name):
+def test_the_folders_of_kb_parse_pandas_and_r(is_plain, tmp_path, name):
     (folder := tmp_path / "out").mkdir()
     (save.market(tmp_path / "m", COUNTS, 2, transposed=True) / "matrix.mtx").rename(folder / name)
     for other, text in FOLDERS[name].items():

@@ -93,6 +93,7 @@ TABLE = "gene;AAACCTGA-1;TTTGGTCA-1\nTP53;1;0\nCD4;0;1.200\nHLA-A;2,5;4\n"
         ("gene list", '"gene"\n"1" "TP53"\n"2" "CD4"\n"3" "HLA-A"\n', GENES),
         ("gene list", "Gene panel\nGene.Name\nTP53\nCD4\nHLA-A\n", GENES),
         ("gene list", "TP53,gene\nCD4,gene\nHLA-A,gene\n", GENES),
+        ("gene list", ",n_cells\nTP53,3\nCD4,4\nHLA-A,5\n", GENES),
         ("gene list", "TP53\n\nCD4\nHLA-A\n", GENES),
         ("gene list", "Marker genes\nsymbol\nTP53\nCD4\nsymbol\nHLA-A\n", GENES),
         ("utt2spk", '"u1" "ann"\n"u2" "bo"\n', formats.SEGMENTS),

@@ -67,6 +67,8 @@ def _write_genes(file: InputFile, symbol_files: list[InputFile], folder: Path, l
             f"{file} has more than {MAX_FEATURES:,} features. Save the genes' matrix alone."
         )
     at = table.columns or dict(zip(_GENE_COLUMNS, range(table.index, 4), strict=False))
+    if table.header[:1] == [""] and not table.index:  # AnnData's `var`, with names in its index.
+        at = {"id": 0, "symbol": 0} | table.columns
 
     def column(name: str) -> list[str]:
         # Pasting turns tabs into spaces, and a type has one of its own.

@@ -28,6 +28,7 @@ _AXES = {
     "cell": (r"(cell|barcode|spot)s?(_?(id|name|barcode))?",),
     "count": (r"(umi_)?counts?|umis?|value|expression",),
 }
+_ID = re.compile(r"ids?$|entrez|ncbi", re.IGNORECASE)
 _LONG_COLUMNS = 12
 _NUMBER = re.compile(r"[-+]?[\d.,' \xa0\u202f]*\d[.,]?([eE][-+]?\d+)?")
 _MISSING = {"", "na", "nan", "n/a", "#n/a", "null"}
@@ -178,6 +179,8 @@ class _Table:
         ]
         known = [i for i in used if i not in text and _ANNOTATION.fullmatch(header[i])]
         leading = [row[first] for row in body]
+        others_name = (first in known and text) or (headed and not _ID.search(header[first]))
+        is_outranked = others_name and not _is_text(leading)
         if self._table.index:
             # Names differ, and are single words; a cell's type and a gene's description are not.
             names = [
@@ -186,14 +189,10 @@ class _Table:
                 if len({row[i] for row in body if " " not in row[i]}) > 0.8 * len(body)
             ]
             first = next((i for i in sorted(headed) + names if header[i] not in named), first)
-        elif (
-            first not in headed
-            and header[first]
-            and (_is_measured(leading) or (first in known and text and not _is_text(leading)))
-        ):
+        elif first not in headed and header[first] and (_is_measured(leading) or is_outranked):
             if not text:
                 raise self._not_a_table()
-            first = text[0]
+            first = min(headed or text)
         known = [i for i in known if i != first]
         self.annotations.update(dict.fromkeys(header[i] for i in known))
         return [first, *(i for i in text + known if i != first)]
