@@ -76,10 +76,7 @@ def spill_table(
         if name.lower() in _TOTALS:
             raise InputError(f"{file} has a row or column called {name!r}. Remove the totals.")
     if len(table.columns) == 1 and 2 * len({row[0] for row in labels}) <= len(labels):
-        raise InputError(
-            f"{file} looks like a long table, with a line for each count. "
-            "Head its columns gene, cell and count."
-        )
+        raise _unheaded_long(file)
     if genes_in == "rows":
         columns = map(list, zip(*labels, strict=True))
         names = dict(zip([INDEX, *table.label_names], columns, strict=True))
@@ -90,6 +87,13 @@ def spill_table(
     layout = table.describe(f"genes in {genes_in}")
     spill.write_genes(
         folder, names, _kinds(names[INDEX], vocabulary), list(table.annotations), layout
+    )
+
+
+def _unheaded_long(file: InputFile) -> InputError:
+    return InputError(
+        f"{file} looks like a long table, with a line for each count. "
+        "Head its columns gene, cell and count."
     )
 
 
@@ -287,6 +291,8 @@ def _orientation(table: _Table, vocabulary: set[str]) -> str:
     for axis, way in ("gene", "rows"), ("cell", "columns"):
         if table.axes.get(axis) == table.named_by and not in_rows:
             return way
+    if len(table.columns) == 1 and len(down) > 1:
+        raise _unheaded_long(table.file)
     raise InputError(
         f"Cannot tell which way {table.file} lies: its rows are {examples(down[0])} and its "
         f"columns {examples(table.columns)}. Set data.genes_in=rows or data.genes_in=columns."
