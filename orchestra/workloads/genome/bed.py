@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from operator import itemgetter
 from typing import NamedTuple
 
 from orchestra import InputError, InputFile, Table
@@ -79,10 +80,10 @@ def listed_intervals(file: InputFile, splits: Collection[str] = ()) -> list[Inte
     at = _places(table, [cells for _, cells in rows], {*splits, *_TRAINED, "valid", "test"})
     shift = _counts_from_one(table, rows[0][1])
     table.report(at, f"starts counted from {shift:d}")
-    intervals, places = [], [at.get(name, -1) for name in list(_COLUMNS)[:-1]]
+    intervals, pick = [], itemgetter(*(at.get(name, -1) for name in list(_COLUMNS)[:-1]))
     for number, cells in rows:
         cells.append("")
-        contig, first, last, strand, name, label = (cells[place] for place in places)
+        contig, first, last, strand, name, label = pick(cells)
         start, end = position(first), position(last)
         if start is None or end is None or not contig or start < shift:
             line = table.separator.join(cells).rstrip(table.separator)
@@ -97,6 +98,8 @@ def listed_intervals(file: InputFile, splits: Collection[str] = ()) -> list[Inte
 
 
 def position(cell: str) -> int | None:
+    if cell.isdecimal() and len(cell) < 16:
+        return int(cell)
     if _GROUPED.fullmatch(cell):
         cell = re.sub(r"\D", "", cell)
     return int(float(cell)) if _NUMBER.fullmatch(cell) and float(cell).is_integer() else None

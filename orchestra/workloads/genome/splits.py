@@ -183,8 +183,9 @@ def _place(
     account.skip("intervals on contigs that the FASTA lacks", len(absent), missing)
     placed = {}
     past_end: set[Interval] = set()
-    strands = {sign: [i for i in intervals if (i.strand or "+") == sign] for sign in "+-"}
-    for name, group in (splits | (strands if strands["-"] else {})).items():
+    if minus := [interval for interval in intervals if interval.strand == "-"]:
+        splits = splits | {"-": minus, "+": [one for one in intervals if one.strand != "-"]}
+    for name, group in splits.items():
         pairs = []
         for interval in group:
             for number in axis.numbers.get(interval.contig, ()):

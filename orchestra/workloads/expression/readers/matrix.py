@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -76,7 +77,7 @@ class Matrix(ABC):
         genes = genes or {k for k in kinds if not _OTHER_TYPES.fullmatch(kinds[k])}
         types = feature_types or [""] * len(index)
         typed = [i for i, kind in enumerate(types) if kind in genes or not kinds]
-        kept = [i for i in typed if not _NOT_A_GENE.fullmatch(index[i])]
+        kept = [i for i in typed if _may_be_gene(index[i])]
         others = {*typed} - {*kept} | {i for i, kind in enumerate(types) if kind == ANNOTATION}
         self.annotations: Sequence[str] = [index[i] for i in sorted(others)]
         """The rows and columns of numbers whose names show that they are not expression."""
@@ -118,6 +119,11 @@ class Matrix(ABC):
             count = max(1, int(np.searchsorted(sizes.cumsum(), CHUNK_ENTRIES, side="right")))
             yield start, start + count
             start += count
+
+
+@lru_cache(1 << 17)  # Each piece opens its file again.
+def _may_be_gene(name: str) -> bool:
+    return not _NOT_A_GENE.fullmatch(name)
 
 
 def are_row_numbers(names: Sequence[str]) -> bool:
