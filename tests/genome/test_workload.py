@@ -90,7 +90,7 @@ def test_what_a_user_should_know_is_reported(tmp_path, caplog):
     assert "100 bases lie both in a training interval and in a held-out" in caplog.text
     assert "pass their contig's end: 1, such as b:600-9999" in caplog.text
     orchestra.prepare("demo", local(tmp_path, path, {"data.valid_contigs": ["copy"]}))
-    assert "overlap: 9,000 held-out bases" in caplog.text
+    assert "9,000 bases are not trained on, as a copy" in caplog.text
     with pytest.raises(orchestra.InputError, match="left to train on"):
         orchestra.prepare("demo", local(tmp_path, path, {"data.valid_contigs": "a,b,copy"}))
     with pytest.raises(orchestra.InputError, match="mostly N"):
