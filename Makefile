@@ -7,7 +7,7 @@ ACCEPT_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 WHEELS ?= wheels
 FOR_PYTHON ?= 3.12
 # What Orchestra needs beyond torch and the usual scientific packages.
-SMALL_WHEELS := cffi omegaconf plotly pycparser pyfaidx soundfile soxr
+SMALL_WHEELS := backports.zstd cffi isal omegaconf plotly pycparser pyfaidx soundfile soxr xopen zlib-ng
 
 .PHONY: demo test test-slow lint bench accept-gpu wheels install
 

@@ -10,7 +10,7 @@ import soundfile
 
 from orchestra import InputError, held_out
 from orchestra.workloads.audio import plan
-from tests.audio.sounds import PROMPTS, encoded, save, speech
+from tests.audio.sounds import PROMPTS, distinct, encoded, save, speech
 from tests.support import shared_file
 
 
@@ -124,7 +124,7 @@ def test_lost_bandwidth_and_mostly_padding_are_reported(prepare, tmp_path, caplo
 def voices(tmp_path):
     for speaker in range(12):
         for take in range(3):
-            save(tmp_path / f"voices/s{speaker}/take{take}-by{speaker % 6}.wav", speech(0.2))
+            save(tmp_path / f"voices/s{speaker}/take{take}-by{speaker % 6}.wav", distinct())
     return tmp_path / "voices"
 
 
@@ -154,7 +154,7 @@ def test_speakers_who_share_a_recording_share_a_split(prepare, tmp_path):
     calls = {"ab": "ab", "cb": "cb", "cd": "cd", "ef": "ef", "g": "g"}
     turns = [(call, at, who) for call in calls for at, who in enumerate(call)]
     for call in calls:
-        save(tmp_path / f"{call}.wav", speech(2))
+        save(tmp_path / f"{call}.wav", distinct(2))
     (tmp_path / "wav.scp").write_text("".join(f"{call} {call}.wav\n" for call in calls))
     (tmp_path / "segments").write_text("".join(f"{w}-{c} {c} {t} {t + 1}\n" for c, t, w in turns))
     (tmp_path / "utt2spk").write_text("".join(f"{w}-{c} {w}\n" for c, _, w in turns))
@@ -184,7 +184,7 @@ def test_input_too_small_to_split_gets_a_fallback(prepare, tmp_path, caplog):
     save(tmp_path / "broken.wav", b"")
     assert prepare(tmp_path, max_skipped_fraction=1).dataset.rows == {"train": 3, "valid": 0}
     assert "only one recording" in caplog.text
-    save(tmp_path / "b.wav", speech(3))
+    save(tmp_path / "b.wav", distinct(3))
     for settings in ({"valid_fraction": 1e-6}, {"valid_fraction": 0.9999}, {"split_by": "folder"}):
         assert prepare(tmp_path, max_skipped_fraction=1, **settings).dataset.rows == {
             "train": 3,
@@ -223,8 +223,36 @@ def test_files_of_one_name_are_told_apart_and_keep_their_side(prepare, tmp_path)
 
     for folder in "ab":
         for number in range(8):
-            save(tmp_path / f"{folder}/{number}.wav")
+            save(tmp_path / f"{folder}/{number}.wav", distinct())
     alone = held_out(prepare(tmp_path / "a", valid_fraction=0.5))
     both = held_out(prepare([tmp_path / "a", tmp_path / "b"], valid_fraction=0.5))
     assert alone
     assert both == {f"{folder}/{name}" for folder in "ab" for name in alone}
+
+
+def test_channels_that_cancel_are_not_kept_as_silence(prepare, tmp_path, caplog):
+    expected = prepare(save(tmp_path / "mono.wav", sound := speech(1))).features()
+    found = prepare(save(tmp_path / "a.wav", np.stack([sound, -sound], 1))).features()
+    np.testing.assert_array_equal(found, expected)
+    assert "out of phase and cancel" in caplog.text
+
+
+def test_a_tenth_of_the_recordings_is_too_much_to_lose(prepare, voices):
+    for number in range(4):
+        save(voices / f"broken{number}.wav", b"")
+    with pytest.raises(InputError, match="4 of 40 recordings"):
+        prepare(voices)
+
+
+@pytest.mark.parametrize("split_by", ["recording", "folder"])
+def test_a_copy_is_on_the_side_of_its_original(prepare, voices, split_by):
+    held = prepare(voices, valid_fraction=0.4, split_by=split_by).names("valid")
+    shutil.copytree(voices, voices / "copy")
+    blocks = prepare(voices, valid_fraction=0.4, split_by=split_by)
+    assert blocks.names("valid") == held | {f"copy/{name}" for name in held}
+
+
+def test_a_copy_of_a_held_out_folder_is_not_trained_on(prepare, voices, tmp_path):
+    blocks = prepare(voices, valid_path=shutil.copytree(voices / "s3", tmp_path / "dev"))
+    assert blocks.dataset.rows == {"train": 33, "valid": 3}
+    assert not any(name.startswith("s3/") for name in blocks.names("train"))
