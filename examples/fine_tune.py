@@ -2,17 +2,29 @@
 
 orchestra pretrain demo-expression run.name=cells
 python examples/fine_tune.py run.init_from=$HOME/orchestra-runs/cells [KEY=VALUE ...]
+
+For cells of your own, add data.path=cells.h5ad and data.obs=THE_COLUMN_OF_TYPES.
 """
 
 import sys
+import zlib
+from collections import Counter
 from dataclasses import replace
 
+import torch
 from torch import nn
 
 import orchestra
 from orchestra.workloads.expression import Expression, ExpressionSource
 
-TYPES = ["CD14+ Monocyte", "CD19+ B", "CD56+ NK", "Dendritic", "other"]
+
+def code(name):
+    """A number for a type's name, since all the types are not known until every cell is read."""
+    return zlib.crc32(name.encode())
+
+
+def types_in(dataset):
+    return sorted(key.removeprefix("type ") for key in dataset.totals if key.startswith("type "))
 
 
 class LabelledCells(ExpressionSource):
@@ -21,16 +33,25 @@ class LabelledCells(ExpressionSource):
     def read(self, piece, metadata):
         for item in super().read(piece, metadata):
             if isinstance(item, orchestra.Rows):
-                names = item.origin["obs.cell_type"]
-                labels = [TYPES.index(name if name in TYPES else "other") for name in names]
-                item = replace(item, columns={**item.columns, "label": labels})
+                names = item.origin[f"obs.{self.settings.obs[0]}"]
+                yield orchestra.Totals({f"type {n}": count for n, count in Counter(names).items()})
+                item = replace(item, columns={**item.columns, "label": list(map(code, names))})
             yield item
+
+    def review(self, dataset):
+        super().review(dataset)
+        if "" in (types := types_in(dataset)) or len(types) < 2:
+            raise orchestra.InputError(
+                f"The column {self.settings.obs[0]} has the values {types}. Set data.obs to one "
+                "with two types or more, and remove the cells that have none."
+            )
 
 
 class Classifier(nn.Module):
-    def __init__(self, backbone, width):
+    def __init__(self, backbone, width, types):
         super().__init__()
-        self.backbone, self.head = backbone, nn.Linear(width, len(TYPES))
+        self.backbone, self.head = backbone, nn.Linear(width, len(types))
+        self.register_buffer("codes", torch.tensor(list(map(code, types))))
 
     def forward(self, tokens):
         real = (tokens != 0)[..., None]
@@ -42,7 +63,7 @@ class CellTypes(Expression):
         return LabelledCells(self.config.data)
 
     def model(self, dataset):  # The earlier run's model.* settings are in self.config.
-        return Classifier(super().model(dataset), self.config.model.width)
+        return Classifier(super().model(dataset), self.config.model.width, types_in(dataset))
 
     def import_weights(self, weights):
         return {f"backbone.{name}": weight for name, weight in weights.items()}
@@ -54,11 +75,14 @@ class CellTypes(Expression):
         ]
 
     def step(self, model, batch):
-        logits, labels = model(batch["tokens"].long()), batch["label"]
+        logits = model(batch["tokens"].long())
+        known, labels = (batch["label"][:, None] == model.codes).max(1)
+        if not known.all():
+            raise orchestra.InputError("A cell has a type that the classifier was not trained on.")
         loss = nn.functional.cross_entropy(logits, labels, reduction="sum")
         return {
             "loss": orchestra.Mean(loss, len(labels)),
-            "types": orchestra.Confusion(logits.argmax(-1), labels, TYPES),
+            "types": orchestra.Confusion(logits.argmax(-1), labels, types_in(self.dataset)),
         }
 
     def baseline(self, batch):

@@ -64,12 +64,24 @@ def build(
     return manifest
 
 
-def rebuild_piece(source: Source, manifest: Manifest, index: int, tasks: TaskMap) -> None:
-    """Write a piece's blocks again. One that no longer matches the manifest is not written."""
-    expected = {b for blocks in manifest.blocks.values() for b in blocks if b.piece == index}
-    store = partial(_store_if_expected, manifest.directory, expected)
-    read = partial(read_piece, source, manifest.dataset.metadata, index, store=store)
-    list(tasks("Repairing", read, list(source.pieces())[index : index + 1]))
+def rebuild(source: Source, manifest: Manifest, pieces: set[int], tasks: TaskMap) -> None:
+    """Write those pieces' blocks again. One that no longer matches the manifest is not written."""
+    expected: dict[int, set[Block]] = {index: set() for index in pieces}
+    for block in (b for blocks in manifest.blocks.values() for b in blocks if b.piece in pieces):
+        expected[block.piece].add(block)
+    items = [(i, piece, expected[i]) for i, piece in enumerate(source.pieces()) if i in pieces]
+    rewrite = partial(_rewrite_piece, source, manifest.dataset.metadata, manifest.directory)
+    list(tasks("Repairing", rewrite, items))
+
+
+def _rewrite_piece(
+    source: Source,
+    metadata: Mapping[str, Any],
+    directory: Location,
+    item: tuple[int, Any, set[Block]],
+) -> None:
+    index, piece, expected = item
+    read_piece(source, metadata, index, piece, partial(_store_if_expected, directory, expected))
 
 
 def _statistics(source: Source, pieces: list[Any], tasks: TaskMap) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import pickle
-import types
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,8 +12,10 @@ import numpy as np
 import xxhash
 
 from orchestra.blocks.manifest import FORMAT_VERSION
-from orchestra.blocks.user_code import arguments_of, code_of
+from orchestra.blocks.state import State
+from orchestra.blocks.user_code import source_state
 from orchestra.contract.inputs import InputFile
+from orchestra.contract.registry import is_built_in
 from orchestra.contract.source import Source
 from orchestra.errors import StorageError
 from orchestra.storage import Location
@@ -23,30 +24,37 @@ _CHUNK = 8 << 20
 _MOST_TAGS = 1000
 
 
-def fingerprint(
-    source: Source,
-    blocks_root: Location,
-    valid_fraction: float,
-    metadata: Mapping[str, Any] | None = None,
-) -> str | None:
-    """None for a source with no identity: its blocks are named by their own checksums."""
-    files, identity = source.files(), source.identity()
-    if not files and identity is None:
-        return None
-    if identity is None:
-        identity = {name: value for name, value in vars(source).items() if name != "workspace"}
-    kind = type(source)
-    return digest(
-        FORMAT_VERSION,
-        kind.__qualname__,
-        source.version,
-        code_of(kind),
-        identity,
-        valid_fraction,
-        metadata,
-        [file.name for file in files],
-        _content_digest(files, blocks_root / ".content"),
-    )
+class Fingerprint:
+    """`name` is None where what shapes the rows is not known: their checksums then name them."""
+
+    def __init__(
+        self,
+        source: Source,
+        blocks_root: Location,
+        valid_fraction: float,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        files, identity = source.files(), source.identity()
+        self.content, self.note = _content_digest(files, blocks_root / ".content")
+        self._source = source
+        self._input = valid_fraction, metadata, [file.name for file in files], self.content
+        is_known = bool(files) or identity is not None
+        self.state = State(source)
+        if is_known and not (is_built_in(type(source)) and identity is not None):
+            self.state = source_state(source, identity)  # A built-in has its version instead.
+            identity = self.state.digest
+        is_known = is_known and not self.state.unknown
+        self.name = self._named(source.version, identity) if is_known else None
+
+    def in_first_release(self) -> str | None:
+        """None for a source of the user's own, whose code was then hashed in another way."""
+        if self.name is None or not is_built_in(type(self._source)):
+            return None
+        return self._named(1, getattr(self._source, "_first_identity", self._source.identity)())
+
+    def _named(self, version: int, identity: object) -> str:
+        kind = type(self._source).__qualname__
+        return digest(FORMAT_VERSION, kind, version, [], identity, *self._input)
 
 
 def digest(*values: object) -> str:
@@ -55,11 +63,6 @@ def digest(*values: object) -> str:
     for part in _parts(values):
         hasher.update(len(part).to_bytes(8) + part)
     return hasher.hexdigest()[:20]
-
-
-def code_digest(thing: object) -> str:
-    """A hash of a user's object: its class's code, and the arguments that it was made with."""
-    return digest(code_of(type(thing)), arguments_of(thing))
 
 
 def _parts(value: Any) -> Iterator[bytes]:
@@ -88,34 +91,29 @@ def _simpler(value: Any) -> object:
         return sorted(map(digest, value))
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
-    if isinstance(value, types.FunctionType):
-        return value.__code__, code_of(value)
-    if isinstance(value, types.CodeType):
-        return value.co_code, value.co_consts, value.co_names
-    if isinstance(value, type):
-        return value.__qualname__
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    try:
+    if isinstance(value, np.dtype):
         return pickle.dumps(value)
-    except (pickle.PicklingError, TypeError, AttributeError):
-        return repr(value)
+    state = State(None)
+    state.add_value("value", value)
+    return state.digest
 
 
-def _content_digest(files: Sequence[InputFile], known: Location) -> str:
-    """Hash the files once; afterwards their paths, sizes and times recognise them."""
+def _content_digest(files: Sequence[InputFile], known: Location) -> tuple[str, Location | None]:
+    """Hash the files once; afterwards a note knows them by their paths, sizes and times."""
     if not files:
-        return ""
+        return "", None
     with ThreadPoolExecutor(8) as pool:
         # A bucket's times are in whole seconds, and its tags cost a request each.
         remote = [place for file in files if (place := Location(file.uri)).is_remote]
         tags = list(pool.map(Location.tag, remote)) if len(remote) <= _MOST_TAGS else []
         note = known / digest([_outside_of(file) for file in files], tags)
         with suppress(FileNotFoundError, StorageError):
-            return str(note.read_json())
-        content = digest(list(pool.map(_hash_file, files)))
+            return str(note.read_json()), note
+        content = digest(list(pool.map(hash_file, files)))
     note.write_json(content)
-    return content
+    return content, note
 
 
 def _outside_of(file: InputFile) -> object:
@@ -124,7 +122,7 @@ def _outside_of(file: InputFile) -> object:
     return file.uri
 
 
-def _hash_file(file: InputFile) -> str | None:
+def hash_file(file: InputFile) -> str | None:
     """None for a file that cannot be read; the source refuses it or counts it."""
     hasher = xxhash.xxh3_128()
     with suppress(OSError), file.open() as stream:

@@ -1,16 +1,18 @@
 """Gathering rows from mapped blocks."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from orchestra.blocks.fetcher import Fetcher
-from orchestra.blocks.format import batch_columns, open_block
+from orchestra.blocks.format import Block, batch_columns, open_block
 from orchestra.blocks.manifest import Manifest
 from orchestra.blocks.order import Indices, Order, share
+from orchestra.errors import DamagedBlockError
 
 _MAPPED_BLOCKS = 2048
 _CHUNK_BYTES = 4 << 20
@@ -19,6 +21,7 @@ _CHUNKS_AHEAD = 8
 _ROWS_ORDERED_AT_ONCE = 1 << 15
 _LOOKS_PER_WINDOW = 8
 _VALID_IDS = 1 << 62
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 Columns = dict[str, NDArray[Any]]
 
@@ -29,7 +32,11 @@ class HostBatch(NamedTuple):
 
 
 class Reader:
-    """One split's rows by number. A block's checksum is checked at its first use."""
+    """One split's rows by number.
+
+    A block's checksum is checked at its first use. A mapped file may change after that, so a sum
+    of each row is then taken, and every row that is given out is checked against it.
+    """
 
     def __init__(
         self, manifest: Manifest, split: str, on_fetch: Callable[[], None] = lambda: None
@@ -38,7 +45,7 @@ class Reader:
         self._blocks = manifest.blocks[split]
         self._columns = [column for column in manifest.columns if not column.origin]
         self._starts = np.cumsum([0] + [block.rows for block in self._blocks])
-        self._verified: set[int] = set()
+        self._row_sums = lru_cache(_MAPPED_BLOCKS)(self._verify)
         self.is_remote = manifest.directory.is_remote
         self._fetcher = Fetcher(manifest.directory, on_fetch) if self.is_remote else None
         # A mapped file keeps its room after the cache has evicted it.
@@ -65,18 +72,43 @@ class Reader:
         staged = {c.name: np.empty((len(rows), *c.shape), c.dtype) for c in self._columns}
         blocks = np.flatnonzero(counts := np.diff(edges))
         within = rows - np.repeat(self._starts[blocks], counts[blocks])
+        expected = np.empty(len(rows), np.uint32)
         for block, start, stop in np.array([blocks, edges[blocks], edges[blocks + 1]]).T.tolist():
+            self._row_sums(block).take(within[start:stop], 0, expected[start:stop], "clip")
             for name, values in self._mapped(block).items():
                 # Any mode but "clip" copies again.
                 values.take(within[start:stop], 0, staged[name][start:stop], "clip")
+        if (wrong := _sums(staged) != expected).any():
+            self._refuse(self._blocks[self.blocks_of(rows[wrong])[0]])
         places = np.empty_like(ascending)
         places[ascending] = np.arange(len(rows))
         return {name: values.take(places, 0) for name, values in staged.items()}
 
     def _map(self, index: int) -> Columns:
-        batch = open_block(self._directory, self._blocks[index], verify=index not in self._verified)
-        self._verified.add(index)
+        batch = open_block(self._directory, self._blocks[index], verify=False)
         return batch_columns(batch, self._columns, self._directory)
+
+    def _verify(self, index: int) -> NDArray[np.uint32]:
+        batch = open_block(self._directory, self._blocks[index])
+        sums = _sums(batch_columns(batch, self._columns, self._directory))
+        open_block(self._directory, self._blocks[index])  # Or the sums might be of damaged rows.
+        return sums
+
+    def _refuse(self, block: Block) -> NoReturn:
+        open_block(self._directory, block)  # This also clears a bucket's block from the cache.
+        message = f"The block {self._directory / block.file} changed while it was read."
+        raise DamagedBlockError(message, block.file)
+
+
+def _sums(columns: Columns) -> NDArray[np.uint32]:
+    """A number for each row, from its bytes taken as the widest words that fit."""
+    total: Any = 0
+    for values in columns.values():
+        rows = values.reshape(len(values), -1).view(np.uint8)
+        words = rows.view(f"u{math.gcd(rows.shape[1], 8)}")
+        total = (total + np.einsum("ij->i", words, dtype=np.uint64)) * _ODD
+    sums: NDArray[np.uint32] = (total >> np.uint64(32)).astype(np.uint32)
+    return sums
 
 
 def training_order(manifest: Manifest, seed: int, batch_size: int) -> Order:

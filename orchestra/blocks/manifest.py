@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from orchestra.blocks.format import SPLITS, Block, Column
 from orchestra.blocks.trees import pack, unpack
 from orchestra.contract.dataset import Dataset
-from orchestra.errors import InputError, StorageError
+from orchestra.errors import DamagedBlockError, InputError
 from orchestra.storage import Location
 from orchestra.storage.documents import MisfitError, Name, conform, document
 from orchestra.storage.location import RESTORE
@@ -18,6 +18,10 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 _ARRAYS = "metadata.safetensors"
 _NUMERIC = {np.dtype(code).name for code in "?" + np.typecodes["AllInteger"] + "efd"}
+
+
+class NoBlocksError(InputError, DamagedBlockError):
+    """To a command that is given the directory it is wrong input, and to a run it is damage."""
 
 
 class _Split(TypedDict):
@@ -65,9 +69,11 @@ class Manifest:
     def read(cls, directory: Location) -> "Manifest":
         location = directory / MANIFEST
         if not location.exists():
-            raise InputError(
-                f"{directory} holds no finished blocks: it has no {MANIFEST}. "
-                "Give the path that `orchestra prepare` printed."
+            # A run shows only the first line, and then makes the blocks again.
+            raise NoBlocksError(
+                f"{directory} holds no finished blocks: it has no {MANIFEST}.\n"
+                "Give the path that `orchestra prepare` printed.",
+                MANIFEST,
             )
         with document(location, FORMAT_VERSION, "Delete it and prepare again.") as stored:
             splits = conform(_Listing, stored)["splits"]
@@ -117,6 +123,6 @@ def read_dataset(directory: Location, stored: dict[str, Any], remedy: str = REST
     try:
         return conform(Dataset, unpack(tree, location.read_bytes()))
     except (FileNotFoundError, SafetensorError):
-        raise StorageError(f"{location} is missing or damaged. {remedy}") from None
+        raise DamagedBlockError(f"{location} is missing or damaged. {remedy}", MANIFEST) from None
     except (KeyError, TypeError, RecursionError):
         raise MisfitError(f"names an array that {_ARRAYS} does not hold") from None

@@ -1,7 +1,7 @@
 """One task's work: read a piece, check its rows, and cut them into blocks."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from orchestra.blocks import format as block_format
 from orchestra.blocks.format import SPLITS, Block, Column, checksum, encode
 from orchestra.blocks.trees import add_into
 from orchestra.contract.columns import numeric_column
+from orchestra.contract.documents import DOCUMENT, by_document
 from orchestra.contract.source import Rows, Skipped, Source, Totals
 from orchestra.contract.splits import held_out_by_position
 from orchestra.errors import InputError
@@ -61,7 +62,7 @@ def read_piece(
     receipt = Receipt()
     cutters = {split: _Cutter(split, index, store) for split in SPLITS}
     position = index << 32
-    for item in source.read(piece, metadata):
+    for item in _split_documents(source.read(piece, metadata), source.workspace.valid_fraction):
         if isinstance(item, Skipped):
             receipt.skip(item)
         elif isinstance(item, Totals):
@@ -85,6 +86,12 @@ def read_piece(
         cutter.flush()
         receipt.blocks += cutter.blocks
     return receipt
+
+
+def _split_documents(items: Iterable[Any], fraction: float) -> Iterator[Any]:
+    for item in items:
+        is_tokens = isinstance(item, Rows) and DOCUMENT in item.columns
+        yield from by_document(item, fraction) if is_tokens else [item]
 
 
 def _count_rows(columns: Mapping[str, NDArray[Any]]) -> int:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from orchestra.config.recipes import Layer
     from orchestra.contract.workload import Workload
+    from orchestra.driver.job.settings import Request
 
 STOPPED_STATUS = 4
 INPUT_HELP = "a file, directory, quoted glob or URI, or a list such as [a,b]"
@@ -39,10 +40,15 @@ def add_recipe(parser: ArgumentParser, required: bool = False) -> None:
 
 
 def configured(options: Namespace, instead_of_demo: str | None = None) -> Workload:
-    """The recipe's workload, with its settings. With no recipe, the first setting has its place."""
+    """The recipe's workload, with its settings."""
+    return requested(options, instead_of_demo).configured()
+
+
+def requested(options: Namespace, instead_of_demo: str | None = None) -> Request:
+    """With no recipe, the first setting has its place."""
     from orchestra.config.merge import command_line_layer
     from orchestra.contract.registry import import_workload
-    from orchestra.driver.job.settings import configure
+    from orchestra.driver.job.settings import Request
 
     recipe, settings = options.recipe, options.settings
     if recipe and "=" in recipe and not os.path.isfile(recipe):
@@ -50,7 +56,7 @@ def configured(options: Namespace, instead_of_demo: str | None = None) -> Worklo
     layer = command_line_layer(settings)
     if not recipe and (workload := layer.values.get("workload", instead_of_demo)):
         recipe = import_workload(workload)
-    return configure(recipe or "demo", layer)
+    return Request(recipe or "demo", layer)
 
 
 def add_run_arguments(parser: ArgumentParser, **positionals: str) -> None:

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from orchestra.cli.command import printable
 from orchestra.driver.job.progress import Progress, number
+from orchestra.driver.job.terminal import output_may_close
 
 _PIPED_WIDTH = 200
 
@@ -21,9 +22,9 @@ _PIPED_WIDTH = 200
 @contextmanager
 def live_progress() -> Iterator[Progress]:
     """Bars on a terminal, and plain lines anywhere else."""
-    console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False)
-    logger, handler = logging.getLogger("orchestra"), _Notices(console)
-    with ExitStack() as stack:
+    with output_may_close(), ExitStack() as stack:
+        console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False)
+        logger, handler = logging.getLogger("orchestra"), _Notices(console)
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)
         stack.callback(logger.removeHandler, handler)

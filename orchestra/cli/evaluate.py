@@ -21,7 +21,8 @@ def _show(fields: Mapping[str, Any]) -> None:
     from orchestra.cli.display import metric_lines, print_table
 
     step = "" if fields["step"] is None else f", step {fields['step']:,}"
-    lines = [("Model", f"{fields['path']}{step}"), ("Rows", f"{fields['rows']:,}")]
+    seen = ", among them rows that the model was trained on" * fields["includes_training_rows"]
+    lines = [("Model", f"{fields['path']}{step}"), ("Rows", f"{fields['rows']:,}{seen}")]
     lines += metric_lines(fields)
     lines += [("Skipped", f"{round(n, 2):,} {reason}") for reason, n in fields["skipped"].items()]
     print_table(lines)

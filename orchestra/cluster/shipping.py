@@ -7,24 +7,17 @@ import io
 import sys
 import types
 from collections import ChainMap
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle
 
-from orchestra.blocks import bytecode
-from orchestra.blocks.user_code import Reach
+from orchestra.blocks import usage
+from orchestra.blocks.state import State
+from orchestra.blocks.user_code import DRIVER_HOOKS, functions_of, reached, worker_hooks
 from orchestra.contract.registry import is_built_in
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError
-
-_DRIVER_HOOKS = {
-    "source",
-    "check_input",
-    "after_evaluation",
-    "embedding_source",
-    "embedding_writers",
-}
 
 
 def dumps(thing: object) -> bytes:
@@ -87,7 +80,7 @@ class _Pickler(_ModulesByName, cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(thing, types.FunctionType) and thing in self._left:
             return _stand_in, (thing.__qualname__,)
         if isinstance(thing, Workload) and not is_built_in(type(thing)):
-            names, functions = _driver_only(type(thing))
+            names, functions = _driver_only(thing)
             self._left += functions
             state, kind = thing.__getstate__(), type(thing)
             if isinstance(state, dict) and kind.__reduce__ is object.__reduce__:
@@ -103,42 +96,26 @@ def _stand_in(name: str) -> Callable[..., None]:
     return refuse
 
 
-def _driver_only(kind: type) -> tuple[set[str], list[types.FunctionType]]:
+def _driver_only(workload: Workload) -> tuple[set[str], list[types.FunctionType]]:
     """The attributes and methods that only the driver's hooks lead to."""
-    hooks = {name for name in dir(kind) if name in vars(Workload) or name.startswith("__")}
-    shared, reach = _reached(kind, hooks - _DRIVER_HOOKS - {"__init__", "__repr__", "__eq__"})
-    names = _reached(kind, _DRIVER_HOOKS)[0] - shared - {"config", "dataset"}
-    own = [f for member in _members(kind, names) for f in bytecode.functions_in(member)]
+    shared, reach = reached(workload, worker_hooks(type(workload)))
+    names = reached(workload, DRIVER_HOOKS)[0] - shared - {"config", "dataset"}
+    own = functions_of(type(workload), names)
     return names, [function for function in own if function not in reach.functions]
-
-
-def _reached(kind: type, hooks: Collection[str]) -> tuple[set[str], Reach]:
-    reach, names, new = Reach(kind, stops=kind.__mro__), set[str](), set(hooks)
-    while new:
-        names |= new
-        members = _members(kind, new)
-        inherited = [function for member in members for function in bytecode.functions_in(member)]
-        functions = reach.walk(*members).functions + inherited
-        new = {name for function in functions for name in bytecode.names(function)} - names
-    return names, reach
-
-
-def _members(kind: type, names: Collection[str]) -> list[Any]:
-    return [value for base in kind.__mro__ for name, value in vars(base).items() if name in names]
 
 
 def _parts(thing: object) -> Iterator[tuple[str, object]]:
     """Each part that travels, by its name and the user's line."""
     kind = type(thing)
-    left = _driver_only(kind)[0] if isinstance(thing, Workload) else set()
-    members = _members(kind, set(dir(kind)) - left)
-    reach = Reach(kind, stops=kind.__mro__).walk(*members)
+    left = _driver_only(thing)[0] if isinstance(thing, Workload) else set()
+    reach = State(thing, arrays=False)
+    reach.add_members(set(dir(kind)) - left)
     for name, value in {**vars(kind), **vars(thing)}.items():
         if name not in left and not name.startswith(("__", "_abc")) and not _is_code(value):
             lines = (
                 _place(f, found[name])
                 for f in reach.functions
-                if name in (found := bytecode.assignments(f))
+                if name in (found := usage.assignments(f))
             )
             yield f"{kind.__name__}.{name}{next(lines, '')}", value
     for use in reach.uses:
@@ -148,7 +125,7 @@ def _parts(thing: object) -> Iterator[tuple[str, object]]:
 
 
 def _is_code(value: object) -> bool:
-    return isinstance(value, type) or bool(bytecode.functions_in(value))
+    return isinstance(value, type) or bool(usage.functions_in(value))
 
 
 def _place(function: types.FunctionType, line: int | None) -> str:

@@ -34,13 +34,15 @@ def within_upload(path: object) -> str | None:
     return found.string[found.end() :] if found else None
 
 
-def default_name(recipe: str, config: Config, arguments: str = "") -> str:
+def default_name(
+    recipe: str, config: Config, arguments: str = "", defaults: Mapping[str, Any] | None = None
+) -> str:
     """`arguments` stands for what a workload was given other than by its settings.
 
     Orchestra's own keys count only where they differ from their defaults, so that a run keeps its
     name under a later release that has more of them.
     """
-    defaults = _own_defaults(config)
+    defaults = own_defaults(config) if defaults is None else defaults
     chosen = {k: v for k, v in flat_settings(config).items() if (k, v) not in defaults.items()}
     shaping = json.dumps(_shaping(chosen), sort_keys=True) + arguments
     return f"{recipe}-{hashlib.sha256(shaping.encode()).hexdigest()[:8]}"
@@ -59,7 +61,7 @@ def forbidden_changes(stored: Mapping[str, Any], config: Config) -> list[str]:
     ]
 
 
-def _own_defaults(config: Config) -> dict[str, Any]:
+def own_defaults(config: Config) -> dict[str, Any]:
     is_built_in = ":" not in config.workload
     groups = [*CORE_GROUPS, *(("data", "model", "objective") if is_built_in else ())]
     return {

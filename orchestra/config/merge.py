@@ -17,6 +17,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from orchestra.config.fields import Rule, leaves, rule_of
 from orchestra.config.recipes import Layer
+from orchestra.config.references import require_bounded, require_quick_to_parse
 from orchestra.config.schema import CORE_GROUPS, Config
 from orchestra.config.yaml_text import Written, dump_yaml, parse_yaml
 from orchestra.errors import ConfigError
@@ -59,6 +60,8 @@ def merge(workload: str, own_groups: Mapping[str, type], layers: Sequence[Layer]
         origins: dict[str, str] = {}
         for layer in layers:
             origins |= _apply(tree, layer, schema)
+        written: Any = OmegaConf.to_container(tree, resolve=False)
+        require_bounded(dict(_dotted(written, "", schema)), origins)
         for key, (_, rule) in schema.items():
             value = OmegaConf.select(tree, key)
             value = OmegaConf.to_object(value) if OmegaConf.is_config(value) else value
@@ -117,6 +120,8 @@ def _apply(tree: DictConfig, layer: Layer, schema: Schema) -> dict[str, str]:
             raise ConfigError(f"{where}{key} is set twice. Keep one.")
         values[key] = given
     values.pop("workload", None)
+    if layer.interpolate or layer.foreign:
+        require_quick_to_parse(values, where)
     for key, given in values.items():
         hint, rule = schema[key]
         value = _fitted(given if layer.typed else _parse(given, hint, rule), hint, rule)

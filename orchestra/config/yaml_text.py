@@ -9,7 +9,8 @@ import yaml
 
 from orchestra.errors import ConfigError
 
-MAX_BYTES = 16 << 20
+MAX_BYTES = 1 << 20
+MAX_VALUES = 10_000
 MAX_DEPTH = 32
 MAX_ALIASED_CHARACTERS = 100_000
 _TAG = "tag:yaml.org,2002:"
@@ -127,12 +128,18 @@ class _Loader(yaml.SafeLoader):
 
     depth = 0
     aliased = 0
+    values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()  # type: ignore[no-untyped-call]
         if getattr(event, "tag", None) not in (None, f"{_TAG}str"):
             raise _Refusal("a recipe takes no tags (words that begin with !). Remove it", event)
-        self.depth += 1
+        self.depth, self.values = self.depth + 1, self.values + 1
+        if self.values > MAX_VALUES:
+            raise _Refusal(
+                f"it has over {MAX_VALUES:,} values. Give many files as a directory or a glob",
+                event,
+            )
         if self.depth > MAX_DEPTH:
             raise _Refusal(f"it is nested over {MAX_DEPTH} deep. Check the brackets", event)
         node = super().compose_node(parent, index)

@@ -1,23 +1,26 @@
 """Rows that are arrays already: in memory, mapped, or in `.npy` and HDF5 files."""
 
+import logging
 import math
 import mmap
 import os
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from orchestra.contract.columns import numeric_column, single_precision
+from orchestra.contract.documents import DOCUMENT, KEYS, PAD, by_document
 from orchestra.contract.inputs import InputFile, find_files
-from orchestra.contract.source import Rows, Source
+from orchestra.contract.source import Rows, Skipped, Source, Totals
 from orchestra.contract.splits import held_out_by_position
 from orchestra.errors import InputError
 
+log = logging.getLogger(__name__)
 _PIECE_BYTES = 32 << 20
 
 Arrays = Mapping[str, Any] | str | os.PathLike[str]
@@ -36,7 +39,7 @@ class ArraySource(Source):
         given = {None: columns} if valid is None else {"train": columns, "valid": valid}
         self._tables = {split: _table(arrays) for split, arrays in given.items()}
         first, *others = (
-            {name: column.shape[1:] for name, column in table.items()}
+            {name: c.shape[1:] for name, c in table.items() if name not in (DOCUMENT, PAD)}
             for table in self._tables.values()
         )
         if others and others[0] != first:
@@ -58,8 +61,16 @@ class ArraySource(Source):
         tables = [list(table.items()) for table in self._tables.values()]
         return tables, {k: v for k, v in self.__getstate__().items() if k != "workspace"}
 
+    def _first_identity(self) -> object:
+        """In the first release, `token_rows` did not tell whose each token is."""
+        tables = self._tables.values()
+        return [[item for item in t.items() if item[0] not in (DOCUMENT, PAD)] for t in tables], {}
+
     def pieces(self) -> Iterator[Any]:
-        for split, table in self._tables.items():
+        for named, table in self._tables.items():
+            split: str | float | None = named
+            if split is None and DOCUMENT in table:
+                split = _document_fraction(table[DOCUMENT].read(), self.workspace.valid_fraction)
             rows = next(iter(table.values())).shape[0]
             row_bytes = sum(math.prod(c.shape[1:]) * c.dtype.itemsize for c in table.values())
             size = max(1, _PIECE_BYTES // row_bytes)
@@ -67,14 +78,29 @@ class ArraySource(Source):
                 stop = min(start + size, rows)
                 yield split, start, {name: c.part(start, stop) for name, c in table.items()}
 
-    def read(self, piece: Any, metadata: Mapping[str, Any]) -> Iterator[Rows]:
+    def read(self, piece: Any, metadata: Mapping[str, Any]) -> Iterator[Rows | Skipped | Totals]:
         split, start, parts = piece
         columns = {n: single_precision(numeric_column(n, part.read())) for n, part in parts.items()}
         count = len(next(iter(columns.values())))
         if split is None:
             split = held_out_by_position(start, count, self.workspace.valid_fraction)
         origin = "row" if "row" not in columns else "source_row"
-        yield Rows(columns, split, {origin: np.arange(start, start + count)})
+        rows = Rows(columns, split, {origin: np.arange(start, start + count)})
+        if isinstance(split, float):
+            yield from by_document(replace(rows, split=None), split)
+        else:
+            yield rows
+
+
+def _document_fraction(keys: NDArray[Any], fraction: float) -> float | None:
+    """Among few documents, one that leaves neither side empty. A lone one is split by position."""
+    if not fraction or not keys.size:
+        return None
+    lowest, highest = int(keys.min()), int(keys.max())
+    if lowest == highest:
+        log.warning("The input is a single document, so the held-out rows are parts of it.")
+        return None
+    return min(max(fraction, (lowest + 1) / KEYS), highest / KEYS)
 
 
 class _Column(ABC):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestra.contract.documents import DOCUMENT, PAD, document_key
 from orchestra.errors import ConfigError, InputError
 
 
@@ -48,23 +49,31 @@ def token_rows(
     pack: bool = False,
     separator: int | None = None,
     pad: int = 0,
-) -> dict[str, NDArray[np.int32]]:
+) -> dict[str, NDArray[Any]]:
     """Token sequences as the columns `tokens`, of `length` each, and `length`, the real ones.
 
     A long sequence becomes several rows, so no token is lost. With `pack`, sequences run on from
-    one another. `separator` follows each sequence, and `pad` fills a row's end.
+    one another. `separator` follows each sequence, and `pad` fills a row's end. Pass on the
+    columns that begin with an underscore too: they keep a sequence on one side of the split.
     """
     if length < 1:
         raise ConfigError(f"token_rows cannot make rows of {length} tokens. Give at least 1.")
     end = np.array([] if separator is None else [separator], np.int32)
     runs = [np.concatenate([_tokens(*numbered), end]) for numbered in enumerate(sequences)]
+    keys, sizes = np.array(list(map(document_key, runs)), np.uint16), list(map(len, runs))
     if pack and runs:
         runs = [np.concatenate(runs)]
     rows = [run[start : start + length] for run in runs for start in range(0, len(run), length)]
     tokens = np.full((len(rows), length), pad, np.int32)
     for target, row in zip(tokens, rows, strict=True):
         target[: len(row)] = row
-    return {"tokens": tokens, "length": np.array([len(row) for row in rows], np.int32)}
+    columns = {"tokens": tokens, "length": np.array([len(row) for row in rows], np.int32)}
+    if not pack:
+        return {**columns, DOCUMENT: np.repeat(keys, [-(-size // length) for size in sizes])}
+    owners = np.repeat(keys, sizes)
+    owners = np.append(owners, np.repeat(owners[-1:], tokens.size - len(owners)))
+    pads = np.full(len(rows), pad, np.int32)
+    return {**columns, DOCUMENT: owners.reshape(tokens.shape), PAD: pads}
 
 
 def _tokens(index: int, sequence: Any) -> NDArray[np.int32]:

@@ -14,8 +14,10 @@ from orchestra.config.recipes import Layer
 from orchestra.driver.job.input import Input, blocks_root, repair_block
 from orchestra.driver.job.measures import computed, merged
 from orchestra.driver.job.origin import Inherited
+from orchestra.driver.job.overlap import has_training_rows
 from orchestra.driver.job.progress import Progress, notices_shown
 from orchestra.driver.job.settings import Overrides
+from orchestra.driver.job.versions import Version
 from orchestra.driver.load import GivenWorkload, Saved, open_saved
 from orchestra.driver.reuse.crew import Crew, open_crew
 from orchestra.driver.reuse.settings import (
@@ -56,7 +58,14 @@ def run_evaluate(
     given: GivenWorkload,
     progress: Progress,
 ) -> dict[str, Any]:
-    directory, saved = Location.of(path), open_saved(path, checkpoint, given)
+    saved = open_saved(path, checkpoint, given)
+    with Version.of(saved.workload):
+        return _evaluate(Location.of(path), saved, layer, progress)
+
+
+def _evaluate(
+    directory: Location, saved: Saved, layer: Layer, progress: Progress
+) -> dict[str, Any]:
     workload, values = saved.workload, dict(layer.values)
     if values.get("data.valid_path") not in (None, "null"):  # No other input would be evaluated.
         values["data.path"] = values.pop("data.valid_path")
@@ -67,6 +76,7 @@ def run_evaluate(
     splits = ("train", "valid") if new_input and not asks_split else ("valid",)
     same_rows = not any(key.startswith("data.") for key in values)
     manifest = _own_blocks(saved, directory) if same_rows else None
+    trained_on = False
     if manifest:
         _require_rows(manifest, splits)
     else:
@@ -74,9 +84,17 @@ def run_evaluate(
     with open_crew(saved, size, progress, input_required=manifest is None) as crew:
         if manifest is None:
             require_input_is_read(saved, lambda one: one.source())
-            inherited = Inherited.from_run(saved.record)
-            manifest = Input(workload, inherited).blocks(crew.cluster, progress)
+            given = Input(workload, Inherited.from_run(saved.record))
+            manifest = given.blocks(crew.cluster, progress)
             _require_rows(manifest, splits)
+            trained_on = has_training_rows(
+                saved.record, settings, given, manifest, "train" in splits
+            )
+            if trained_on:
+                log.warning(
+                    "The model was trained on this input, so the figures include training rows "
+                    "and flatter it. With no data.* setting, the held-out rows are evaluated."
+                )
         # A release has no counts of its training data, from which baselines are made.
         has_baselines = bool(saved.record.dataset.shapes)
         if not has_baselines:
@@ -89,6 +107,7 @@ def run_evaluate(
         "step": saved.step,
         "rows": total.rows,
         "skipped": dict(manifest.dataset.skipped),
+        "includes_training_rows": trained_on,
         **metrics,
         "baselines": baselines if has_baselines else {},
     }

@@ -12,6 +12,7 @@ from orchestra.driver.job.input import Input, blocks_root
 from orchestra.driver.job.origin import inherited_by
 from orchestra.driver.job.progress import Progress, notices_shown
 from orchestra.driver.job.settings import Overrides, Subject, configure
+from orchestra.driver.job.versions import Version
 from orchestra.driver.nodes.gate import Gate
 
 
@@ -32,6 +33,11 @@ def prepare(recipe: Subject, settings: Overrides = None) -> Prepared:
 
 
 def run_prepare(workload: Workload, progress: Progress) -> Manifest:
+    with Version.of(workload):
+        return _prepare(workload, progress)
+
+
+def _prepare(workload: Workload, progress: Progress) -> Manifest:
     workload.config.train.batch_size = 1  # Blocks need not fill a batch.
     workload.check_input()
     inherited = inherited_by(workload.config)

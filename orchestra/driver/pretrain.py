@@ -3,11 +3,10 @@
 import logging
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from orchestra.blocks.fingerprint import code_digest
 from orchestra.blocks.manifest import Manifest
 from orchestra.cluster.base import Cluster
 from orchestra.cluster.connect import open_cluster
@@ -17,20 +16,30 @@ from orchestra.config.schema import NO_CLUSTER
 from orchestra.contract.workload import Workload
 from orchestra.driver.job import resume
 from orchestra.driver.job.input import Input, repair_block, warn_of_small_cache
+from orchestra.driver.job.lookup import Found, find_run
+from orchestra.driver.job.moves import StopOnMove
 from orchestra.driver.job.origin import inherited_by, initial_weights
 from orchestra.driver.job.progress import Progress, notices_shown
-from orchestra.driver.job.settings import Overrides, Subject, configure, storage_of, write_config
+from orchestra.driver.job.settings import (
+    Overrides,
+    Request,
+    Subject,
+    require_uploaded_input,
+    write_config,
+)
 from orchestra.driver.job.stopping import StopRequest
+from orchestra.driver.job.versions import Version
 from orchestra.driver.nodes.arrivals import working_nodes
 from orchestra.driver.nodes.roster import Roster
+from orchestra.driver.report import report
 from orchestra.driver.supervision.ledger import Ledger
 from orchestra.driver.supervision.supervisor import FAILED, FINISHED, STOPPED, Supervisor
-from orchestra.errors import StorageError
+from orchestra.errors import OrchestraError, StorageError
 from orchestra.runs.claim import claim
 from orchestra.runs.followers import followed
 from orchestra.runs.journal import Journal
-from orchestra.runs.record import RECORD, RunRecord
-from orchestra.runs.summary import SUMMARY, read_summary, summarize
+from orchestra.runs.record import RECORD, RunRecord, begun_record
+from orchestra.runs.summary import SUMMARY, summarize
 from orchestra.runs.trackers.tracking import require_trackers
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
@@ -58,25 +67,49 @@ def pretrain(recipe: Subject, settings: Overrides = None) -> Run:
     ends is returned with the status "stopped"; one that fails raises an `OrchestraError`.
     """
     with notices_shown():
-        return run_pretrain(configure(recipe, settings), Progress())
+        return run_pretrain(Request(recipe, settings), Progress())
 
 
-def run_pretrain(workload: Workload, progress: Progress) -> Run:
-    since, config = time.time(), workload.config
-    run = storage_of(workload) / str(config.run.name)
+def run_pretrain(request: Request, progress: Progress) -> Run:
+    since, workload = time.time(), request.workload
+    with Version.of(workload) as version:
+        found = find_run(request, version, progress)
+        if found.summary:
+            return Run(str(found.run), found.summary)
+        stop = StopOnMove(workload.config.run, found.run)
+        try:
+            summary = _run(workload, found, version, progress, stop, since)
+        except OrchestraError:
+            if not stop.moved:
+                raise
+            summary = {"status": FAILED}
+        if stop.moved:
+            return _conclude_moved(found.run, stop.moved_to, summary["status"])
+        return Run(str(found.run), summary)
+
+
+def _run(
+    workload: Workload,
+    found: Found,
+    version: Version,
+    progress: Progress,
+    stop: StopOnMove,
+    since: float,
+) -> dict[str, Any]:
+    run, config = found.run, workload.config
     require_trackers(config.log.trackers, run)
-    if not (run / RECORD).exists():
-        resume.require_vacant(run)
+    if not begun_record(run):
+        if not (run / RECORD).exists():
+            resume.require_vacant(run)
+        require_uploaded_input(workload)
         workload.check_input()
         initial_weights(config)
     if config.cluster.address != NO_CLUSTER:
         require_picklable(workload)
-    with StopRequest(config.run) as stop, claim(run), ExitStack() as running:
-        record = RunRecord.read(run) if (run / RECORD).exists() else None
-        if record:
+    with stop, claim(run), ExitStack() as running:
+        stop.watch()
+        if record := begun_record(run):
             resume.require_same_run(run, record, config)
-            if summary := _finished_summary(run, record, workload):
-                return Run(str(run), summary)
         log.info("Run: %s", run)
         journal = Journal(run)
         _note_start(run, journal, since)
@@ -84,37 +117,78 @@ def run_pretrain(workload: Workload, progress: Progress) -> Run:
         try:
             cluster = running.enter_context(open_cluster(config.cluster, run / "ray.log"))
             roster = running.enter_context(Roster(cluster, workload, journal.event))
-            status = _train(workload, run, record, cluster, roster, journal, progress, stop)
+            roster.admit(resumed=record is not None, stop=stop)
+            manifest, record = _begin(workload, found, record, version, cluster, progress, stop)
+            status = _train(
+                workload, run, record, manifest, cluster, roster, journal, progress, stop
+            )
         except KeyboardInterrupt:
             status = STOPPED
         except Exception as error:
             with suppress(StorageError):
                 tell_followers(_conclude(run, journal, FAILED, str(error)))
             raise
-        if status == STOPPED:
+        if status == STOPPED and not stop.moved:
             log.warning("Stopped by %s. The same command resumes.", stop.reason or "an interrupt")
         # Before the cluster is let go: `ray job stop` allows three seconds in all.
         tell_followers(summary := _conclude(run, journal, status))
-        return Run(str(run), summary)
+        return summary
+
+
+def _begin(
+    workload: Workload,
+    found: Found,
+    earlier: RunRecord | None,
+    version: Version,
+    cluster: Cluster,
+    progress: Progress,
+    stop: StopRequest,
+) -> tuple[Manifest, RunRecord]:
+    """Find or make the blocks, and write the run's record."""
+    run, config, content = found.run, workload.config, ""
+    if earlier:
+        manifest = resume.blocks_to_resume(run, earlier, workload, cluster, progress)
+    elif found.manifest:
+        manifest = found.manifest
+    else:
+        given = Input(workload, inherited_by(config))
+        manifest, content = given.blocks(cluster, progress, stop), given.details.content
+    workload.dataset = manifest.dataset
+    steps = resume.length_in_steps(config, manifest.dataset)
+    decay_steps = earlier.decay_steps if earlier else config.optim.decay_steps or steps
+    config.optim.decay_steps = decay_steps
+    _warn_of_useless_schedule(workload, steps, decay_steps)
+    fields: dict[str, Any] = {
+        "workload": config.workload,
+        "settings": flat_settings(config),
+        "blocks": manifest.fingerprint,
+        "source": manifest.source,
+        "inherits_metadata": manifest.inherits_metadata,
+        "dataset": manifest.dataset,
+        "steps": steps,
+        "decay_steps": decay_steps,
+    }
+    if earlier:
+        record = replace(earlier, **fields)
+    else:
+        record = RunRecord(code="", input=manifest.fingerprint, content=content, **fields)
+    version.enter(record, _last_saved(run) + 1)
+    write_config(run, config)
+    record.write(run)
+    return manifest, record
 
 
 def _train(
     workload: Workload,
     run: Location,
-    record: RunRecord | None,
+    record: RunRecord,
+    manifest: Manifest,
     cluster: Cluster,
     roster: Roster,
     journal: Journal,
     progress: Progress,
     stop: StopRequest,
 ) -> str:
-    roster.admit(resumed=record is not None, stop=stop)
-    if record:
-        manifest = resume.blocks_to_resume(record, workload, cluster, progress)
-    else:
-        manifest = Input(workload, inherited_by(workload.config)).blocks(cluster, progress, stop)
-    workload.dataset = manifest.dataset
-    record = _write_record(run, workload, manifest, record)
     warn_of_small_cache(manifest, workload.config, len(working_nodes(cluster)) or 1)
     roster.rehearse(manifest.directory)
     ledger = Ledger(run, workload, manifest, record.steps, journal, progress)
@@ -122,47 +196,6 @@ def _train(
     with stop.deferred():
         supervisor = Supervisor(workload, run, record, cluster, roster, ledger, journal, repair)
         return supervisor.supervise(stop)
-
-
-def _finished_summary(
-    run: Location, record: RunRecord, workload: Workload
-) -> dict[str, Any] | None:
-    longer = resume.length_in_steps(workload.config, record.dataset) > record.steps
-    if longer or not (run / SUMMARY).exists():
-        return None
-    summary = read_summary(run)
-    if summary["status"] != FINISHED or resume.is_damaged(Checkpoint.at(run, summary["step"])):
-        return None
-    resume.require_fresh_result(run, record, workload)
-    log.info("%s is already finished.", run)
-    return summary
-
-
-def _write_record(
-    run: Location, workload: Workload, manifest: Manifest, earlier: RunRecord | None
-) -> RunRecord:
-    config, code = workload.config, code_digest(workload)
-    steps = resume.length_in_steps(config, manifest.dataset)
-    decay_steps = earlier.decay_steps if earlier else config.optim.decay_steps or steps
-    config.optim.decay_steps = decay_steps
-    _warn_of_useless_schedule(workload, steps, decay_steps)
-    if earlier and earlier.code != code:
-        log.warning("The source of %s has changed since the run began.", type(workload).__name__)
-    record = RunRecord(
-        workload=config.workload,
-        code=code,
-        settings=flat_settings(config),
-        blocks=manifest.fingerprint,
-        source=manifest.source,
-        inherits_metadata=manifest.inherits_metadata,
-        dataset=manifest.dataset,
-        steps=steps,
-        decay_steps=decay_steps,
-        choices=earlier.choices if earlier else {},
-    )
-    write_config(run, config)
-    record.write(run)
-    return record
 
 
 def _warn_of_useless_schedule(workload: Workload, steps: int, decay_steps: int) -> None:
@@ -194,7 +227,7 @@ def _note_start(run: Location, journal: Journal, since: float) -> None:
 
 
 def _conclude(run: Location, journal: Journal, status: str, error: str = "") -> dict[str, Any]:
-    step = max((checkpoint.step for checkpoint in Checkpoint.all_of(run)), default=0)
+    step = _last_saved(run)
     why = {"error": error} if error else {}
     journal.event("ended", status=status, step=step, **why)
     journal.flush()
@@ -203,3 +236,28 @@ def _conclude(run: Location, journal: Journal, status: str, error: str = "") -> 
     summary["steps_lost"] += max(read_odometer(run), journal.last_step("train"), step) - step
     (run / SUMMARY).write_json(summary)
     return summary
+
+
+def _conclude_moved(old: Location, new: Location | None, status: str) -> Run:
+    if new is None:
+        (old / SUMMARY).remove()
+        raise StorageError(
+            f"{old} was deleted, or moved to another disk, while the run trained, so it has ended. "
+            "Remove what is now there; then move the run back, or start it afresh."
+        )
+    # The first conclusion saw only the checkpoints under the old name.
+    summary = _conclude(new, Journal(new), FINISHED if status == FINISHED else STOPPED)
+    with suppress(OrchestraError):
+        report(new.uri)
+    if status != FINISHED:
+        raise StorageError(
+            f"{old} was moved to {new} while it trained, so it has stopped, and is whole there up "
+            f"to step {summary['step']:,}. Resume it with run.storage={new.parent} "
+            f"run.name={new.name}."
+        )
+    log.warning("%s was moved to %s while it trained, and is whole there.", old, new)
+    return Run(str(new), summary)
+
+
+def _last_saved(run: Location) -> int:
+    return max((checkpoint.step for checkpoint in Checkpoint.all_of(run)), default=0)

@@ -1,6 +1,6 @@
 """`orchestra.json`: what a run is, with enough to load its model without the data."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, TypedDict
 
 from orchestra import __version__
@@ -9,11 +9,20 @@ from orchestra.blocks.manifest import read_dataset, write_dataset
 from orchestra.blocks.order import ORDER_VERSION
 from orchestra.contract.dataset import Dataset
 from orchestra.errors import InputError
+from orchestra.runs.journal import METRICS
 from orchestra.storage import Location
 from orchestra.storage.documents import MisfitError, Name, Positive, Rule, conform, document
 
 FORMAT_VERSION = 1
 RECORD = "orchestra.json"
+_IN_FIRST_RELEASE: dict[str, Any] = {
+    "code_versions": [],
+    "code_parts": {},
+    "arguments": "",
+    "input": "",
+    "content": "",
+    "first_release": True,
+}
 
 
 class _Sizes(TypedDict, total=False):
@@ -39,11 +48,17 @@ class _Begun(TypedDict):
     choices: _Chosen
 
 
+@dataclass(frozen=True)
+class CodeVersion:
+    code: str
+    from_step: int
+
+
 @dataclass
 class RunRecord:
     workload: str
     code: str
-    """A hash of a user's workload's source."""
+    """A hash of a user's workload's code and values."""
     settings: dict[str, Any]
     blocks: Name
     """The blocks' fingerprint."""
@@ -57,6 +72,18 @@ class RunRecord:
     order_version: int = ORDER_VERSION
     choices: dict[str, Any] = field(default_factory=dict)
     """What each `auto` came to, and on what hardware."""
+    code_versions: list[CodeVersion] = field(default_factory=list)
+    """Each `code` that has trained it."""
+    code_parts: dict[str, str] = field(default_factory=dict)
+    """The hashes that make up `code`, by the name of the function or variable."""
+    arguments: str = ""
+    """A hash of what the workload was given."""
+    input: str = ""
+    """The fingerprint that the input has in this release, if that is known."""
+    content: str = ""
+    """A hash of the input's files."""
+    first_release: bool = False
+    """Whether it began in the first release, and so keeps that one's defaults."""
 
     @property
     def rows_at_once(self) -> int | None:
@@ -67,6 +94,7 @@ class RunRecord:
     def write(self, run: Location, file: str = RECORD, **more: Any) -> None:
         """An export keeps the same fields in another `file`, with `more` of its own."""
         fields = {name: value for name, value in vars(self).items() if name != "dataset"}
+        fields["code_versions"] = list(map(asdict, self.code_versions))
         head = {"format_version": FORMAT_VERSION, "orchestra_version": __version__, **more}
         (run / file).write_json({**head, **fields, **write_dataset(run, self.dataset)})
 
@@ -81,7 +109,16 @@ class RunRecord:
         with document(location, newest) as stored:
             if "basis" in conform(_Sized, stored)["choices"]:
                 conform(_Begun, stored)
-            record = conform(cls, stored, dataset=read_dataset(run, stored))
+            record = conform(cls, _IN_FIRST_RELEASE | stored, dataset=read_dataset(run, stored))
             if file == RECORD and record.dataset.rows.keys() != set(SPLITS):
                 raise MisfitError("must count train and valid", "rows")
             return record
+
+
+def begun_record(run: Location) -> RunRecord | None:
+    """None also for a run that has trained no step: it has nothing to lose, so binds no name."""
+    if not (run / RECORD).exists():
+        return None
+    record, metrics = RunRecord.read(run), run / METRICS
+    has_steps = (run / "checkpoints").children() or (metrics.exists() and metrics.size())
+    return record if has_steps else None

@@ -207,6 +207,25 @@ def test_a_flipped_byte_is_found_at_first_use(prepare):
         reader.gather(np.arange(400))
 
 
+@pytest.mark.parametrize("dtype", ["u1", "?", "i2", "f4", "f8"])
+@pytest.mark.parametrize("width", [1, 3, 8])
+def test_a_byte_that_changes_after_first_use_is_found_in_its_row(prepare, dtype, width):
+    values = np.ones((50, width), dtype)
+    prepared = prepare(Given([Rows({"x": values}, "train")]))
+    reader, block = (
+        Reader(manifest_of(prepared), "train"),
+        next(Path(prepared.path).glob("train/*")),
+    )
+    content = np.memmap(block, mode="r+")
+    start = bytes(content).index(values.tobytes())
+    for place in range(start + values[:7].nbytes, start + values[:8].nbytes):
+        assert np.array_equal(reader.gather(np.arange(50))["x"], values)
+        content[place] ^= 1
+        with pytest.raises(DamagedBlockError, match=str(block)):
+            reader.gather(np.array([3, 7]))
+        content[place] ^= 1
+
+
 @pytest.mark.parametrize("workers", [1, 3, 40])
 @pytest.mark.parametrize(("limit", "expected"), [(None, range(30)), (10, range(0, 30, 3))])
 def test_each_held_out_row_is_given_out_once(prepare, workers, limit, expected):

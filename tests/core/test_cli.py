@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
 
@@ -135,6 +136,27 @@ def test_a_terminal_gets_bars_and_a_closing_table(storage):
     assert process.returncode == 0
     for expected in ("━", "tokens/s", "left", "Held-out loss", "markov_2"):
         assert expected in shown.decode()
+
+
+@pytest.mark.parametrize("opened", [os.pipe, pty.openpty])
+def test_a_closed_pipe_or_terminal_does_not_harm_a_run(storage, opened):
+    reader, writer = opened()
+    command = command_line("pretrain", "workload=tests.workloads:Toy", "run.name=run", *SMALL)
+    environment = {**os.environ, "TERM": "xterm"}
+    with subprocess.Popen(command, stdout=writer, stderr=writer, env=environment, cwd=ROOT) as run:
+        os.close(writer)
+        shown = b""
+        while b"Starting workers" not in shown:
+            shown += os.read(reader, 4096)
+        os.close(reader)
+        if opened is pty.openpty:
+            run.send_signal(signal.SIGHUP)
+        try:
+            run.wait(120)
+        finally:
+            run.kill()
+    assert json.loads((storage / "run/summary.json").read_text())["status"] == "finished"
+    assert run.returncode == 0
 
 
 def test_help_and_the_bare_import_load_nothing_heavy():

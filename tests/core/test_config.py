@@ -1,6 +1,9 @@
+import itertools
 import json
+import re
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import dataclass, make_dataclass
 
 import pytest
@@ -14,6 +17,9 @@ from orchestra.config.recipes import recipe_names
 from orchestra.config.yaml_text import dump_yaml, parse_yaml
 from orchestra.driver.job.settings import configure
 from tests.workloads import Toy
+
+CHAIN = ["run.name", "run.time_limit", "run.init_from", "data.path", "data.valid_path"]
+CHAIN += ["data.intervals", "cluster.address", "cluster.scratch_dir", "run.seed"]
 
 
 def typed(*words):
@@ -106,7 +112,18 @@ def test_a_recipe_extends_another_however_it_was_saved(tmp_path, encoding, newli
         ('extends: demo\ndata.path: "a\\0"', "must be a path"),
         ("extends: demo\ntrain.steps: !!int many\n", "line 2: a recipe takes no tags"),
         ("# Café\nextends: demo\n".encode("cp1252"), "not UTF-8"),
-        (b"#" * (16 * 2**20 + 1), "over 16 MiB"),
+        (b"#" * (2**20 + 1), "over 1 MiB"),
+        ("data.path: [" + "a," * 10_000 + "]", "line 1: it has over 10,000 values"),
+        ("extends: demo\nrun.name: " + "${run.seed}" * 17, "run.name has too much"),
+        ("extends: demo\nrun.name: ${run.seed}" + "a" * 5000, "run.name has too much"),
+        (
+            "extends: demo\n"
+            + "".join(f"{a}: {f'${{{b}}}' * 16}\n" for a, b in itertools.pairwise(CHAIN)),
+            "mine.yaml: .* has too much",
+        ),
+        ("extends: demo\nrun.name: ${run.name}", "run.name refers to itself"),
+        ("extends: demo\nrun.name: ${run.${run.seed}}", "a recipe cannot take"),
+        ("extends: demo\nrun.name: ${oc.decode:x}", "a recipe cannot take"),
         (
             "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9)),
             "line 6: its aliases expand too far",
@@ -150,6 +167,14 @@ def test_a_name_that_looks_like_a_number_keeps_its_spelling(tmp_path, monkeypatc
     assert typed("cluster.address=None").cluster.address == "none"
 
 
+def test_references_to_settings_and_to_the_environment_work(tmp_path, monkeypatch):
+    monkeypatch.setenv("DATA", "/data")
+    text = "extends: demo\nrun.name: s${.seed}-${optim.betas[0]}-${oc.env:UNSET,${train.steps}}\n"
+    text += "data.path: ['${oc.env:DATA}/a', '${oc.env:DATA}/b']\ndata.valid_path: ${data.path}\n"
+    config = from_yaml(tmp_path, text)
+    assert (config.run.name, config.data.valid_path) == ("s0-0.9-800", ["/data/a", "/data/b"])
+
+
 def test_anchors_and_merges_work(tmp_path):
     text = "extends: demo\neval: &often {every: 7}\nlog:\n  <<: *often\n"
     assert from_yaml(tmp_path, text).log.every == 7
@@ -178,17 +203,39 @@ SCRAPS += ("!!int ", "null", "???", "\n", "\t", "\0", "~", "=", "<<", "train.ste
 VALUES = st.lists(st.sampled_from(SCRAPS), max_size=5).map("".join)
 
 
-@settings(max_examples=60)
-@given(KEYS, VALUES)
-def test_any_setting_is_refused_in_words_or_can_be_stored(tmp_path_factory, key, text):
-    folder = tmp_path_factory.mktemp("yaml")
+def readers(folder, key, text):
     recipe = f"workload: tests.workloads:Toy\n{key}: {text}\n"
-    for read in (lambda: typed(f"{key}={text}"), lambda: from_yaml(folder, recipe)):
-        try:
-            config = read()
-        except orchestra.ConfigError:
-            continue
-        assert flat_settings(from_yaml(folder, to_yaml(config))) == flat_settings(config)
+    return lambda: typed(f"{key}={text}"), lambda: from_yaml(folder, recipe)
+
+
+def test_any_setting_is_refused_in_words_or_can_be_stored(tmp_path):
+    outcomes = Counter()
+
+    @settings(max_examples=60)
+    @given(KEYS, VALUES)
+    def attempt(key, text):
+        for read in readers(tmp_path, key, text):
+            try:
+                config = read()
+            except orchestra.ConfigError as error:
+                refusal = str(error)
+            else:
+                assert flat_settings(from_yaml(tmp_path, to_yaml(config))) == flat_settings(config)
+                outcomes["stored"] += 1
+                continue
+            assert re.search(rf"{key}|mine\.yaml|no recipe|://", refusal)
+            outcomes["refused"] += 1
+
+    attempt()
+    assert min(outcomes["stored"], outcomes["refused"]) >= 10
+
+
+def test_every_setting_takes_its_own_value_back(tmp_path):
+    config = flat_settings(typed("run.name=kept"))
+    words = [f"{key}={json.dumps(value).strip(chr(34))}" for key, value in config.items()]
+    assert flat_settings(typed(*words)) == config
+    lines = "".join(f"{key}: {json.dumps(value)}\n" for key, value in config.items())
+    assert flat_settings(from_yaml(tmp_path, lines)) == config
 
 
 def test_a_key_that_a_later_release_adds_leaves_the_default_name_alone():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import pytest
 import torch
 
 import orchestra
+from orchestra.blocks import loader
 from orchestra.runs import claim as claims
 from orchestra.storage import Location
 from orchestra.storage import disk as disk_storage
@@ -226,6 +228,99 @@ def test_a_damaged_block_is_made_again_or_else_named(train, numbers, tmp_path):
     numbers.unlink()
     with pytest.raises(orchestra.StorageError, match=f"{block} is missing"):
         train(FromFile, data__path=numbers, train__steps=30)
+
+
+class Meddled(Toy):
+    """Does to its storage, at step 3, what a file there names."""
+
+    def step(self, model, batch):
+        storage = Path(self.config.run.storage)
+        if batch.step == 3 and (storage / "deed").exists():
+            command = (storage / "deed").read_text()
+            (storage / "deed").unlink()
+            subprocess.run(command, shell=True, cwd=storage, check=True)
+        return super().step(model, batch)
+
+
+ZERO = "for f in blocks/*/train/*; do dd if=/dev/zero of=$f seek=2 count=6 conv=notrunc; done"
+
+
+@pytest.mark.parametrize("deed", [ZERO, "rm -r blocks", "rm -r blocks/*/valid"])
+def test_blocks_that_are_harmed_during_a_run_are_made_again(train, tmp_path, monkeypatch, deed):
+    monkeypatch.setattr(loader, "_CHUNK_ROWS", 32)  # Or all its rows are gathered at once.
+    calm = train(Meddled, run__name="calm", data__pieces=1)
+    (tmp_path / "deed").write_text(deed)
+    run = train(Meddled, data__pieces=1)
+    assert [fault["kind"] for fault in run.summary["faults"]] == ["damaged_block"]
+    assert final_weights(run.path) == final_weights(calm.path)
+    assert run.summary["valid"]["loss"] == calm.summary["valid"]["loss"]
+
+
+def test_blocks_that_are_deleted_between_two_groups_are_made_again(train, tmp_path, caplog):
+    class Both(Meddled, Hungry):
+        pass
+
+    (tmp_path / "deed").write_text("rm -r blocks")
+    assert train(Both).summary["status"] == "finished"
+    assert "orchestra prepare" not in caplog.text
+
+
+def test_a_run_that_is_renamed_while_it_trains_stops_whole(train, tmp_path):
+    settings = {"checkpoint__every": 2, "objective__pause_s": 0.05, "train__steps": 30}
+    (tmp_path / "deed").write_text("mv run moved")
+    with pytest.raises(orchestra.StorageError, match=r"Resume it with .* run\.name=moved"):
+        train(Meddled, **settings)
+    assert not (tmp_path / "run").exists()
+    summary = json.loads((tmp_path / "moved/summary.json").read_text())
+    assert summary["status"] == "stopped"
+    assert steps_in(tmp_path / "moved", "train") == list(range(1, summary["step"] + 1))
+    run = train(Meddled, run__name="moved", **settings)
+    assert (run.summary["steps_lost"], steps_in(run.path, "train")) == (0, list(range(1, 31)))
+    assert final_weights(run.path) == final_weights(train(Meddled, **settings).path)
+
+
+def test_a_run_that_is_deleted_while_it_trains_is_not_called_finished(train, tmp_path):
+    (tmp_path / "deed").write_text("rm -rf run")
+    with pytest.raises(orchestra.StorageError, match="run was deleted"):
+        train(Meddled)
+    assert not (tmp_path / "run/summary.json").exists()
+
+
+def test_a_run_that_failed_before_its_first_step_does_not_keep_its_name(train, numbers):
+    class Picky(FromFile):
+        def step(self, model, batch):
+            assert self.config.model.dropout == 0
+            assert batch["x"].isfinite().all()
+            return super().step(model, batch)
+
+    good = np.load(numbers)
+    np.save(numbers, good * np.inf)
+    for dropout in (0.5, 0):
+        with pytest.raises(orchestra.OrchestraError, match="AssertionError"):
+            train(Picky, data__path=numbers, model__dropout=dropout)
+    np.save(numbers, good)
+    assert train(Picky, data__path=numbers, model__dropout=0).summary["status"] == "finished"
+
+
+def test_evaluating_the_runs_own_input_says_so(train, numbers, tmp_path, caplog):
+    run = train(FromFile, data__path=numbers)
+    copy, other = shutil.copy(numbers, tmp_path / "copy.npy"), tmp_path / "other.npy"
+    np.save(other, -np.load(numbers))
+
+    def flagged(settings):
+        caplog.clear()
+        found = orchestra.evaluate(run.path, {"cluster.address": "none", **settings})
+        assert found["includes_training_rows"] == ("was trained on this input" in caplog.text)
+        return found["includes_training_rows"]
+
+    assert not flagged({})
+    assert not flagged({"data.path": other})
+    assert not flagged({"data.path": numbers, "data.valid_fraction": 0.05})
+    assert flagged({"data.valid_fraction": 0.5})
+    assert flagged({"data.path": numbers})
+    assert flagged({"data.path": [other, copy]})
+    numbers.unlink()
+    assert flagged({"data.path": copy})
 
 
 class Hungry(Toy):

@@ -11,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import orchestra
 from orchestra import ArraySource, InputError, token_rows
 from orchestra.contract import arrays
 from tests.own_workload.helpers import Given, X, stored
@@ -198,3 +199,57 @@ def test_token_rows_take_bytes_and_tensors():
 def test_token_rows_refuse_what_is_not_tokens(bad):
     with pytest.raises(InputError, match="as sequence 1"):
         token_rows([[1], bad], 4)
+
+
+def documents(count=200):
+    """Each token tells its document."""
+    sizes = np.random.default_rng(0).integers(1, 40, count)
+    return [[number] * size for number, size in enumerate(sizes, 1)]
+
+
+def real_tokens(blocks, split):
+    rows = stored(blocks.path, split)
+    real = np.arange(rows["tokens"].shape[1]) < rows["length"][:, None]
+    assert (rows["tokens"][~real] == -1).all()
+    return rows["tokens"][real].tolist()
+
+
+class Tokens(orchestra.Source):
+    def __init__(self, columns):
+        self.columns = columns
+
+    def pieces(self):
+        return [0]
+
+    def read(self, piece, metadata):
+        yield orchestra.Rows(self.columns)
+
+
+@pytest.mark.parametrize("source", [ArraySource, Tokens])
+@pytest.mark.parametrize("pack", [False, True])
+def test_a_document_and_its_copies_lie_on_one_side_of_the_split(prepare, source, pack):
+    given = documents() * 2
+    rows = token_rows(given, 8, pack=pack, pad=-1)
+    blocks = prepare(Given(source(rows)), {"data.valid_fraction": 0.2})
+    assert blocks.dataset.shapes == {"tokens": (8,), "length": ()}
+    train, valid = real_tokens(blocks, "train"), real_tokens(blocks, "valid")
+    assert not set(train) & set(valid)
+    assert sorted(train + valid) == sorted(token for tokens in given for token in tokens)
+    assert len(set(valid)) == pytest.approx(40, abs=15)
+
+
+def test_packed_rows_with_a_column_of_the_users_do_not_leak(prepare):
+    rows = token_rows(documents(), 8, pack=True, pad=-1)
+    rows["weight"] = np.ones(len(rows["tokens"]))
+    blocks = prepare(Given(ArraySource(rows)), {"data.valid_fraction": 0.2})
+    assert not set(real_tokens(blocks, "train")) & set(real_tokens(blocks, "valid"))
+    assert sum([*blocks.dataset.rows.values(), *blocks.dataset.skipped.values()]) == len(
+        rows["weight"]
+    )
+
+
+@pytest.mark.parametrize(("count", "fraction"), [(1, 0.2), (2, 0.001), (2, 0.999)])
+def test_few_documents_leave_neither_side_empty(prepare, count, fraction):
+    rows = token_rows([[number] * 80 for number in range(count)], 4)
+    blocks = prepare(Given(ArraySource(rows)), {"data.valid_fraction": fraction})
+    assert all(blocks.dataset.rows.values())

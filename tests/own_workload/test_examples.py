@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import orchestra
+from tests.expression import matrices
 from tests.own_workload.helpers import Given, Notebook, X
 from tests.support import ROOT
 
@@ -49,6 +50,20 @@ def test_the_fine_tuned_classifier_beats_the_commonest_type(example, train):
     assert any(
         map(lambda a, b: a.ndim == 2 and a.equal(b), *(m.parameters() for m in (before, after)))
     )
+
+
+def test_the_classifier_takes_its_types_from_the_cells(example, train, tmp_path):
+    cells = matrices.random_counts(60, 40)
+    obs = {"kind": ["B", "NK", "Platelet"] * 20, "cell_type": ["B"] * 60}
+    path = matrices.h5ad(tmp_path / "cells.h5ad", cells, obs=obs)
+    settings = {"data.path": path, "data.min_genes": 5, "data.length": 16, "train.batch_size": 8}
+    settings |= {"run.init_from": train("demo-expression", settings).path, "train.steps": 2}
+    run = example("fine_tune.py", {**settings, "data.obs": "kind", "data.valid_fraction": 0.5})
+    matrix = np.array(run.summary["valid"]["types"]["matrix"])
+    assert matrix.shape == (3, 3)
+    assert matrix.sum(1).all()
+    with pytest.raises(orchestra.InputError, match=r"cell_type has the values \['B'\]"):
+        example("fine_tune.py", settings)
 
 
 def test_the_transformers_example_is_under_fifty_lines():

@@ -1,17 +1,17 @@
 """A workload's input as it is now, and the blocks that belong to it."""
 
 import logging
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 
-from orchestra.blocks.build import build, directory_for, rebuild_piece
-from orchestra.blocks.fingerprint import fingerprint
-from orchestra.blocks.format import open_block
+from orchestra.blocks.build import build, directory_for, rebuild
+from orchestra.blocks.fingerprint import Fingerprint
+from orchestra.blocks.format import SPLITS, Block, open_block
 from orchestra.blocks.loader import training_order
 from orchestra.blocks.manifest import MANIFEST, Manifest
 from orchestra.cluster.base import Cluster
-from orchestra.cluster.connect import open_cluster
 from orchestra.config.schema import Config
-from orchestra.contract.registry import is_built_in
+from orchestra.contract.inputs import InputFile
 from orchestra.contract.workload import Workload
 from orchestra.driver.job.origin import Inherited
 from orchestra.driver.job.pieces import as_source, piece_tasks
@@ -29,13 +29,6 @@ def blocks_root(workload: Workload) -> Location:
     return storage_of(workload) / "blocks"
 
 
-def cluster_for_source(workload: Workload, log_file: Location) -> AbstractContextManager[object]:
-    """What must be running before `workload.source()` is called."""
-    if is_built_in(type(workload)):
-        return nullcontext()
-    return open_cluster(workload.config.cluster, log_file)
-
-
 class Input:
     def __init__(self, workload: Workload, inherited: Inherited | None) -> None:
         self._config, self._root = workload.config, blocks_root(workload)
@@ -48,14 +41,21 @@ class Input:
             elif inherited and inherited.metadata:
                 log.warning("The earlier run's metadata is for another source, and is not used.")
             fraction = self._config.data.valid_fraction
-            self.fingerprint = fingerprint(self._source, self._root, fraction, self._metadata)
+            self.details = Fingerprint(self._source, self._root, fraction, self._metadata)
+        self.fingerprint = self.details.name
+        for part in self.details.state.unknown[:1]:
+            log.warning("No earlier blocks are used, since %s cannot be pickled by value.", part)
+
+    def files(self) -> Sequence[InputFile]:
+        return self._source.files()
 
     def existing(self) -> Manifest | None:
         if self.fingerprint is None or not (self._root / self.fingerprint / MANIFEST).exists():
             return None
         manifest = Manifest.read(self._root / self.fingerprint)
         log.info("The blocks are ready in %s", manifest.directory)
-        self._source.review(manifest.dataset)
+        with self.details.state.own_changes_ignored():
+            self._source.review(manifest.dataset)
         return manifest
 
     def blocks(
@@ -65,17 +65,23 @@ class Input:
             return manifest
         source, directory = self._source, directory_for(self._root, self.fingerprint)
         try:
-            with piece_tasks(source, self._config, directory, cluster, progress, stop) as tasks:
+            with (
+                self.details.state.own_changes_ignored(),
+                piece_tasks(source, self._config, directory, cluster, progress, stop) as tasks,
+            ):
                 return build(source, directory, self.fingerprint, tasks, self._metadata)
         finally:
             if self.fingerprint is None:  # Nothing could ever find its finished pieces.
                 directory.remove()
 
-    def repair(self, manifest: Manifest, piece: int, cluster: Cluster, progress: Progress) -> None:
-        with piece_tasks(
-            self._source, self._config, manifest.directory, cluster, progress
-        ) as tasks:
-            rebuild_piece(self._source, manifest, piece, tasks)
+    def repair(
+        self, manifest: Manifest, pieces: set[int], cluster: Cluster, progress: Progress
+    ) -> None:
+        with (
+            self.details.state.own_changes_ignored(),
+            piece_tasks(self._source, self._config, manifest.directory, cluster, progress) as tasks,
+        ):
+            rebuild(self._source, manifest, pieces, tasks)
 
 
 def warn_of_small_cache(manifest: Manifest, config: Config, nodes: int) -> None:
@@ -98,17 +104,29 @@ def warn_of_small_cache(manifest: Manifest, config: Config, nodes: int) -> None:
 def repair_block(
     workload: Workload, manifest: Manifest, file: str, cluster: Cluster, progress: Progress
 ) -> None:
-    """Make a damaged block again from its piece of the input."""
-    block = next(b for blocks in manifest.blocks.values() for b in blocks if b.file == file)
-    with suppress(InputError):
-        inherited = Inherited(manifest.source, manifest.dataset.metadata)
-        given = Input(workload, inherited if manifest.inherits_metadata else None)
-        if given.fingerprint in (manifest.fingerprint, None):
-            given.repair(manifest, block.piece, cluster, progress)
+    """Make a damaged block again from its piece of the input, and all that are missing.
+
+    Only what matches the manifest is written, so it does no harm to try with changed input.
+    """
+    blocks = [block for split in SPLITS for block in manifest.blocks[split]]
+    present = {f"{s}/{one.name}" for s in SPLITS for one in (manifest.directory / s).children()}
+    wanted = [block for block in blocks if block.file == file or block.file not in present]
+    if wanted:
+        with suppress(InputError):
+            inherited = Inherited(manifest.source, manifest.dataset.metadata)
+            given = Input(workload, inherited if manifest.inherits_metadata else None)
+            given.repair(manifest, {block.piece for block in wanted}, cluster, progress)
+    for block in wanted:
+        _require_repaired(manifest, block)
+    if file == MANIFEST or not (manifest.directory / MANIFEST).exists():
+        manifest.write()
+
+
+def _require_repaired(manifest: Manifest, block: Block) -> None:
     try:
         open_block(manifest.directory, block)
     except DamagedBlockError as error:
         raise StorageError(
-            f"{error} It cannot be made again, because the input has changed or gone. "
-            "Put back the block or the input, then run the same command."
+            f"{error} It cannot be made again, because the input, or the way it is read, has "
+            "changed or gone. Put back the block or the input, then run the same command."
         ) from None

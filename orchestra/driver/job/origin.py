@@ -10,7 +10,7 @@ from orchestra.config.schema import Config
 from orchestra.contract.workload import Workload
 from orchestra.driver.job.saved import find_weights, is_release, read_record
 from orchestra.errors import ConfigError
-from orchestra.runs.record import RECORD, RunRecord
+from orchestra.runs.record import RunRecord, begun_record
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
 
@@ -44,8 +44,7 @@ def inherited_by(config: Config, own: RunRecord | None = None) -> Inherited | No
 
 def earlier_record(config: Config, reader: Workload) -> RunRecord:
     own = Location.of(str(config.run.storage)) / str(config.run.name)
-    begun = RunRecord.read(own) if (own / RECORD).exists() else None
-    return begun or read_record(Location.of(str(config.run.init_from)), reader)
+    return begun_record(own) or read_record(Location.of(str(config.run.init_from)), reader)
 
 
 def inherited_settings(config: Config, record: RunRecord) -> dict[str, Any]:

@@ -13,10 +13,12 @@ from orchestra.cluster.base import Cluster
 from orchestra.cluster.dataset_source import DatasetSource, is_ray_dataset
 from orchestra.cluster.shipping import require_picklable
 from orchestra.config.schema import Config
+from orchestra.contract.registry import is_built_in
 from orchestra.contract.remote_inputs import release_fetched, with_cache
 from orchestra.contract.source import Source
 from orchestra.contract.workload import Workload
 from orchestra.contract.workspace import Workspace
+from orchestra.driver.job.hooks import require_known_hooks
 from orchestra.driver.job.progress import Progress
 from orchestra.driver.job.stopping import StopRequest
 from orchestra.errors import ConfigError, users_code
@@ -33,6 +35,8 @@ def as_source(given: object, workload: Workload) -> Source:
             f"{type(workload).__name__} gave a {type(given).__name__} as its source. Return an "
             "orchestra.Source, such as ArraySource({'x': array}), or a ray.data.Dataset."
         )
+    if not is_built_in(type(given)):
+        require_known_hooks(given, Source)
     return given
 
 

@@ -3,9 +3,11 @@
 import logging
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
+
+from orchestra.driver.job.terminal import output_may_close
 
 log = logging.getLogger(__name__)
 _LINE_S = 5.0
@@ -52,14 +54,11 @@ def number(value: Any) -> str:
 def notices_shown() -> Iterator[None]:
     """Print Orchestra's notices, unless the caller has set up logging."""
     logger = logging.getLogger("orchestra")
-    if logger.hasHandlers():
+    with output_may_close(), ExitStack() as stack:
+        if not logger.hasHandlers():
+            handler = logging.StreamHandler()
+            logger.addHandler(handler)
+            stack.callback(logger.removeHandler, handler)
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logger.level or logging.INFO)
         yield
-        return
-    handler, level = logging.StreamHandler(), logger.level
-    logger.addHandler(handler)
-    logger.setLevel(level or logging.INFO)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)

@@ -2,22 +2,25 @@
 
 import logging
 import math
+from typing import Any
 
-from orchestra.blocks.fingerprint import code_digest
+from orchestra.blocks.fingerprint import digest
 from orchestra.blocks.manifest import MANIFEST, Manifest
 from orchestra.blocks.order import ORDER_VERSION
 from orchestra.cluster.base import Cluster
 from orchestra.config.identity import forbidden_changes
 from orchestra.config.schema import Config
 from orchestra.contract.dataset import Dataset
+from orchestra.contract.documents import SPLIT_BY_DOCUMENT
 from orchestra.contract.workload import Workload
-from orchestra.driver.job.input import Input, blocks_root, cluster_for_source
+from orchestra.driver.job.first_release import predates_training
+from orchestra.driver.job.input import Input, blocks_root
 from orchestra.driver.job.origin import inherited_by
 from orchestra.driver.job.progress import Progress
 from orchestra.errors import ConfigError, InputError, StorageError
 from orchestra.runs.journal import EVENTS, METRICS
 from orchestra.runs.record import RECORD, RunRecord
-from orchestra.runs.summary import SUMMARY
+from orchestra.runs.summary import SUMMARY, read_summary
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint, DamagedCheckpointError
 
@@ -74,44 +77,74 @@ def require_same_run(run: Location, record: RunRecord, config: Config) -> None:
         raise ConfigError(f"{run} orders its rows in a way that needs a newer Orchestra. Upgrade.")
 
 
-def require_fresh_result(run: Location, record: RunRecord, workload: Workload) -> None:
-    changed = None
-    if code_digest(workload) != record.code:
-        changed = f"the source of {type(workload).__name__}"
-    else:
-        with cluster_for_source(workload, run / "ray.log"):
-            given = _input_if_any(workload, record)
-        if given and given.fingerprint not in (record.blocks, None):
-            changed = "its input"
-        elif given and given.fingerprint is None:
-            log.warning("The input is not read again. If it has changed, choose another run.name.")
-    if changed:
-        raise ConfigError(
-            f"{run} is finished, but {changed} has changed since, so its result is stale. "
-            "Choose another run.name, or delete that directory."
-        )
+def finished_summary(run: Location, record: RunRecord, config: Config) -> dict[str, Any] | None:
+    if length_in_steps(config, record.dataset) > record.steps or not (run / SUMMARY).exists():
+        return None
+    summary = read_summary(run)
+    if summary["status"] != "finished" or is_damaged(Checkpoint.at(run, summary["step"])):
+        return None
+    return summary
+
+
+def input_differs(run: Location, record: RunRecord, given: Input) -> bool | None:
+    """None if only its rows can tell."""
+    if given.fingerprint is None:
+        return None
+    if record.input or given.fingerprint == record.blocks:
+        return given.fingerprint not in (record.input, record.blocks)
+    first, note = given.details.in_first_release(), given.details.note
+    if first == record.blocks or (note and predates_training(note, run)):
+        return False
+    return True if first else None
+
+
+def rows_differ(record: RunRecord, manifest: Manifest) -> bool:
+    if record.input or manifest.fingerprint == record.blocks:
+        return manifest.fingerprint not in (record.input, record.blocks)
+    if SPLIT_BY_DOCUMENT in manifest.dataset.totals:  # The first release split these otherwise.
+        return False
+    if (own := manifest.directory.parent / record.blocks / MANIFEST).exists():
+        return Manifest.read(own.parent).blocks != manifest.blocks
+    return not _is_alike(record.dataset, manifest.dataset)
 
 
 def blocks_to_resume(
-    record: RunRecord, workload: Workload, cluster: Cluster, progress: Progress
+    run: Location, record: RunRecord, workload: Workload, cluster: Cluster, progress: Progress
 ) -> Manifest:
     """The blocks that the run began with, whatever has become of the input."""
-    directory, given = blocks_root(workload) / record.blocks, _input_if_any(workload, record)
-    if given and given.fingerprint not in (record.blocks, None):
-        log.warning("The input has changed. The run keeps to the blocks that it began with.")
-    elif given and not (directory / MANIFEST).exists():
-        given.blocks(cluster, progress)
-    if not (directory / MANIFEST).exists():
-        raise InputError(
-            f"The run's blocks in {directory} are gone, and the input no longer gives them. "
-            "Put back either one, or choose another run.name."
-        )
-    return Manifest.read(directory)
+    directory, given = blocks_root(workload) / record.blocks, input_if_any(workload, record)
+    differs = input_differs(run, record, given) if given else None
+    if given and differs is False:
+        record.input = given.fingerprint or ""
+    if (directory / MANIFEST).exists():
+        if differs:
+            log.warning("The input has changed. The run keeps to the blocks that it began with.")
+        elif given and differs is None:
+            log.warning("The run keeps to the blocks that it began with: the input is not read.")
+        return Manifest.read(directory)
+    if given and not differs:
+        made = given.blocks(cluster, progress)
+        if made.fingerprint == record.blocks:
+            return made
+        if record.first_release and given.fingerprint and _is_alike(record.dataset, made.dataset):
+            log.warning(
+                "The run's blocks were gone. It goes on with those that this release makes."
+            )
+            return made
+    raise InputError(
+        f"The run's blocks in {directory} are gone, and the input no longer gives them. "
+        "Put back either one, or choose another run.name."
+    )
 
 
-def _input_if_any(workload: Workload, record: RunRecord) -> Input | None:
+def input_if_any(workload: Workload, record: RunRecord) -> Input | None:
     try:
         return Input(workload, inherited_by(workload.config, record))
     except (InputError, StorageError) as error:
         log.warning("The input is gone, so the run keeps to its own blocks. (%s)", error)
         return None
+
+
+def _is_alike(one: Dataset, other: Dataset) -> bool:
+    first, second = (digest(d.rows, d.shapes, d.dtypes, d.metadata) for d in (one, other))
+    return first == second

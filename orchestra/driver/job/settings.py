@@ -1,5 +1,6 @@
 """From a recipe or a workload, and overrides, to a workload with its config."""
 
+import copy
 import glob
 import os
 import shlex
@@ -7,13 +8,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestra.config.identity import default_name, within_upload
+from orchestra.config.first_release import first_defaults, first_layers
+from orchestra.config.identity import default_name, own_defaults, within_upload
 from orchestra.config.merge import merge, named_workload, to_yaml
 from orchestra.config.recipes import RUN_CONFIG, Layer, made_in, recipe_layers
 from orchestra.config.schema import OWN_ADDRESSES, Config
 from orchestra.contract.registry import (
     import_workload,
     instantiate,
+    is_built_in,
     known_workload,
     name_of,
     settings_groups,
@@ -28,24 +31,55 @@ Overrides = Mapping[str, Any] | Layer | None
 
 
 def configure(subject: Subject, overrides: Overrides = None) -> Workload:
-    layers = [overrides if isinstance(overrides, Layer) else Layer(dict(overrides or {}))]
-    if isinstance(subject, str | os.PathLike):
-        layers[:0] = recipe_layers(os.fspath(subject))
-        workload, label = instantiate(_named_class(subject, layers)), Path(subject).stem
-    else:
-        workload = as_workload(subject)
-        label = type(workload).__name__.lower()
-    name, groups = name_of(type(workload)), settings_groups(workload)
-    config = merge(name, groups, layers)
-    if layers[0].foreign:
-        _require_own_choices(config, layers)
-    run_name = config.run.name or default_name(label.lstrip("."), config, _arguments(workload))
-    config.run.name = run_name
-    if config.run.init_from:
-        config = _with_inherited(config, [*layers, Layer({"run.name": run_name})], workload)
-    workload.config = config
-    _check_upload(workload)
-    return workload
+    return Request(subject, overrides).configured()
+
+
+class Request:
+    """What a command asks for. Its settings are checked, but the run that it means is not known."""
+
+    def __init__(self, subject: Subject, overrides: Overrides = None) -> None:
+        layers = [overrides if isinstance(overrides, Layer) else Layer(dict(overrides or {}))]
+        if isinstance(subject, str | os.PathLike):
+            layers[:0] = recipe_layers(os.fspath(subject))
+            workload, label = instantiate(_named_class(subject, layers)), Path(subject).stem
+        else:
+            workload = as_workload(subject)
+            label = type(workload).__name__.lower()
+        self.workload, self.label = workload, label.lstrip(".")
+        self._layers, self._groups = layers, settings_groups(workload)
+        self._own = config = self._merged(layers)
+        if layers[0].foreign:
+            _require_own_choices(config, layers)
+        self.name = config.run.name
+        """None unless the user chose one."""
+        self.storage = Location.of(str(config.run.storage))
+        self.arguments = "" if is_built_in(type(workload)) else _examine(workload)
+        self.default_name = default_name(self.label, config, self.arguments)
+        _require_lasting_storage(config)
+
+    def configured(self) -> Workload:
+        self.workload.config = self.config(self.name or self.default_name)
+        require_uploaded_input(self.workload)
+        return self.workload
+
+    def config(self, name: str, first: bool = False) -> Config:
+        """For the run of that name. One of the `first` release keeps the defaults that it had."""
+        layers = first_layers(self._groups, self._layers) if first else self._layers
+        config = self._merged(layers) if first else copy.deepcopy(self._own)
+        config.run.name = name
+        if config.run.init_from:
+            config = _with_inherited(config, [*layers, Layer({"run.name": name})], self.workload)
+        return config
+
+    def first_name(self, arguments: str) -> str:
+        """The default name in the first release."""
+        config = self._merged(first_layers(self._groups, self._layers))
+        then, gained = first_defaults(self._groups)
+        defaults = {key: then.get(key, value) for key, value in own_defaults(config).items()}
+        return default_name(self.label, config, arguments, defaults | gained)
+
+    def _merged(self, layers: list[Layer]) -> Config:
+        return merge(name_of(type(self.workload)), self._groups, layers)
 
 
 def _named_class(recipe: object, layers: list[Layer]) -> type[Workload]:
@@ -70,15 +104,19 @@ def _require_own_choices(config: Config, layers: list[Layer]) -> None:
             )
 
 
-def _check_upload(workload: Workload) -> None:
+def _require_lasting_storage(config: Config) -> None:
     """Under `ray job submit --working-dir`, a relative path leads into each node's own copy."""
-    run, data = workload.config.run, workload.config.data
+    run = config.run
     if within_upload(run.storage) is not None:
         raise ConfigError(
             f"run.storage={run.storage} is inside the job's working directory, of which each node "
             "has its own copy, and which Ray deletes after the job. Set run.storage to an absolute "
             "path that every node mounts, or to an s3:// or gs:// URI."
         )
+
+
+def require_uploaded_input(workload: Workload) -> None:
+    data = workload.config.data
     for key, paths in (("data.path", data.path), ("data.valid_path", data.valid_path)):
         for path in paths if isinstance(paths, list) else [paths]:
             if not (name := within_upload(path)) or os.path.exists(path) or _matches(path):
@@ -102,13 +140,13 @@ def _matches(pattern: str) -> bool:
     return any(glob.iglob(pattern, recursive=True))
 
 
-def _arguments(workload: Workload) -> str:
-    if not vars(workload).keys() - {"config", "dataset"}:
-        return ""
-    from orchestra.blocks.fingerprint import digest
-    from orchestra.blocks.user_code import arguments_of
+def _examine(workload: Workload) -> str:
+    """Check the hooks of a user's workload, and give a hash of its arguments, if it has any."""
+    from orchestra.blocks.user_code import arguments_state
+    from orchestra.driver.job.hooks import require_known_hooks
 
-    return digest(given) if (given := arguments_of(workload)) else ""
+    require_known_hooks(workload, Workload)
+    return given.digest if (given := arguments_state(workload)).parts else ""
 
 
 def _with_inherited(config: Config, layers: list[Layer], workload: Workload) -> Config:

@@ -1,0 +1,61 @@
+"""Finding and judging a run of the first release, whose names and hashes were made otherwise."""
+
+import logging
+import os
+import re
+
+from orchestra.blocks.first_arguments import first_arguments
+from orchestra.config.identity import forbidden_changes
+from orchestra.config.merge import flat_settings
+from orchestra.config.schema import Config
+from orchestra.driver.job.settings import Request
+from orchestra.errors import ConfigError
+from orchestra.runs.journal import read_events
+from orchestra.runs.record import RunRecord, begun_record
+from orchestra.storage import Location
+
+log = logging.getLogger(__name__)
+
+
+def first_run(request: Request, storage: Location) -> tuple[Location, RunRecord] | None:
+    """The run to which that release would have given the default name."""
+    try:
+        plain = request.first_name("")
+    except ConfigError:  # That release could not have run this command.
+        return None
+    arguments = first_arguments(request.workload) if request.arguments else ""
+    if arguments is not None:
+        names = [request.first_name(arguments)]
+    else:
+        alike = re.compile(re.escape(request.label) + "-[0-9a-f]{8}")
+        names = [r.name for r in storage.children() if alike.fullmatch(r.name) and r.name != plain]
+    found = [
+        (storage / name, record)
+        for name in names
+        if (record := begun_record(storage / name)) and record.first_release
+        if not record.code_versions or record.arguments == request.arguments
+        if arguments is not None or _has_settings(record, request.config(name, first=True))
+    ]
+    found = [one for one in found if one[1].code_versions] or found
+    if len(found) > 1:
+        raise ConfigError(
+            f"An earlier release made {', '.join(run.name for run, _ in found)} in {storage} with "
+            f"these settings, and which had these arguments of {type(request.workload).__name__} "
+            "cannot be told. Give its run.name, or a new one."
+        )
+    return found[0] if found else None
+
+
+def _has_settings(record: RunRecord, config: Config) -> bool:
+    settings = flat_settings(config)
+    same_length = all(
+        record.settings.get(k) == settings[k] for k in ("train.steps", "train.epochs")
+    )
+    return same_length and not forbidden_changes(record.settings, config)
+
+
+def predates_training(note: Location, run: Location) -> bool:
+    """Whether the input's files, with the sizes and times that they have now, were read for it."""
+    starts = [event["time"] for event in read_events(run) if event["event"] == "group_started"]
+    written_ns = note.objects()[0].modified_ns if note.is_remote else os.stat(note.uri).st_mtime_ns
+    return bool(starts) and written_ns / 1e9 <= starts[0]
