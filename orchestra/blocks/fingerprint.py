@@ -20,6 +20,7 @@ from orchestra.contract.source import Source
 from orchestra.errors import StorageError
 from orchestra.storage import Location
 
+NOTES = ".content"
 _CHUNK = 8 << 20
 _MOST_TAGS = 1000
 
@@ -35,7 +36,7 @@ class Fingerprint:
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
         files, identity = source.files(), source.identity()
-        self.content, self.note = _content_digest(files, blocks_root / ".content")
+        self.content, self.version = _content_digest(files, blocks_root / NOTES), source.version
         self._source = source
         self._input = valid_fraction, metadata, [file.name for file in files], self.content
         is_known = bool(files) or identity is not None
@@ -100,20 +101,20 @@ def _simpler(value: Any) -> object:
     return state.digest
 
 
-def _content_digest(files: Sequence[InputFile], known: Location) -> tuple[str, Location | None]:
+def _content_digest(files: Sequence[InputFile], known: Location) -> str:
     """Hash the files once; afterwards a note knows them by their paths, sizes and times."""
     if not files:
-        return "", None
+        return ""
     with ThreadPoolExecutor(8) as pool:
         # A bucket's times are in whole seconds, and its tags cost a request each.
         remote = [place for file in files if (place := Location(file.uri)).is_remote]
         tags = list(pool.map(Location.tag, remote)) if len(remote) <= _MOST_TAGS else []
         note = known / digest([_outside_of(file) for file in files], tags)
         with suppress(FileNotFoundError, StorageError):
-            return str(note.read_json()), note
+            return str(note.read_json())
         content = digest(list(pool.map(hash_file, files)))
     note.write_json(content)
-    return content, note
+    return content
 
 
 def _outside_of(file: InputFile) -> object:

@@ -1,20 +1,19 @@
 """Finding and judging a run of the first release, whose names and hashes were made otherwise."""
 
-import logging
 import os
 import re
+from contextlib import suppress
 
+from orchestra.blocks.fingerprint import NOTES
 from orchestra.blocks.first_arguments import first_arguments
 from orchestra.config.identity import forbidden_changes
 from orchestra.config.merge import flat_settings
 from orchestra.config.schema import Config
 from orchestra.driver.job.settings import Request
-from orchestra.errors import ConfigError
+from orchestra.errors import ConfigError, StorageError
 from orchestra.runs.journal import read_events
 from orchestra.runs.record import RunRecord, begun_record
 from orchestra.storage import Location
-
-log = logging.getLogger(__name__)
 
 
 def first_run(request: Request, storage: Location) -> tuple[Location, RunRecord] | None:
@@ -54,8 +53,15 @@ def _has_settings(record: RunRecord, config: Config) -> bool:
     return same_length and not forbidden_changes(record.settings, config)
 
 
-def predates_training(note: Location, run: Location) -> bool:
-    """Whether the input's files, with the sizes and times that they have now, were read for it."""
+def was_read_before(content: str, run: Location) -> bool:
+    """Whether files with that content had been hashed by the time that the run began to train."""
     starts = [event["time"] for event in read_events(run) if event["event"] == "group_started"]
-    written_ns = note.objects()[0].modified_ns if note.is_remote else os.stat(note.uri).st_mtime_ns
-    return bool(starts) and written_ns / 1e9 <= starts[0]
+    for note in (run.parent / "blocks" / NOTES).children() if content and starts else ():
+        with suppress(FileNotFoundError, StorageError):
+            if note.read_json() == content and _written_at(note) <= starts[0]:
+                return True
+    return False
+
+
+def _written_at(file: Location) -> float:
+    return file.objects()[0].modified_ns / 1e9 if file.is_remote else os.stat(file.uri).st_mtime

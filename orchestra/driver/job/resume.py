@@ -13,7 +13,7 @@ from orchestra.config.schema import Config
 from orchestra.contract.dataset import Dataset
 from orchestra.contract.documents import SPLIT_BY_DOCUMENT
 from orchestra.contract.workload import Workload
-from orchestra.driver.job.first_release import predates_training
+from orchestra.driver.job.first_release import was_read_before
 from orchestra.driver.job.input import Input, blocks_root
 from orchestra.driver.job.origin import inherited_by
 from orchestra.driver.job.progress import Progress
@@ -92,10 +92,9 @@ def input_differs(run: Location, record: RunRecord, given: Input) -> bool | None
         return None
     if record.input or given.fingerprint == record.blocks:
         return given.fingerprint not in (record.input, record.blocks)
-    first, note = given.details.in_first_release(), given.details.note
-    if first == record.blocks or (note and predates_training(note, run)):
-        return False
-    return True if first else None
+    if (first := given.details.in_first_release()) and given.details.version == 1:
+        return first != record.blocks
+    return False if first == record.blocks or was_read_before(given.details.content, run) else None
 
 
 def rows_differ(record: RunRecord, manifest: Manifest) -> bool:
