@@ -23,7 +23,7 @@ _ABSENT = object()
 class Use(NamedTuple):
     """A variable from outside a function, which the function reads."""
 
-    function: types.FunctionType
+    function: Any
     name: str
     value: Any
     line: int | None

@@ -9,6 +9,7 @@ from orchestra.errors import ConfigError
 MAX_REFERENCES = 2000
 MAX_CHARACTERS = 1_000_000
 _MOST_IN_ONE_TEXT, _LONGEST_TEXT = 16, 4096
+_MOST_PARSED = 50_000
 _OPENING = re.compile(r"(?<!\\)(?:\\\\)*\$\{")
 _KEY = re.compile(r"\s*([\w.\[\]-]+)\s*\}")
 _RESOLVER = re.compile(r"\s*(oc\.env|(?!oc\.)[\w.-]+)\s*:")
@@ -29,7 +30,7 @@ def require_quick_to_parse(values: Mapping[str, Any], where: str) -> None:
         for text in (text for text in texts_in(value) if "${" in text):
             count, size = count + text.count("${"), size + len(text)
             is_long = len(text) > _LONGEST_TEXT or text.count("${") > _MOST_IN_ONE_TEXT
-            if is_long or count > MAX_REFERENCES or size > MAX_CHARACTERS // 10:
+            if is_long or count > MAX_REFERENCES or size > _MOST_PARSED:
                 raise _too_far(where + key)
 
 
@@ -85,6 +86,6 @@ def _named(text: str, key: str, values: Mapping[str, Any], place: str) -> list[s
 def _too_far(place: str) -> ConfigError:
     return ConfigError(
         f"{place} has too much ${{...}}: a text may hold {_MOST_IN_ONE_TEXT} in {_LONGEST_TEXT:,} "
-        f"characters, and all may expand to {MAX_REFERENCES:,} references and {MAX_CHARACTERS:,} "
-        "characters. Write the values out."
+        f"characters, and all such texts {_MOST_PARSED:,} characters; they may expand to "
+        f"{MAX_REFERENCES:,} references and {MAX_CHARACTERS:,} characters. Write the values out."
     )

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestra.contract.columns import numeric_column, single_precision
+from orchestra.contract.copies import FEWEST_BYTES, held_out_with_copies, row_hashes
 from orchestra.contract.documents import DOCUMENT, KEYS, PAD, by_document
 from orchestra.contract.inputs import InputFile, find_files
 from orchestra.contract.source import Rows, Skipped, Source, Totals
@@ -32,8 +33,10 @@ class ArraySource(Source):
     `columns` maps names to arrays, tensors, memory maps, `h5py` datasets or paths of `.npy` files.
     It may instead be a data frame, or the path of an `.npz` or HDF5 file, whose top-level arrays
     are the columns. `valid` gives held-out rows in the same way; without it,
-    `data.valid_fraction` of the rows are. float64 is stored as float32.
+    `data.valid_fraction` of the rows are, each with its copies. float64 is stored as float32.
     """
+
+    version = 2
 
     def __init__(self, columns: Arrays, *, valid: Arrays | None = None) -> None:
         given = {None: columns} if valid is None else {"train": columns, "valid": valid}
@@ -68,15 +71,20 @@ class ArraySource(Source):
 
     def pieces(self) -> Iterator[Any]:
         for named, table in self._tables.items():
-            split: str | float | None = named
-            if split is None and DOCUMENT in table:
-                split = _document_fraction(table[DOCUMENT].read(), self.workspace.valid_fraction)
             rows = next(iter(table.values())).shape[0]
             row_bytes = sum(math.prod(c.shape[1:]) * c.dtype.itemsize for c in table.values())
             size = max(1, _PIECE_BYTES // row_bytes)
-            for start in range(0, rows, size):
-                stop = min(start + size, rows)
-                yield split, start, {name: c.part(start, stop) for name, c in table.items()}
+            spans = [(start, min(start + size, rows)) for start in range(0, rows, size)]
+            parts = [{name: c.part(*span) for name, c in table.items()} for span in spans]
+            split: Any = named
+            if named is None and rows and (fraction := self.workspace.valid_fraction):
+                if DOCUMENT in table:
+                    split = _document_fraction(table[DOCUMENT].read(), fraction)
+                elif row_bytes >= FEWEST_BYTES:
+                    hashes = np.concatenate(self.workspace.map(_hashes, parts))
+                    split = held_out_with_copies(hashes, fraction)
+            for (start, stop), part in zip(spans, parts, strict=True):
+                yield split[start:stop] if isinstance(split, np.ndarray) else split, start, part
 
     def read(self, piece: Any, metadata: Mapping[str, Any]) -> Iterator[Rows | Skipped | Totals]:
         split, start, parts = piece
@@ -92,10 +100,12 @@ class ArraySource(Source):
             yield rows
 
 
+def _hashes(part: Mapping[str, "_Column"]) -> NDArray[np.uint64]:
+    return row_hashes(column.read() for column in part.values())
+
+
 def _document_fraction(keys: NDArray[Any], fraction: float) -> float | None:
     """Among few documents, one that leaves neither side empty. A lone one is split by position."""
-    if not fraction or not keys.size:
-        return None
     lowest, highest = int(keys.min()), int(keys.max())
     if lowest == highest:
         log.warning("The input is a single document, so the held-out rows are parts of it.")

@@ -21,6 +21,7 @@ import orchestra
 X = np.random.default_rng(0).normal(size=(400, 6))
 LOCK, EVALUATIONS = threading.Lock(), []
 SETTINGS = {"train.steps": 30, "eval.every": 10, "model.width": 12, "optim.schedule": "constant"}
+FEW = {"train.steps": 2, "cluster.workers": 1}
 
 
 @dataclass
@@ -110,5 +111,9 @@ def session(address, storage, text, examples):
         seen[name] = prepared(
             ray.data.from_arrow(pa.table(table), override_num_blocks=blocks), common
         )
+    seen["runs"] = [
+        orchestra.pretrain(Table(ray.data.from_numpy(x).rename_columns(["x"])), common | FEW).path
+        for x in (X, -X, X)
+    ]
     seen["mine"] = ray.get(mine)
     print(json.dumps(seen))

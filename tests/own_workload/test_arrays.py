@@ -253,3 +253,14 @@ def test_few_documents_leave_neither_side_empty(prepare, count, fraction):
     rows = token_rows([[number] * 80 for number in range(count)], 4)
     blocks = prepare(Given(ArraySource(rows)), {"data.valid_fraction": fraction})
     assert all(blocks.dataset.rows.values())
+
+
+def test_a_copied_row_lies_with_its_original(prepare):
+    blank = np.zeros((100, 6), "float32")
+    blocks = prepare(Given(ArraySource({"x": np.vstack([blank, X, X[::-1]])})))
+    train, valid = ({*map(tuple, stored(blocks.path, s)["x"])} for s in ("train", "valid"))
+    assert not train & valid
+    assert blocks.dataset.rows["valid"] == pytest.approx(20, abs=2)
+    assert prepare(Given(ArraySource({"x": blank}))).dataset.rows["valid"] == pytest.approx(
+        5, abs=1
+    )

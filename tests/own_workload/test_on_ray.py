@@ -136,6 +136,11 @@ def test_a_ray_dataset_is_named_by_its_rows_however_it_was_cut(seen):
     assert np.array_equal(stored(path, "valid")["x"], expected[1::2])
 
 
+def test_a_changed_ray_dataset_gives_a_new_run_and_the_same_one_its_old_run(seen):
+    first, changed, again = seen["runs"]
+    assert (changed, again) == (f"{first}-2", first)
+
+
 @pytest.mark.parametrize(
     ("case", "message"),
     [
