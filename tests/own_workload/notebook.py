@@ -86,7 +86,7 @@ def session(address, storage, text, examples):
     common = {"run.storage": storage, "cluster.workers": 2}
     Path(storage, "doom").touch()
     seen = {"normed": vars(orchestra.pretrain(Normed, {**common, **SETTINGS}))}
-    seen["evaluations"], seen["pid"] = EVALUATIONS, os.getpid()
+    seen["evaluations"], seen["pid"] = list(EVALUATIONS), os.getpid()
 
     sys.argv[1:] = [f"{key}={value}" for key, value in common.items()]
     sys.argv += [f"data.path={text}", "train.steps=12", "train.batch_size=7", "log.every=1"]
