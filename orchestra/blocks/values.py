@@ -1,6 +1,7 @@
 """Hashing any value by its state, with a pickler whose output is the same in every process."""
 
 import copyreg
+import functools
 import io
 import marshal
 import os
@@ -155,8 +156,17 @@ class _Hasher(pickle.Pickler):
             return compiled(value)
         if isinstance(value, types.MethodType):
             return value.__func__, value.__self__
-        if functions := functions_in(value):
-            return kind, *functions
+        if isinstance(value, property):
+            return value.fget, value.fset
+        if isinstance(value, functools.cached_property):
+            return kind, value.func
+        if callable(value) or isinstance(value, classmethod):
+            # A library's wrapper, such as a cache or a compiler, keeps the state of its own work.
+            is_wrapper = not (self._authorship.is_users(kind) or kind is functools.partial)
+            if is_wrapper and (wrapped := getattr(value, "__wrapped__", None)):
+                return kind, wrapped
+            if torch and isinstance(value, torch.jit.ScriptFunction):
+                return value.code
         if isinstance(value, Workload | Source):
             return kind, attributes(value), getattr(value, "config", None)
         if isinstance(value, Config):  # Less where the run lies and what it runs on.

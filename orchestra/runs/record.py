@@ -1,5 +1,7 @@
 """`orchestra.json`: what a run is, with enough to load its model without the data."""
 
+import os
+import re
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, TypedDict
 
@@ -122,3 +124,13 @@ def begun_record(run: Location) -> RunRecord | None:
     record, metrics = RunRecord.read(run), run / METRICS
     has_steps = (run / "checkpoints").children() or (metrics.exists() and metrics.size())
     return record if has_steps else None
+
+
+def runs_named(storage: Location, pattern: str) -> list[Location]:
+    """Storage on a disk that cannot be listed has none; writing to it gives the better error."""
+    entries = storage.children() if storage.is_remote or _is_listable(storage.uri) else []
+    return [entry for entry in entries if re.fullmatch(pattern, entry.name)]
+
+
+def _is_listable(path: str) -> bool:
+    return os.path.isdir(path) and os.access(path, os.R_OK)

@@ -130,7 +130,8 @@ THINGS = [
     sklearn.preprocessing.StandardScaler().fit(np.eye(2)), scipy.sparse.eye(3, format="csr"),
     pandas.DataFrame({"a": ["x", "y"], "b": [1, 2]}), np.random.default_rng(1), np.log1p,
     {("a", "b"), ("c", "d"), Side.LEFT}, Pair(), logging.getLogger("mine"), threading.Lock(),
-    torch.no_grad()(helper), torch.device("cpu"), np.ma.masked_less(np.arange(3), 1),
+    functools.cache(helper), torch.no_grad()(helper),
+    torch.device("cpu"), np.ma.masked_less(np.arange(3), 1),
 ]
 
 class Rich(Work):

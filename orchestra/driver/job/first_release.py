@@ -12,7 +12,7 @@ from orchestra.config.schema import Config
 from orchestra.driver.job.settings import Request
 from orchestra.errors import ConfigError, StorageError
 from orchestra.runs.journal import read_events
-from orchestra.runs.record import RunRecord, begun_record
+from orchestra.runs.record import RunRecord, begun_record, runs_named
 from orchestra.storage import Location
 
 
@@ -26,8 +26,8 @@ def first_run(request: Request, storage: Location) -> tuple[Location, RunRecord]
     if arguments is not None:
         names = [request.first_name(arguments)]
     else:
-        alike = re.compile(re.escape(request.label) + "-[0-9a-f]{8}")
-        names = [r.name for r in storage.children() if alike.fullmatch(r.name) and r.name != plain]
+        alike = runs_named(storage, re.escape(request.label) + "-[0-9a-f]{8}")
+        names = [run.name for run in alike if run.name != plain]
     found = [
         (storage / name, record)
         for name in names

@@ -26,11 +26,11 @@ def require_known_hooks(thing: object, base: type) -> None:
     """A near name passes if the class's own code uses it, or defines the hook itself as well."""
     kind, authorship = type(thing), usage.Authorship(type(thing))
     own = {name for one in kind.__mro__ if authorship.is_users(one) for name in vars(one)}
-    own |= {name for name, value in getattr(thing, "__dict__", {}).items() if callable(value)}
+    own |= {name for name, value in vars(thing).items() if callable(value)}
     hooks = [name for name in vars(base) if not name.startswith("_")]
     used = {name for function in functions_of(kind, dir(kind)) for name in usage.names(function)}
     for name in sorted(own - used - set(hooks)):
-        member = getattr(thing, "__dict__", {}).get(name) or getattr(kind, name)
+        member = vars(thing).get(name, getattr(kind, name, None))
         if name.startswith("_") or not (hook := _meant(name, hooks)):
             continue
         is_alike = callable(member) == callable(getattr(base, hook))

@@ -20,7 +20,7 @@ from orchestra.driver.job.progress import Progress
 from orchestra.driver.job.settings import Request
 from orchestra.driver.job.versions import Version
 from orchestra.errors import ConfigError, StorageError
-from orchestra.runs.record import RunRecord, begun_record
+from orchestra.runs.record import RunRecord, begun_record, runs_named
 from orchestra.storage import Location
 
 log = logging.getLogger(__name__)
@@ -76,8 +76,7 @@ def _candidates(request: Request) -> list[tuple[Location, RunRecord]]:
     if request.name:
         record = begun_record(storage / request.name)
         return [(storage / request.name, record)] if record else []
-    numbered = re.compile(re.escape(request.default_name) + r"(-\d+)?")
-    runs = [run for run in storage.children() if numbered.fullmatch(run.name)]
+    runs = runs_named(storage, re.escape(request.default_name) + r"(-\d+)?")
     own = [
         (run, record)
         for run in sorted(runs, key=lambda run: (len(run.name), run.name))
