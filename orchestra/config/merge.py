@@ -52,7 +52,7 @@ def named_workload(layers: Sequence[Layer]) -> str | None:
 
 def merge(workload: str, own_groups: Mapping[str, type], layers: Sequence[Layer]) -> Config:
     """Apply the layers over the defaults of the core's groups and the workload's."""
-    groups, schema = {**CORE_GROUPS, **own_groups}, schema_of(own_groups)
+    groups, schema, key = {**CORE_GROUPS, **own_groups}, schema_of(own_groups), ""
     try:
         tree = OmegaConf.create({name: OmegaConf.structured(kind) for name, kind in groups.items()})
         for key in schema:  # A frozen dataclass is made only once its values are known.
@@ -70,7 +70,7 @@ def merge(workload: str, own_groups: Mapping[str, type], layers: Sequence[Layer]
     except MissingMandatoryValue as error:
         raise ConfigError(f"{error.full_key} has no default. Give it a value.") from None
     except OmegaConfBaseException as error:
-        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+        raise ConfigError(f"{error.full_key or key}: {str(error).splitlines()[0]}") from None
     config = Config(workload=workload, **settings)
     for key, rule, value in leaves(config):
         if rule.path and value is not None:

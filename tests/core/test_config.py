@@ -51,6 +51,7 @@ def from_yaml(tmp_path, content):
         ("run.name=blocks", "other than 'blocks'"),
         ("run.time_limit=soon", "not a duration"),
         ("cluster.workers=33", "cannot share a batch of 32"),
+        ("log.trackers=${", "^log.trackers: "),
         ("genome.fa", "key=value"),
     ],
 )
@@ -211,8 +212,8 @@ def readers(folder, key, text):
 def test_any_setting_is_refused_in_words_or_can_be_stored(tmp_path):
     outcomes = Counter()
 
-    @settings(max_examples=60)
-    @given(KEYS, VALUES)
+    @settings(max_examples=100)
+    @given(KEYS, VALUES | st.sampled_from(["1", "0.5", "2e1", "null"]))
     def attempt(key, text):
         for read in readers(tmp_path, key, text):
             try:
