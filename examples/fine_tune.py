@@ -9,8 +9,8 @@ For cells of your own, add data.path=cells.h5ad and data.obs=THE_COLUMN_OF_TYPES
 import sys
 import zlib
 from collections import Counter
-from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -32,18 +32,23 @@ class LabelledCells(ExpressionSource):
 
     def read(self, piece, metadata):
         for item in super().read(piece, metadata):
-            if isinstance(item, orchestra.Rows):
-                names = item.origin[f"obs.{self.settings.obs[0]}"]
-                yield orchestra.Totals({f"type {n}": count for n, count in Counter(names).items()})
-                item = replace(item, columns={**item.columns, "label": list(map(code, names))})
-            yield item
+            if not isinstance(item, orchestra.Rows):
+                yield item
+                continue
+            names = np.asarray(item.origin[f"obs.{self.settings.obs[0]}"], str)
+            typed = names != ""
+            columns = {**item.columns, "label": list(map(code, names))}
+            columns = {name: np.asarray(values)[typed] for name, values in columns.items()}
+            yield orchestra.Rows(columns, np.broadcast_to(item.split, len(names))[typed])
+            yield orchestra.Skipped("cells with no type", (~typed).sum())
+            yield orchestra.Totals({f"type {name}": n for name, n in Counter(names[typed]).items()})
 
     def review(self, dataset):
         super().review(dataset)
-        if "" in (types := types_in(dataset)) or len(types) < 2:
+        if len(types := types_in(dataset)) < 2:
             raise orchestra.InputError(
-                f"The column {self.settings.obs[0]} has the values {types}. Set data.obs to one "
-                "with two types or more, and remove the cells that have none."
+                f"The column {self.settings.obs[0]} has the values {types}. "
+                "Set data.obs to one with two types or more."
             )
 
 

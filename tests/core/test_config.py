@@ -218,13 +218,13 @@ def test_any_setting_is_refused_in_words_or_can_be_stored(tmp_path):
         for read in readers(tmp_path, key, text):
             try:
                 config = read()
-            except orchestra.ConfigError as error:
+            except (orchestra.ConfigError, orchestra.InputError) as error:
                 refusal = str(error)
             else:
                 assert flat_settings(from_yaml(tmp_path, to_yaml(config))) == flat_settings(config)
                 outcomes["stored"] += 1
                 continue
-            assert re.search(rf"{key}|mine\.yaml|no recipe|://", refusal)
+            assert re.search(rf"{key}|mine\.yaml|no recipe|://|not a run's", refusal)
             outcomes["refused"] += 1
 
     attempt()

@@ -54,7 +54,7 @@ def test_the_fine_tuned_classifier_beats_the_commonest_type(example, train):
 
 def test_the_classifier_takes_its_types_from_the_cells(example, train, tmp_path):
     cells = matrices.random_counts(60, 40)
-    obs = {"kind": ["B", "NK", "Platelet"] * 20, "cell_type": ["B"] * 60}
+    obs = {"kind": ["B", "NK", "Platelet", ""] * 15, "cell_type": ["B"] * 60}
     path = matrices.h5ad(tmp_path / "cells.h5ad", cells, obs=obs)
     settings = {"data.path": path, "data.min_genes": 5, "data.length": 16, "train.batch_size": 8}
     settings |= {"run.init_from": train("demo-expression", settings).path, "train.steps": 2}
