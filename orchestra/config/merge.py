@@ -17,6 +17,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from orchestra.config.fields import Rule, leaves, rule_of
 from orchestra.config.recipes import Layer
+from orchestra.config.references import require_bounded, require_quick_to_parse
 from orchestra.config.schema import CORE_GROUPS, Config
 from orchestra.config.yaml_text import Written, dump_yaml, parse_yaml
 from orchestra.errors import ConfigError
@@ -51,7 +52,7 @@ def named_workload(layers: Sequence[Layer]) -> str | None:
 
 def merge(workload: str, own_groups: Mapping[str, type], layers: Sequence[Layer]) -> Config:
     """Apply the layers over the defaults of the core's groups and the workload's."""
-    groups, schema = {**CORE_GROUPS, **own_groups}, schema_of(own_groups)
+    groups, schema, key = {**CORE_GROUPS, **own_groups}, schema_of(own_groups), ""
     try:
         tree = OmegaConf.create({name: OmegaConf.structured(kind) for name, kind in groups.items()})
         for key in schema:  # A frozen dataclass is made only once its values are known.
@@ -59,6 +60,8 @@ def merge(workload: str, own_groups: Mapping[str, type], layers: Sequence[Layer]
         origins: dict[str, str] = {}
         for layer in layers:
             origins |= _apply(tree, layer, schema)
+        written: Any = OmegaConf.to_container(tree, resolve=False)
+        require_bounded(dict(_dotted(written, "", schema)), origins)
         for key, (_, rule) in schema.items():
             value = OmegaConf.select(tree, key)
             value = OmegaConf.to_object(value) if OmegaConf.is_config(value) else value
@@ -67,7 +70,7 @@ def merge(workload: str, own_groups: Mapping[str, type], layers: Sequence[Layer]
     except MissingMandatoryValue as error:
         raise ConfigError(f"{error.full_key} has no default. Give it a value.") from None
     except OmegaConfBaseException as error:
-        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+        raise ConfigError(f"{error.full_key or key}: {str(error).splitlines()[0]}") from None
     config = Config(workload=workload, **settings)
     for key, rule, value in leaves(config):
         if rule.path and value is not None:
@@ -117,6 +120,8 @@ def _apply(tree: DictConfig, layer: Layer, schema: Schema) -> dict[str, str]:
             raise ConfigError(f"{where}{key} is set twice. Keep one.")
         values[key] = given
     values.pop("workload", None)
+    if layer.interpolate or layer.foreign:
+        require_quick_to_parse(values, where)
     for key, given in values.items():
         hint, rule = schema[key]
         value = _fitted(given if layer.typed else _parse(given, hint, rule), hint, rule)

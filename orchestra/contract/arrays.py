@@ -1,23 +1,27 @@
 """Rows that are arrays already: in memory, mapped, or in `.npy` and HDF5 files."""
 
+import logging
 import math
 import mmap
 import os
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from orchestra.contract.columns import numeric_column, single_precision
+from orchestra.contract.copies import FEWEST_BYTES, held_out_with_copies, row_hashes
+from orchestra.contract.documents import DOCUMENT, KEYS, PAD, by_document
 from orchestra.contract.inputs import InputFile, find_files
-from orchestra.contract.source import Rows, Source
+from orchestra.contract.source import Rows, Skipped, Source, Totals
 from orchestra.contract.splits import held_out_by_position
 from orchestra.errors import InputError
 
+log = logging.getLogger(__name__)
 _PIECE_BYTES = 32 << 20
 
 Arrays = Mapping[str, Any] | str | os.PathLike[str]
@@ -29,14 +33,16 @@ class ArraySource(Source):
     `columns` maps names to arrays, tensors, memory maps, `h5py` datasets or paths of `.npy` files.
     It may instead be a data frame, or the path of an `.npz` or HDF5 file, whose top-level arrays
     are the columns. `valid` gives held-out rows in the same way; without it,
-    `data.valid_fraction` of the rows are. float64 is stored as float32.
+    `data.valid_fraction` of the rows are, each with its copies. float64 is stored as float32.
     """
+
+    version = 2
 
     def __init__(self, columns: Arrays, *, valid: Arrays | None = None) -> None:
         given = {None: columns} if valid is None else {"train": columns, "valid": valid}
         self._tables = {split: _table(arrays) for split, arrays in given.items()}
         first, *others = (
-            {name: column.shape[1:] for name, column in table.items()}
+            {name: c.shape[1:] for name, c in table.items() if name not in (DOCUMENT, PAD)}
             for table in self._tables.values()
         )
         if others and others[0] != first:
@@ -58,23 +64,53 @@ class ArraySource(Source):
         tables = [list(table.items()) for table in self._tables.values()]
         return tables, {k: v for k, v in self.__getstate__().items() if k != "workspace"}
 
+    def _first_identity(self) -> object:
+        """In the first release, `token_rows` did not tell whose each token is."""
+        tables = self._tables.values()
+        return [[item for item in t.items() if item[0] not in (DOCUMENT, PAD)] for t in tables], {}
+
     def pieces(self) -> Iterator[Any]:
-        for split, table in self._tables.items():
+        for named, table in self._tables.items():
             rows = next(iter(table.values())).shape[0]
             row_bytes = sum(math.prod(c.shape[1:]) * c.dtype.itemsize for c in table.values())
             size = max(1, _PIECE_BYTES // row_bytes)
-            for start in range(0, rows, size):
-                stop = min(start + size, rows)
-                yield split, start, {name: c.part(start, stop) for name, c in table.items()}
+            spans = [(start, min(start + size, rows)) for start in range(0, rows, size)]
+            parts = [{name: c.part(*span) for name, c in table.items()} for span in spans]
+            split: Any = named
+            if named is None and rows and (fraction := self.workspace.valid_fraction):
+                if DOCUMENT in table:
+                    split = _document_fraction(table[DOCUMENT].read(), fraction)
+                elif row_bytes >= FEWEST_BYTES:
+                    hashes = np.concatenate(self.workspace.map(_hashes, parts))
+                    split = held_out_with_copies(hashes, fraction)
+            for (start, stop), part in zip(spans, parts, strict=True):
+                yield split[start:stop] if isinstance(split, np.ndarray) else split, start, part
 
-    def read(self, piece: Any, metadata: Mapping[str, Any]) -> Iterator[Rows]:
+    def read(self, piece: Any, metadata: Mapping[str, Any]) -> Iterator[Rows | Skipped | Totals]:
         split, start, parts = piece
         columns = {n: single_precision(numeric_column(n, part.read())) for n, part in parts.items()}
         count = len(next(iter(columns.values())))
         if split is None:
             split = held_out_by_position(start, count, self.workspace.valid_fraction)
         origin = "row" if "row" not in columns else "source_row"
-        yield Rows(columns, split, {origin: np.arange(start, start + count)})
+        rows = Rows(columns, split, {origin: np.arange(start, start + count)})
+        if isinstance(split, float):
+            yield from by_document(replace(rows, split=None), split)
+        else:
+            yield rows
+
+
+def _hashes(part: Mapping[str, "_Column"]) -> NDArray[np.uint64]:
+    return row_hashes(column.read() for column in part.values())
+
+
+def _document_fraction(keys: NDArray[Any], fraction: float) -> float | None:
+    """Among few documents, one that leaves neither side empty. A lone one is split by position."""
+    lowest, highest = int(keys.min()), int(keys.max())
+    if lowest == highest:
+        log.warning("The input is a single document, so the held-out rows are parts of it.")
+        return None
+    return min(max(fraction, (lowest + 1) / KEYS), highest / KEYS)
 
 
 class _Column(ABC):

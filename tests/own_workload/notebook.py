@@ -21,6 +21,7 @@ import orchestra
 X = np.random.default_rng(0).normal(size=(400, 6))
 LOCK, EVALUATIONS = threading.Lock(), []
 SETTINGS = {"train.steps": 30, "eval.every": 10, "model.width": 12, "optim.schedule": "constant"}
+FEW = {"train.steps": 2, "cluster.workers": 1}
 
 
 @dataclass
@@ -85,7 +86,7 @@ def session(address, storage, text, examples):
     common = {"run.storage": storage, "cluster.workers": 2}
     Path(storage, "doom").touch()
     seen = {"normed": vars(orchestra.pretrain(Normed, {**common, **SETTINGS}))}
-    seen["evaluations"], seen["pid"] = EVALUATIONS, os.getpid()
+    seen["evaluations"], seen["pid"] = list(EVALUATIONS), os.getpid()
 
     sys.argv[1:] = [f"{key}={value}" for key, value in common.items()]
     sys.argv += [f"data.path={text}", "train.steps=12", "train.batch_size=7", "log.every=1"]
@@ -110,5 +111,9 @@ def session(address, storage, text, examples):
         seen[name] = prepared(
             ray.data.from_arrow(pa.table(table), override_num_blocks=blocks), common
         )
+    seen["runs"] = [
+        orchestra.pretrain(Table(ray.data.from_numpy(x).rename_columns(["x"])), common | FEW).path
+        for x in (X, -X, X)
+    ]
     seen["mine"] = ray.get(mine)
     print(json.dumps(seen))
