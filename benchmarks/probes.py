@@ -27,7 +27,10 @@ def pretrained(recipe, path, storage, settings):
 def digits(folder, storage):
     run = pretrained("demo-audio", folder, storage, {"data.sample_rate": 8000, "data.bins": 40})
     labels = Path(folder, "labels.csv")
-    for title, groups in (("Digits", None), ("Digits, by unseen speakers", "speaker")):
+    for title, groups in (
+        ("Digits, with `--groups none`", "none"),
+        ("Digits, by unseen speakers", "speaker"),
+    ):
         yield title, orchestra.probe(run, folder, labels, HERE, column="digit", groups=groups)
 
 

@@ -13,6 +13,7 @@ from typing import Any, TextIO
 from orchestra import __version__
 from orchestra.cli.command import STOPPED_STATUS, Command, Result, printable
 from orchestra.cli.workload_commands import commands_of, workloads_with_commands
+from orchestra.driver.job.terminal import closable, output_may_close
 from orchestra.errors import OrchestraError
 
 _VERBS = (
@@ -43,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = verbs[words[0]].parse_intermixed_args(words[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a name's letters.
         sys.stdout.reconfigure(errors="backslashreplace")
-    with _only_our_output(options.json) as output:
+    with _only_our_output(options.json) as output, output_may_close():
         try:
             result: Result = options.run(options)
         except OrchestraError as error:
@@ -53,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print("Interrupted. The same command goes on from here.", file=sys.stderr)
             result = Result({"error": "interrupted"}, status=STOPPED_STATUS)
         if options.json:
-            print(json.dumps(result.fields), file=output, flush=True)
+            print(json.dumps(result.fields), file=closable(output), flush=True)
         elif result.show:
             result.show()
     return result.status

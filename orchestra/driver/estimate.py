@@ -11,16 +11,17 @@ from orchestra.blocks.manifest import Manifest
 from orchestra.cluster.connect import open_cluster
 from orchestra.config.schema import Config
 from orchestra.contract.workload import Workload
+from orchestra.driver.job import resume
 from orchestra.driver.job.input import Input, blocks_root, repair_block
 from orchestra.driver.job.origin import inherited_by, initial_weights
 from orchestra.driver.job.progress import Progress, notices_shown
 from orchestra.driver.job.settings import Overrides, Subject, configure, storage_of
 from orchestra.driver.job.stopping import StopRequest
 from orchestra.driver.nodes.roster import Roster
-from orchestra.driver.pretrain import _write_record as write_record
 from orchestra.driver.supervision.ledger import Ledger
 from orchestra.driver.supervision.supervisor import FINISHED, Supervisor
 from orchestra.runs.journal import Journal
+from orchestra.runs.record import RunRecord
 from orchestra.runs.summary import summarize
 from orchestra.training.checkpoint import SHORTEST_INTERVAL_S, Checkpoint
 from orchestra.training.messages import Measured, Report, Started, Trained
@@ -48,13 +49,12 @@ def run_estimate(workload: Workload, progress: Progress) -> dict[str, Any]:
     with _Enough(config.run) as stop, ExitStack() as stack:
         stack.callback(trial.remove)
         journal, log = Journal(trial), blocks_root(workload) / "ray.log"
-        journal.event("started")
         cluster = stack.enter_context(open_cluster(config.cluster, log))
         roster = stack.enter_context(Roster(cluster, workload))
         roster.admit(stop=stop)
         manifest = Input(workload, inherited_by(config)).blocks(cluster, progress, stop)
         workload.dataset = manifest.dataset
-        record = write_record(trial, workload, manifest, None)
+        record = RunRecord(code="", **resume.planned(config, manifest))
         roster.rehearse(manifest.directory)
         timer = _Timer(stop, trial, workload, manifest, record.steps, journal, _Silent())
         repair = partial(repair_block, workload, manifest, cluster=cluster, progress=progress)

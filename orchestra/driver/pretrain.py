@@ -11,7 +11,6 @@ from orchestra.blocks.manifest import Manifest
 from orchestra.cluster.base import Cluster
 from orchestra.cluster.connect import open_cluster
 from orchestra.cluster.shipping import require_picklable
-from orchestra.config.merge import flat_settings
 from orchestra.config.schema import NO_CLUSTER
 from orchestra.contract.workload import Workload
 from orchestra.driver.job import resume
@@ -154,20 +153,8 @@ def _begin(
         given = Input(workload, inherited_by(config))
         manifest, content = given.blocks(cluster, progress, stop), given.details.content
     workload.dataset = manifest.dataset
-    steps = resume.length_in_steps(config, manifest.dataset)
-    decay_steps = earlier.decay_steps if earlier else config.optim.decay_steps or steps
-    config.optim.decay_steps = decay_steps
-    _warn_of_useless_schedule(workload, steps, decay_steps)
-    fields: dict[str, Any] = {
-        "workload": config.workload,
-        "settings": flat_settings(config),
-        "blocks": manifest.fingerprint,
-        "source": manifest.source,
-        "inherits_metadata": manifest.inherits_metadata,
-        "dataset": manifest.dataset,
-        "steps": steps,
-        "decay_steps": decay_steps,
-    }
+    fields = resume.planned(config, manifest, earlier)
+    _warn_of_useless_schedule(workload, fields["steps"], fields["decay_steps"])
     if earlier:
         record = replace(earlier, **fields)
     else:

@@ -159,6 +159,15 @@ def test_a_closed_pipe_or_terminal_does_not_harm_a_run(storage, opened):
     assert run.returncode == 0
 
 
+@pytest.mark.parametrize(("words", "status"), [([], 0), (["--json"], 0), (["nonesuch"], 2)])
+def test_a_closed_pipe_does_not_change_the_exit_status(words, status):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as closed:
+        done = subprocess.run(command_line("recipes", *words), stdout=closed, stderr=closed)
+    assert done.returncode == status
+
+
 def test_help_and_the_bare_import_load_nothing_heavy():
     code = (
         "import sys, orchestra, orchestra.cli; orchestra.cli.build_parser()\n"

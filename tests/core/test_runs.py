@@ -407,7 +407,7 @@ def test_a_full_disk_loses_no_earlier_checkpoint(train, tmp_path, monkeypatch):
     monkeypatch.setattr(disk_storage, "RETRY_DELAYS_S", (0.01,))
     try:
         with pytest.raises(orchestra.StorageError, match=r"No space left on device\. Free some"):
-            train(Wide, run__storage=disk, checkpoint__every=5)
+            train(Wide, run__storage=disk, checkpoint__every=5, cluster__wait_s=1)
         assert sorted(os.listdir(disk / "run/checkpoints")) == ["step-10", "step-5"]
         subprocess.run(["mount", "-o", "remount,size=10m", disk], check=True)
         run = train(Wide, run__storage=disk, checkpoint__every=5)

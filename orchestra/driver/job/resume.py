@@ -9,6 +9,7 @@ from orchestra.blocks.manifest import MANIFEST, Manifest
 from orchestra.blocks.order import ORDER_VERSION
 from orchestra.cluster.base import Cluster
 from orchestra.config.identity import forbidden_changes
+from orchestra.config.merge import flat_settings
 from orchestra.config.schema import Config
 from orchestra.contract.dataset import Dataset
 from orchestra.contract.documents import SPLIT_BY_DOCUMENT
@@ -37,6 +38,22 @@ def length_in_steps(config: Config, dataset: Dataset) -> int:
             "Lower train.batch_size, or add input."
         )
     return config.train.steps or math.ceil((config.train.epochs or 0) * (rows // batch))
+
+
+def planned(config: Config, manifest: Manifest, earlier: RunRecord | None = None) -> dict[str, Any]:
+    """The fields of a run's record that follow from its settings and blocks. Fixes the decay."""
+    steps = length_in_steps(config, manifest.dataset)
+    config.optim.decay_steps = earlier.decay_steps if earlier else config.optim.decay_steps or steps
+    return {
+        "workload": config.workload,
+        "settings": flat_settings(config),
+        "blocks": manifest.fingerprint,
+        "source": manifest.source,
+        "inherits_metadata": manifest.inherits_metadata,
+        "dataset": manifest.dataset,
+        "steps": steps,
+        "decay_steps": config.optim.decay_steps,
+    }
 
 
 def require_vacant(run: Location) -> None:

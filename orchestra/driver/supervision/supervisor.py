@@ -163,7 +163,9 @@ class Supervisor:
             log.warning("Going on without torch.compile. train.compile=true shows the whole error.")
         elif fault.kind is Kind.OUT_OF_MEMORY:
             self._halve(fault, plan)
-        elif block and block not in self._repaired:
+        elif block:
+            if block in self._repaired:
+                self._spend_restart(fault)
             self._cluster.disband()  # Or Ray Data might find no CPU free.
             self._repair(block)
             self._repaired.add(block)
