@@ -36,7 +36,7 @@ class LanguageModel(orchestra.Workload):
         tokens = batch["tokens"].long()
         real = torch.arange(tokens.shape[1], device=tokens.device) < batch["length"][:, None]
         labels = tokens.masked_fill(~real, -100)
-        # Dividing by 1 makes the model's loss a sum; Orchestra divides by the whole batch's count.
+        # A causal model divides by this, so its loss is a sum. BERT would ignore it.
         total = model(tokens, labels=labels, num_items_in_batch=1, use_cache=False).loss
         return {"loss": orchestra.Mean(total, real[:, 1:].sum())}
 
