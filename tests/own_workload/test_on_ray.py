@@ -70,7 +70,10 @@ def seen(ray_address, tmp_path_factory):
     command = [sys.executable, "-c", f"exec({CELLS!r}); session(*{arguments!r})"]
     done = subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+    # The session's own Ray may print after it.
+    return json.loads(
+        next(line for line in done.stdout.splitlines() if line.startswith('{"normed'))
+    )
 
 
 def test_batch_norm_and_an_unfused_optimiser_survive_a_killed_worker(seen, tmp_path):
