@@ -69,8 +69,8 @@ def test_the_demo_is_a_quarter_below_the_copy_baseline_after_200_steps(tmp_path)
 
 
 def test_a_run_on_silence_warns_that_its_codebook_has_collapsed(tmp_path, caplog):
-    for name in ("a", "b"):
-        save(tmp_path / f"audio/{name}.wav", np.zeros(16000 * 17))
+    for seconds in (17, 18):
+        save(tmp_path / f"audio/{seconds}.wav", np.zeros(16000 * seconds))
     small = {"model.codes": 64, "model.width": 16, "train.steps": 2}
     run = pretrain("demo-audio", tmp_path / "runs", {"data.path": tmp_path / "audio", **small})
     assert run.summary["valid"]["codebook"]["size"] == 64
