@@ -19,8 +19,8 @@ _HEAD_LINES, _FEWEST_HEAD_LINES, _HEAD_SIZE = 120, 24, 1 << 18
 # Commas come late, as they may be decimal.
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
 _EXCELS_HINT = re.compile(r'"?sep=.?"?[\s,;]*$', re.IGNORECASE)
-_INDEX_HEADING = re.compile(r"|unnamed_0|index|level_0|row_?names?")
-_COUNTER_HEADINGS = {"x", "1", "id", "idx", "n", "no", "nr", "number", "row"}
+_INDEX_HEADING = re.compile(r"|unnamed_0(_\d)?|index|level_0|row_?names?")
+_COUNTER_HEADINGS = {"x", "x_1", "1", "id", "idx", "n", "no", "nr", "number", "row"}
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 
 Row = tuple[int, list[str]]
@@ -42,6 +42,8 @@ class Table:
     """The place of each known column that the header names."""
     index: bool
     """Whether the first column only numbers the rows, as pandas and R do."""
+    numbering: set[int]
+    """The places of that column and of older ones, which saving a table again leaves after it."""
     titles: list[Row]
     """What stands above the table, less comments."""
     separator: str
@@ -90,6 +92,12 @@ class Table:
             numbered &= 0 not in self.columns.values()
         self._wide = _width(body) > 1
         self.index = numbered and self._wide
+        self.numbering = {0} if self.index else set()
+        for place, heading in enumerate(map(plain_heading, self.header[1:4]), 1):
+            is_older = heading in ("x", "x_1") or (heading and _INDEX_HEADING.fullmatch(heading))
+            column = ("".join(cells[place : place + 1]) for cells in body)
+            if is_older and place - 1 in self.numbering and all(map(str.isdecimal, column)):
+                self.numbering.add(place)
 
     def __iter__(self) -> Iterator[Row]:
         """Each row has at least a cell for every heading, unless the table is `headed`."""
@@ -114,6 +122,16 @@ class Table:
     def report(self, used: Mapping[str, int | None], *notes: str) -> None:
         """Log what `describe` gives, though not again when a command reads the file twice."""
         _log_once(self.describe(used, *notes))
+
+    @staticmethod
+    def find(columns: Mapping[str, Sequence[str]], header: Sequence[str]) -> dict[str, int]:
+        """The place of each of the `columns` that these headings name."""
+        headings, found = list(map(plain_heading, header[:1000])), {}
+        for name, usual in columns.items():
+            places = (n for one in usual for n, it in enumerate(headings) if re.fullmatch(one, it))
+            if (place := next(places, None)) is not None:
+                found[name] = place
+        return found
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         max_bytes, most = self._limits
@@ -146,12 +164,7 @@ class Table:
         return first[:1] == "#" and (first[1:2] in " #" or not self._is_row(cells))
 
     def _find(self, header: Sequence[str]) -> dict[str, int]:
-        headings, found = list(map(plain_heading, header[:1000])), {}
-        for name, usual in self._wanted.items():
-            places = (n for one in usual for n, it in enumerate(headings) if re.fullmatch(one, it))
-            if (place := next(places, None)) is not None:
-                found[name] = place
-        return found
+        return self.find(self._wanted, header)
 
     def _named_header(self, rows: list[Row], separator: str) -> tuple[int, Row | None]:
         """The line above the data that names most of the known columns, and how many."""

@@ -3,12 +3,16 @@
 import codecs
 import io
 import json
+import logging
 import os
 import re
 from collections.abc import Callable, Generator, Iterator
+from functools import lru_cache
 from itertools import chain
 
 from orchestra.errors import InputError
+
+log = logging.getLogger(__name__)
 
 CHUNK_BYTES = 1 << 20
 MAX_LINE_BYTES = 1 << 24
@@ -83,7 +87,18 @@ def _checked_lines(label: str, chunk: bytes, before: int, max_bytes: int) -> lis
                 f"{label}, line {before + 1 + lines.index(next(iter(unusual)))} is in none of "
                 "UTF-8, UTF-16 and Windows-1252. Save the file as UTF-8."
             )
+    if others:
+        _warn_of_code_page(label)
     return [line.decode("cp1252" if line in others else "utf-8", "replace") for line in lines]
+
+
+@lru_cache(64)  # A file is read several times.
+def _warn_of_code_page(label: str) -> None:
+    """Nothing in their bytes tells the Latin code pages apart."""
+    log.warning(
+        f"{label} is not UTF-8, so it is read as Windows-1252 (Western European). "
+        "If it is in another code page, such as Windows-1250, save it as UTF-8."
+    )
 
 
 def _unpacked(label: str, stored: io.BufferedReader) -> Iterator[bytes]:

@@ -13,7 +13,7 @@ LISTS = {
     "wav.scp": "one wav/a b.wav\ntwo\twav/café.flac\n",
     "fairseq.tsv": ".\nwav/a b.wav\t1\nwav/café.flac\t999999\n",
     "titled.tsv": "Made on\tMonday\n.\nwav/a b.wav\t\nwav/café.flac\n",
-    "nemo.json": '{"audio_filepath": "wav/a b.wav", "duration": 0.01}\n'
+    "nemo.json": '{"audio_filepath": "wav/a b.wav", "duration": 0.5}\n'
     '{"audio_filename": "wav/café.flac"}\n',
     "plain.txt": "wav/a b.wav\nwav/café.flac\n",
     "voices.tsv": 'client_id\tpath\tsentence\nx\twav/a b.wav\t"Open\ny\twav/café.flac\tshut\n',
@@ -157,7 +157,7 @@ def test_fairseq_reads_byte_ranges_of_a_zip(prepare, corpus):
         ("a.csv", ",file_path\n0,a.npy\n", "line 2: .* file of features"),
         ("a.csv", "file,size\n,1\n", "line 2 has nothing under 'file'"),
         ("a.csv", "file\na\0.wav\n", "line 2 is not text"),
-        ("a.json", '[\n{"audio_filepath": "a.wav"}\n]', "line 1 is not a JSON object"),
+        ("a.json", '[\n{"audio_filepath": "a.wav"},\n', "line 1 is not a JSON object"),
         ("a.jsonl", '{"text": "hello"}', "line 1 names no recording"),
         ("a.jsonl", '{"audio_filepath": "a.wav", "offset": -1}', "line 1: the offset is -1"),
     ],
@@ -231,9 +231,15 @@ def test_a_tables_segments_are_cut(prepare, tmp_path, name, text):
 
 
 @pytest.mark.parametrize(("duration", "seconds"), [("1.0", 1), ("2.3", 2.34), ("2", 2.34)])
-def test_a_duration_cuts_unless_it_is_the_files_own(prepare, tmp_path, duration, seconds):
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.csv", "path,duration\na.wav,%s\n"), ("a.json", '{"path": "a.wav", "duration": %s}')],
+)
+def test_a_duration_cuts_unless_it_is_the_files_own(
+    prepare, tmp_path, duration, seconds, name, text
+):
     save(tmp_path / "a.wav", speech(2.34))
-    blocks = prepare(write(tmp_path / "a.csv", f"path,duration\na.wav,{duration}\n"))
+    blocks = prepare(write(tmp_path / name, text % duration))
     assert blocks.dataset.totals["seconds_decoded"] == pytest.approx(seconds)
 
 

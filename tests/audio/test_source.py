@@ -84,12 +84,25 @@ def test_unusable_recordings_are_skipped_counted_and_named(prepare, with_faults,
     assert totals["seconds_skipped"] + 3 * 0.195 == pytest.approx(totals["seconds_decoded"])
 
 
-@pytest.mark.parametrize(("share", "count"), [(0.25, 3), (0.69, 7)])
+@pytest.mark.parametrize(("share", "count"), [(0.25, 3), (0.59, 6)])
 def test_too_many_unusable_recordings_fail(prepare, with_faults, share, count):
     """What the headers show fails at once; the rest after decoding."""
     message = rf"{count} of 10 .*text\.mp3.*raise data\.max_skipped_fraction"
     with pytest.raises(InputError, match=message):
         prepare(with_faults, max_skipped_fraction=share)
+
+
+def test_short_and_silent_recordings_fail_no_corpus_unless_most_are_short(prepare, tmp_path):
+    save(tmp_path / "a.wav", speech(0.5))
+    save(tmp_path / "silent.wav", speech(0.5) * 0)
+    save(tmp_path / "click.wav", speech(0.01))
+    blocks = prepare(tmp_path)
+    assert blocks.dataset.skipped_names == {"recordings shorter than a frame": ["click.wav"]}
+    assert blocks.names() == {"a.wav", "silent.wav"}
+    for number in range(2):
+        save(tmp_path / f"click{number}.wav", speech(0.01))
+    with pytest.raises(InputError, match="3 of 5 recordings cannot be used: recordings shorter"):
+        prepare(tmp_path)
 
 
 def test_a_dangling_link_is_missing_and_the_limit_holds_for_ready_blocks(prepare, tmp_path):

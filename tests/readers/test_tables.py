@@ -164,8 +164,16 @@ def test_another_code_page_is_refused(saved, word, encoding):
         ("0,1,2\nc,2,9\n", ("c", 2, 9, "", "", "")),
         ("1,c,2,9\n", ("c", 2, 9, "", "", "")),
         ("chrom\tstart\tend\nc\t2\t9\ttest\n", ("c", 2, 9, "test", "", "")),
+        ("chr,start,end,orientation\nc,2,9,R\n", ("c", 2, 9, "", "", "-")),
+        ("chrom,start,end,gene_strand,strand\nc,2,9,+,-1.0\n", ("c", 2, 9, "", "", "-")),
+        ("name,chrom,pos1,pos2\np,1,2,9\n", ("1", 2, 9, "", "p", "")),
+        ("id,start,end,sequence_name\np,2,9,c\n", ("c", 2, 9, "", "p", "")),
+        (
+            "Gene start (bp),Gene end (bp),Chromosome/scaffold name\n3,9,c\n",
+            ("c", 2, 9, "", "", ""),
+        ),
     ],
-    ids=range(13),
+    ids=range(18),
 )
 def test_kinds_of_intervals(saved, text, expected):
     (found,) = listed_intervals(file_at(saved(text)))
@@ -175,6 +183,43 @@ def test_kinds_of_intervals(saved, text, expected):
 def test_a_strand_in_place_of_a_name_is_obeyed(saved):
     found = listed_intervals(file_at(saved("1\t0\t9\t+\n2\t0\t9\t-\n")))
     assert [(one.contig, one.strand) for one in found] == [("1", "+"), ("2", "-")]
+
+
+def test_a_beds_strands_may_be_numbers(saved):
+    found = listed_intervals(file_at(saved("c\t0\t9\tp\t-1\t1\nc\t0\t9\tq\t1\t-1\n")))
+    assert [one.strand for one in found] == ["+", "-"]
+
+
+def test_a_table_of_variants_may_have_a_vcfs_comments(saved):
+    assert formats.vcf(saved("## ours\nchrom,pos,ref,alt\nc,7,T,A\n")) == [
+        ["c", 7, ".", "T", ["A"]]
+    ]
+
+
+@pytest.mark.parametrize("older", [",Unnamed: 0", "Unnamed: 0.1,Unnamed: 0", ",X", "X.1,X"])
+def test_the_row_numbers_of_a_table_that_was_saved_twice(saved, older):
+    text = f"{older},sample,kind\n0,0,2,a\n1,1,0,b\n2,2,9,a\n"
+    assert formats.labels(saved(text), ("0", "1", "2")) == ["b", "", "a"]
+    text = f"{older},gene,AAACCTGA-1,TTTGGTCA-1\n0,0,CD4,1,2\n1,1,LYZ,3,4\n"
+    assert formats.matrix(saved(text)) == [["CD4", "LYZ"], formats.CELLS, [[1, 3], [2, 4]]]
+
+
+@pytest.mark.parametrize("name", ["BMI", "Donor_Age", "Age (years)", "anti-CD3", "IgG1_control"])
+def test_what_is_no_gene(saved, name):
+    text = f",CD4,age-1,{name}\nAAACCTGA-1,1,2,30\nTTTGGTCA-1,3,4,40\n"
+    assert formats.matrix(saved(text)) == [["CD4", "age-1"], formats.CELLS, [[1, 2], [3, 4]]]
+
+
+@pytest.mark.parametrize("header", ["gene,barcode,n", "gene,variable,value"])
+def test_other_headings_of_a_long_table(saved, header):
+    text = f"{header}\nCD4,AAACCTGA-1,1\nLYZ,AAACCTGA-1,2\nCD4,TTTGGTCA-1,3\n"
+    assert formats.matrix(saved(text)) == [["CD4", "LYZ"], formats.CELLS, [[1, 2], [3, 0]]]
+
+
+def test_a_latin_code_page_is_never_guessed_silently(saved, caplog):
+    file = file_at(saved("Dvořák\n".encode("cp1250")))
+    list(file.lines()), list(file.lines())
+    assert caplog.text.count("read as Windows-1252") == 1
 
 
 LHOTSE = {"id": "r", "sources": [{"type": "file", "channels": [0], "source": "a.wav"}]}
@@ -192,6 +237,14 @@ CUT = {"id": "c", "start": 1.5, "duration": 1, "channel": 0, "recording": LHOTSE
         ("a.csv", "path,start,end\na.wav,,\n", (0, None)),
         ("a.csv", "u1,a.wav,hello\n", (0, None)),
         ("a.txt", "a.wav|0|one two\n", (0, None)),
+        ("a.csv", "path,clip_start,clip_end\na.wav,1.5,2.5\n", (1.5, 2.5)),
+        ("a.csv", "path,t_start,length\na.wav,1.5,1\n", (1.5, 2.5)),
+        ("a.csv", "path,start,end,start_frame\na.wav,1.5,2.5,150\n", (1.5, 2.5)),
+        ("a.csv", "path,from,to\na.wav,en,de\n", (0, None)),
+        ("a.jsonl", '{"path": "a.wav", "start_ms": 1500, "end_ms": 2500}', (1.5, 2.5)),
+        ("a.jsonl", '{"path": "a.wav", "onset": 1.5, "offset": 2.5}', (1.5, 2.5)),
+        ("a.jsonl", '{"path": "a.wav", "duration": -1}', (0, None)),
+        ("a.json", '[{"audio": {"path": "a.wav"}, "duration": 2.5}]', (0, 2.5)),
         ("a.jsonl", json.dumps(LHOTSE), (0, None)),
         ("a.jsonl", json.dumps(CUT), (1.5, 2.5)),
         ("a.jsonl", '{"path": "a.wav", "start": 1.5, "end": 2.5}', (1.5, 2.5)),
@@ -209,6 +262,11 @@ def test_kinds_of_audio_lists(saved, name, text, expected):
         (formats.bed, "chrom,start,end,start\nc,1,2,3\n", "two columns called 'start'"),
         (formats.bed, "chrom,start,end,strand\nc,1,2,up\n", "line 2: 'up' is no strand"),
         (formats.bed, "c\t0\t9\ttrain\tvalid\n", "columns 4 and 5 both hold splits"),
+        (formats.bed, "chrom,start,length\nc,2,7\n", "no column of ends"),
+        (formats.bed, "chr,gene_start,gene_end,peak_start\nc,1,9,2\n", "both 'gene_start' and"),
+        (formats.matrix, "gene,sample,tpm,count\nCD4,a,1.5,1\nCD4,b,2.5,2\n", "a long table"),
+        (formats.recordings, "0.5\t1\ta.wav\n2\t3.5\tb.wav\n", "may be times.*header"),
+        (formats.recordings, "path,from,to\na.wav,1,2\n", "unit of 'from'"),
         (formats.bed, ",start,end\n0,1,2\n", "no column of contigs"),
         (formats.matrix, "gene,cell,count\nCD4,c,1\nTotal,,1\n", "remove any totals"),
         (formats.gene_vectors, "CD4,n/a,x\nTP53,2,3\n", "line 1: expected a gene"),

@@ -78,7 +78,7 @@ class LabelTable:
         keys = self._keys(table, rows, origins, names)
         own = [(item, row) for row in rows if all(item := _item(keys, row))]
         groups = at.get("groups") if group or people else None
-        taken = {*(column for column, _ in keys.values()), *[0][: table.index]}
+        taken = {*(column for column, _ in keys.values()), *table.numbering}
         others = [
             c
             for c in range(width)
@@ -128,13 +128,16 @@ class LabelTable:
         headed -= {c for c in headed if re.fullmatch(PEOPLE, plain_heading(table.header[c]))}
         barred = {at.get(name) for name in ("labels", "start", "end")}
         # Row numbers name the items only in a table that has nothing else.
-        barred |= {0} if table.index and headed - barred - {0} else set()
+        barred |= table.numbering if headed - barred - table.numbering else set()
         options = [
-            ((c in headed, len(set(found.values())), bool(c or not table.index)), field, c, found)
+            ((c in headed, len(set(found.values())), c not in table.numbering), field, c, found)
             for field in names
             for c in columns
             if c not in barred and (found := names[field].match(cells[c] for _, cells in rows))
         ]
+        unnumbered = [option for option in options if option[2] not in table.numbering]
+        if any(2 * len(found) > len(rows) for *_, found in unnumbered):
+            options = unnumbered
         if not options:
             some = ", ".join(map(repr, list(dict.fromkeys(origins["name"]))[:3]))
             raise InputError(

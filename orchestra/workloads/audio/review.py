@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from orchestra import Dataset, InputError
-from orchestra.workloads.audio.recordings import FAULTS, UNREADABLE
+from orchestra.workloads.audio.recordings import FAULTS, OUT_OF_RANGE, TOO_SHORT, UNREADABLE
 from orchestra.workloads.audio.settings import AudioData
 
 logger = logging.getLogger(__name__)
@@ -18,18 +18,21 @@ def refuse_too_many_skipped(
     counts: Mapping[str, float], names: Mapping[str, Sequence[str]], usable: int, share: float
 ) -> None:
     faults = {reason: int(counts[reason]) for reason in FAULTS if counts.get(reason)}
+    # A click holds no sound to lose. But if most are so short, their times are wrong.
+    short = faults.pop(TOO_SHORT) if 0 < faults.get(TOO_SHORT, 0) <= usable else 0
     skipped = sum(faults.values())
-    if usable and skipped <= share * (skipped + usable):
+    total = skipped + short + usable
+    if usable and skipped <= share * total:
         return
     details = "; ".join(_listed(reason, count, names[reason]) for reason, count in faults.items())
     remedy = "Repair or remove them"
     if UNREADABLE in faults:
         remedy += " (WAV, FLAC, Ogg and MP3 can be read; AAC cannot)"
+    if OUT_OF_RANGE in faults:
+        remedy += " (if a list's start and end are not seconds within its files, rename them)"
     if usable:
         remedy += f", or raise data.max_skipped_fraction from {share:g}"
-    raise InputError(
-        f"{skipped:,} of {skipped + usable:,} recordings cannot be used: {details}. {remedy}."
-    )
+    raise InputError(f"{skipped:,} of {total:,} recordings cannot be used: {details}. {remedy}.")
 
 
 def review(dataset: Dataset, settings: AudioData) -> None:

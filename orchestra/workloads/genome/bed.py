@@ -9,19 +9,28 @@ from orchestra import InputError, InputFile, Table
 from orchestra.workloads.genome.settings import GenomeData
 
 MAX_LINE_BYTES = 100_000
-CONTIG = (r"chr(om(osome)?)?(_?name)?|contig|seq_?(names?|id)|scaffold", "region")
+CONTIG = (
+    r"chr(om(osome)?)?(_scaffold)?(_?name)?|contig|seq(uence)?_?(names?|id)|scaffold",
+    "region",
+)
+_PLACE = r"(chrom_?)?({})(_?(pos|position|bp))?"
 _COLUMNS = {
     "contig": CONTIG,
-    "start": (r"(chrom_?)?(start|begin)(_?(pos|position|bp))?", r"(?!thick|cds)\w*start(_bp)?"),
-    "end": (r"(chrom_?)?(end|stop)(_?(pos|position|bp))?", r"(?!thick|cds)\w*end(_bp)?"),
-    "strand": (r"\w*strand",),
+    "start": (_PLACE.format("start|begin"), r"(?!thick|cds)\w*start(_bp)?"),
+    "end": (_PLACE.format("end|stop"), r"(?!thick|cds)\w*end(_bp)?"),
+    "strand": ("strand", r"\w+strand|orientation"),
     "name": ("name", "id", r"(gene|peak|region|interval|transcript)(_?(name|id))?"),
     "split": (r"split|fold|(sub)?set|partition",),
     "size": ("width", "length"),
 }
-_STRANDS = dict.fromkeys(("+", "1", "+1", "plus", "forward"), "+")
-_STRANDS |= dict.fromkeys(("-", "−", "-1", "minus", "reverse"), "-")
+_STRANDS = dict.fromkeys(("+", "1", "+1", "1.0", "plus", "forward", "f", "fwd"), "+")
+_STRANDS |= dict.fromkeys(("-", "−", "-1", "-1.0", "minus", "reverse", "r", "rev"), "-")
 _STRANDS |= dict.fromkeys(("", ".", "*", "?", "0", "na"), "")
+_FROM_ONE = (
+    {"GeneID", "Chr", "Start", "End", "Strand"},
+    {"chromosome_name", "start_position"},
+    {"Chromosome/scaffold name"},
+)
 _TRAINED = {"train", "training"}
 _FORM = "Each line needs a contig, a start and an end, in that order or under a header."
 _GROUPED = re.compile(r"\d{1,3}([,' \xa0\u202f]\d{3})+")
@@ -126,17 +135,23 @@ def _places(table: Table, rows: list[list[str]], splits: set[str]) -> dict[str, 
                 "Give it a header that names chrom, start and end."
             )
         first = int(numbered and bool(table.header or not spans_from(1)))
-        at = {"contig": first, "start": first + 1, "end": first + 2} | at
+        first = at.get("contig", first)
+        at = {"contig": first, "start": first + 1, "end": at.get("start", first + 1) + 1} | at
     if (
         at.setdefault("contig", at["start"] - 1) < table.index
         and "contig" not in table.columns
         and table.header
     ):
         raise InputError(f"{table.file} has no column of contigs. Head that column 'chrom'.")
+    for name in "start", "end":
+        _require_one_column(table, name, at[name], len(rows[0]))
     rest = sorted(set(range(table.index and at["contig"] > 0, len(rows[0]))) - set(at.values()))
     for n in sorted({*rest, at.get("name", -1)} - {-1}):
         values = {cells[n].lower() for cells in rows}
-        if values & {"+", "-"} and 2 * len(values - _STRANDS.keys()) < len(values):
+        # Elsewhere, 1 and -1 may be scores.
+        may_be_strand = n == at["end"] + 3 or re.match("(?i)dir", "".join(table.header[n : n + 1]))
+        signed = values & {"+", "-", "minus"} or (may_be_strand and values == {"1", "-1"})
+        if signed and 2 * len(values - _STRANDS.keys()) < len(values):
             at.setdefault("strand", n)
         elif values & splits or all(re.fullmatch(r"fold_?\d+", value) for value in values):
             if at.setdefault("split", n) != n and "split" not in table.columns:
@@ -149,15 +164,29 @@ def _places(table: Table, rows: list[list[str]], splits: set[str]) -> dict[str, 
     return at
 
 
+def _require_one_column(table: Table, name: str, place: int, width: int) -> None:
+    others = ["" if n == place else heading for n, heading in enumerate(table.header)]
+    if name not in table.columns:
+        if place >= width or place in table.columns.values():
+            raise InputError(f"{table.file} has no column of {name}s. Add one headed '{name}'.")
+    elif not Table.find({name: _COLUMNS[name][:1]}, table.header) and (
+        rival := Table.find({name: _COLUMNS[name]}, others)
+    ):
+        raise InputError(
+            f"{table.file} has both {table.header[place]!r} and {others[rival[name]]!r}. "
+            "Head the columns that you mean 'start' and 'end'."
+        )
+
+
 def _counts_from_one(table: Table, first: list[str]) -> bool:
-    """Picard's lists and featureCounts' SAF do, and so do tables whose widths show it."""
+    """Picard's lists, SAF and BioMart's tables do, and so do those whose widths show it."""
     at = table.columns
     if at.keys() >= {"start", "end", "size"}:
         start, end, size = (position(first[at[name]]) or 0 for name in ("start", "end", "size"))
         return size == end - start + 1
     is_picard = re.match(r'"?@(HD|SQ)\b', next(filter(str.strip, table.file.lines())), re.I)
-    is_saf = table.header[:5] == ["GeneID", "Chr", "Start", "End", "Strand"]
-    return bool(is_picard or is_saf or ".interval_list" in table.file.name.lower())
+    is_headed_so = any(headings <= set(table.header) for headings in _FROM_ONE)
+    return bool(is_picard or is_headed_so or ".interval_list" in table.file.name.lower())
 
 
 def _some(labels: set[str]) -> str:

@@ -46,7 +46,7 @@ def read_vcf(file: InputFile) -> Iterator[Record]:
             raise InputError(f"{file} is {kind}.")
     if not beginning:
         raise InputError(f"{file} is empty. Give a VCF file.")
-    if not beginning.startswith(b"##"):
+    if not beginning.startswith(b"##fileformat"):
         table = Table(file, _COLUMNS, max_bytes=MAX_LINE_BYTES)
         if table.columns.keys() >= _COLUMNS.keys() - {"ID"}:
             table.report(at := table.columns, "positions counted from 1")

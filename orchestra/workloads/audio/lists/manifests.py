@@ -1,77 +1,75 @@
-"""NeMo's and Lhotse's manifests, with a JSON object on each line, and SpeechBrain's JSON."""
+"""NeMo's and Lhotse's manifests, with a JSON object on each line, and other JSON lists."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
-from orchestra import InputError, InputFile
+from orchestra import InputError, InputFile, Table
 from orchestra.workloads.audio.lists.entries import (
     PATH_COLUMNS,
     SPEAKER_COLUMNS,
     Entry,
     filled_lines,
-    seconds_of,
 )
+from orchestra.workloads.audio.lists.times import TIME_COLUMNS, segment, time_columns, units_of
 
 
 def read_manifest(path: InputFile) -> Iterable[Entry]:
-    entries = [found for place, record in _records(path) for found in _entries(place, record)]
-    # Without an offset, a duration only repeats the file's length, and may be wrong.
-    cut = {entry.path for entry, offset, _ in entries if offset is not None}
-    for entry, offset, duration in entries:
-        if entry.path in cut:
-            start = seconds_of(offset or 0, entry.place, "offset")
-            end = start + seconds_of(duration, entry.place, "duration") if duration else None
-            entry = replace(entry, start=start, end=end)
-        yield entry
+    return [entry for place, record in _records(path) for entry in _entries(place, record)]
 
 
 def _records(path: InputFile) -> Iterator[tuple[str, dict[str, Any]]]:
     lines = list(filled_lines(path))
-    by_id = _object(" ".join(text for _, text in lines))
-    if by_id and all(isinstance(record, dict) for record in by_id.values()):
-        yield from ((f"{path}, entry {key!r}", {"id": key, **by_id[key]}) for key in by_id)
-        return
-    for place, text in lines:
-        if (record := _object(text)) is None:
+    whole = _parsed(" ".join(text for _, text in lines))
+    if isinstance(whole, list):
+        records = [(f"{path}, entry {n}", record) for n, record in enumerate(whole, 1)]
+    elif whole and isinstance(whole, dict) and all(isinstance(r, dict) for r in whole.values()):
+        records = [(f"{path}, entry {key!r}", {"id": key, **whole[key]}) for key in whole]
+    else:
+        records = [(place, _parsed(text)) for place, text in lines]
+    for place, record in records:
+        if not isinstance(record, dict):
             raise InputError(f"{place} is not a JSON object. Write one whole object on each line.")
         yield place, record
 
 
-def _object(text: str) -> dict[str, Any] | None:
+def _parsed(text: str) -> Any:
     with suppress(ValueError, RecursionError):
-        return found if isinstance(found := json.loads(text), dict) else None
-    return None
+        return json.loads(text)
 
 
-def _entries(place: str, record: dict[str, Any]) -> Iterator[tuple[Entry, Any, Any]]:
-    """Each with its offset and its duration."""
-    record = {key.lower(): value for key, value in record.items()}
-    offset, duration = record.get("offset", record.get("start")), record.get("duration")
-    name = None if record.get("id") is None else str(record["id"])
+def _entries(place: str, record: dict[str, Any]) -> Iterator[Entry]:
+    record = {key.lower(): value for key, value in record.items() if value is not None}
+    name = str(record["id"]) if "id" in record else None
     entry = Entry("", place, name, _speaker(record))
     file = next((record[key] for key in PATH_COLUMNS if record.get(key)), None)
     if isinstance(file, dict) and "file" in file:  # SpeechBrain's segment.
         file, record = file["file"], file
-    if isinstance(file, str) and (end := record.get("stop", record.get("end"))) is not None:
-        in_samples = "stop" in record and isinstance(end, int)
-        start, end = (
-            seconds_of(record.get("start", offset or 0), place, "start"),
-            seconds_of(end, place, "end"),
-        )
-        yield replace(entry, path=file, start=start, end=end, in_samples=in_samples), None, None
-    elif isinstance(file, str):
-        yield replace(entry, path=file), offset, duration
-    else:
-        try:
-            yield from ((one, offset, duration) for one in _lhotse(entry, record))
-        except (LookupError, TypeError, ValueError, AttributeError):
-            raise InputError(
-                f'{place} names no recording. Give its path as "audio_filepath"; of Lhotse\'s '
-                "manifests, give the recordings, or cuts that are not mixed or padded."
-            ) from None
+    elif isinstance(file, dict):  # As Hugging Face's datasets are saved.
+        file = file.get("path")
+    times = time_columns(_time_keys(tuple(record)), record, place)
+    units = units_of(times, isinstance(record.get("stop"), int), place)
+    entry = segment(entry, record, times, units)
+    entry = replace(entry, overshoot=math.inf)  # As in NeMo.
+    if isinstance(file, str):
+        yield replace(entry, path=file)
+        return
+    try:
+        yield from _lhotse(entry, record)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise InputError(
+            f'{place} names no recording. Give its path as "audio_filepath"; of Lhotse\'s '
+            "manifests, give the recordings, or cuts that are not mixed or padded."
+        ) from None
+
+
+@lru_cache(64)
+def _time_keys(keys: tuple[str, ...]) -> dict[str, str]:
+    return {name: keys[place] for name, place in Table.find(TIME_COLUMNS, keys).items()}
 
 
 def _lhotse(entry: Entry, record: dict[str, Any]) -> Iterator[Entry]:

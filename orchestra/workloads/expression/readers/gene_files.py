@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 _HEADINGS = (
     r"([a-z]+_)?(gene_?(id|name|symbol)?|symbol|(ensembl|feature)_?(id|name))s?",
-    r"id|index|name",
+    r"id|index|name|(feature|marker)s?",
 )
 
 

@@ -41,6 +41,7 @@ _NOT_A_GENE = re.compile(
     r"|N_(unmapped|multimapping|noFeature|ambiguous)|Unassigned_\w+"
     # Antibodies and hashtags.
     r"|.*[-_.](?i:totalseq).*|(ADT|HTO|adt|hto)[-_.].+|.+[-_.](ADT|HTO|PROT)|.+\|pAbO"
+    r"|(AB|Ab)_.+|.+_(AB|Ab)|(?i:anti)[-_.].+|.*Ig[GM].*(?i:control|ctrl|isotype).*"
     r"|(?i:hashtag).*|HTO\d+|CMO\d{3}"
 )
 _NO_SYMBOL = {"nan", "NaN", "NA", "None", "<NA>", "N/A", "-"}

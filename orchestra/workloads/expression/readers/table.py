@@ -25,11 +25,11 @@ MAX_LINE_BYTES = 1 << 28
 _HEAD_ROWS = 24
 _AXES = {
     "gene": (r"(gene|feature)s?_?(name|symbol)s?|symbol", r"(gene|feature|ensembl)s?(_?id)?"),
-    "cell": (r"(cell|barcode|spot)s?(_?(id|name|barcode))?",),
-    "count": (r"(umi_)?counts?|umis?|value|expression",),
+    "cell": (r"(cell|barcode|spot)s?(_?(id|name|barcode))?", "variable"),
+    "count": (r"(umi_)?counts?|umis?|value|expression", "n|freq|expr|tpm|cpm"),
 }
 _ID = re.compile(r"ids?$|entrez|ncbi", re.IGNORECASE)
-_LONG_COLUMNS = 12
+_LONG_COLUMNS, _LONG_VALUES = 12, 4
 _NUMBER = re.compile(r"[-+]?[\d.,' \xa0\u202f]*\d[.,]?([eE][-+]?\d+)?")
 _MISSING = {"", "na", "nan", "n/a", "#n/a", "null"}
 _TOTALS = {"total", "totals", "grand total", "sum"}
@@ -42,7 +42,8 @@ _ANNOTATION = re.compile(
     r"|age|sex|gender|labels?|class|group|target|condition|treatment|tissue|stage|phase|plate"
     r"|(cell|sample|donor|patient|batch|subject)[._ ]?(id|type)|patient|replicate|time(_?point)?"
     r"|lib(rary)?[._ ]?size|(total|mapped)[._ ]?(reads|umis?)|in_tissue|array_(row|col)"
-    r"|unnamed: \d+|index"
+    r"|bmi|score|pseudotime|basemean|gc_content|age[_ ]\(?(in.)?(years|months|days)\)?"
+    r"|\w+[_ ](age|score|label|cluster|batch)|unnamed: [\d.]+|index"
     r"|chr|chrom|chromosome|start|end|strand|width|(gene_|effective_)?length|entrez(_?gene)?_?id",
     re.IGNORECASE,
 )
@@ -75,7 +76,8 @@ def spill_table(
     for name in chain(table.columns, (row[0] for row in labels)):
         if name.lower() in _TOTALS:
             raise InputError(f"{file} has a row or column called {name!r}. Remove the totals.")
-    if len(table.columns) == 1 and 2 * len({row[0] for row in labels}) <= len(labels):
+    is_narrow = len(table.columns) <= (_LONG_VALUES if table.label_names else 1)
+    if is_narrow and 2 * len({row[0] for row in labels}) <= len(labels):
         raise _unheaded_long(file)
     if genes_in == "rows":
         columns = map(list, zip(*labels, strict=True))
@@ -162,7 +164,7 @@ class _Table:
             self._numeric = [self.axes["count"]]
         else:
             self._labels = self._label_columns(used, body, named)
-            self._numeric = sorted(set(used[table.index :]) - set(self._labels))
+            self._numeric = sorted(set(used) - table.numbering - set(self._labels))
         self.label_names = [header[i] or f"column {i + 1}" for i in self._labels[1:]]
         self.columns = [header[i] for i in self._numeric]
         """The names of the columns of numbers."""
