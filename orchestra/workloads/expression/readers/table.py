@@ -26,7 +26,7 @@ _HEAD_ROWS = 24
 _AXES = {
     "gene": (r"(gene|feature)s?_?(name|symbol)s?|symbol", r"(gene|feature|ensembl)s?(_?id)?"),
     "cell": (r"(cell|barcode|spot)s?(_?(id|name|barcode))?", "variable"),
-    "count": (r"(umi_)?counts?|umis?|value|expression", "n|freq|expr|tpm|cpm"),
+    "count": (r"(umi_)?counts?|umis?|value|expression",),
 }
 _ID = re.compile(r"ids?$|entrez|ncbi", re.IGNORECASE)
 _LONG_COLUMNS, _LONG_VALUES = 12, 4
@@ -156,7 +156,10 @@ class _Table:
         self._unused = sorted(set(range(len(header))) - set(used))
         self.annotations: dict[str, None] = {}
         """Columns of numbers that are labels, and the rows of that kind left out so far."""
-        self.axes = table.columns
+        self.axes = dict(table.columns)
+        rest = set(used) - table.numbering - set(self.axes.values())
+        if self.axes.keys() == {"gene", "cell"} and len(rest) == 1:
+            self.axes["count"] = rest.pop()
         self.is_long = len(self.axes) == len(_AXES) and len(header) <= _LONG_COLUMNS
         if self.is_long:
             kept = [i for i in used if header[i] in named and i not in self.axes.values()]
