@@ -4,6 +4,7 @@ import math
 import statistics
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import torch
 
@@ -116,7 +117,9 @@ def speeds(machine):
 
 
 def scan(machine):
-    from orchestra.workloads.genome.scan_triton import triton_scan
+    from orchestra.workloads.genome import scan_triton
+
+    triton_scan = scan_triton.triton_scan
 
     def inputs(batch, length, width, states):
         u, delta = torch.randn(batch, length, width), torch.rand(batch, length, width) / 10
@@ -134,8 +137,18 @@ def scan(machine):
     error = largest_error([one.cpu() for one in found], through(portable_scan, ragged))
     require(error <= 1e-4, f"off by {error:.0e}")
     timed = [one.to(device) for one in (inputs(64, 1024, 512, 16) if machine.gpus else ragged)]
-    calls = {"triton": (through, triton_scan, timed), "portable": (through, portable_scan, timed)}
+
+    def with_chunk(size):
+        with mock.patch.object(scan_triton, "CHUNK", size):
+            through(triton_scan, timed)
+
+    # A smaller chunk takes fewer registers and more saved states. Only a GPU can weigh the two.
+    chunks = scan_triton.CHUNK, scan_triton.CHUNK // 2
+    calls = {size: (with_chunk, size) for size in chunks}
+    calls["portable"] = through, portable_scan, timed
     taken = median_seconds(device, calls, 5 if machine.gpus else 1)
-    ours, plain = (timed[0].shape[:2].numel() / one for one in taken.values())
-    detail = f"off by {error:.0e}; beside the portable scan"
-    yield Line("The Triton scan", detail, tokens_per_s=ours, plain_tokens_per_s=plain)
+    rates = {name: timed[0].shape[:2].numel() / one for name, one in taken.items()}
+    details = f"off by {error:.0e}; beside the portable scan", "for comparison"
+    for size, detail in zip(chunks, details, strict=True):
+        speeds = {"tokens_per_s": rates[size], "plain_tokens_per_s": rates["portable"]}
+        yield Line(f"The Triton scan, chunks of {size}", detail, **speeds)
