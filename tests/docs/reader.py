@@ -59,7 +59,8 @@ AT_MOST = {
 }
 PROJECT_PATH = re.compile(r"(benchmarks|configs|examples|jobs|k8s|orchestra|slurm|tests|\.ci)/\S*")
 _ELSEWHERE = re.compile(r"(^|[=\[,])((/mnt/orchestra)?/data/|(s3|gs)://lab/|/)")
-_TRAINING_VERBS, _USING_VERBS = ("pretrain", "prepare"), ("doctor", "evaluate", "embed", "probe")
+_TRAINING_VERBS = "pretrain", "prepare", "estimate"
+_USING_VERBS = ("doctor", "evaluate", "embed", "probe")
 _SHOWN_ONLY = ("text", "csv", "tsv", "json")
 
 
