@@ -44,6 +44,10 @@ class StorageError(OrchestraError):
     """Storage refused a read or a write, or holds something damaged."""
 
 
+class RunLostError(StorageError):
+    """Another driver has the run now."""
+
+
 class DamagedBlockError(StorageError):
     """A block does not match its checksum."""
 

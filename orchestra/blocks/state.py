@@ -61,6 +61,11 @@ class State:
     def digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(repr(sorted(self.parts.items())).encode())[:20]
 
+    def variables(self) -> list[tuple[object, str, object]]:
+        """Each one's holder, name and value."""
+        found = [(h, name, _value(h, name)) for (_, name), (h, _, _) in self._variables.items()]
+        return [one for one in found if one[2] is not _ABSENT]
+
     def add_members(self, names: Collection[str]) -> None:
         """The root's attributes of those names, and its classes' where they are the user's."""
         kind = type(self._root)
@@ -190,7 +195,7 @@ class State:
         with suppress(ImportError, ValueError, OSError):
             spec = importlib.util.find_spec(top)
             places = spec and [*(spec.submodule_search_locations or [spec.origin or ""])]
-            if places and self.authorship.owns(top, places[0]):
+            if places and self.authorship.owns(top, str(places[0])):
                 path = Path(places[0], *rest)
                 files = path / "__init__.py", path.with_suffix(".py")
                 return next(filter(Path.is_file, files), None)

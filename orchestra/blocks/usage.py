@@ -32,7 +32,7 @@ class Authorship:
         else:
             name = item.__name__ if isinstance(item, types.ModuleType) else str(item.__module__)
         files = (getattr(sys.modules.get(one), "__file__", None) for one in (name, _top(name)))
-        return self.owns(name, next(filter(None, files), ""))
+        return self.owns(name, str(next(filter(None, files), "")))
 
     def owns(self, module: str, file: str) -> bool:
         if (top := _top(module)) in self._packages:

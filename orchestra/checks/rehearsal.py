@@ -1,11 +1,9 @@
 """A step of the user's model on one device: that it runs, what memory it takes, and its sums."""
 
-import copy
 import gc
-import math
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -16,10 +14,11 @@ from torch.utils._pytree import tree_leaves
 
 from orchestra.blocks.loader import Reader
 from orchestra.blocks.manifest import Manifest
+from orchestra.blocks.stand_ins import stand_in
 from orchestra.checks.facts import Footprint, Rehearsed
 from orchestra.checks.gather import torch_device, unpack
+from orchestra.checks.sums import misreported_sums
 from orchestra.config.schema import AUTO
-from orchestra.contract.metrics import Mean
 from orchestra.contract.workload import Workload
 from orchestra.storage import Location, cache
 from orchestra.training import memory
@@ -35,17 +34,17 @@ _SAMPLED_ROWS = 256
 _SMALL_SHARE = 1 / 8
 # Gradients are measured. Then come two moments and DDP's buckets; on a CPU, a checkpoint too.
 _MORE_COPIES = {"cuda": 3, "cpu": 6}
-_SUSPICIOUS_TRIES = 5
 
 
 def rehearse(packed: Any, blocks: Location, precision: str, name: str) -> Rehearsed:
     """As step 0 of a model that is then thrown away."""
-    # A copy, because without Ray this is the very workload that will train.
-    workload, device = copy.copy(unpack(packed)), torch_device(name)
-    cache.configure(workload.config.cluster)
-    most = min(largest_micro_batch(workload, device.type), workload.config.train.batch_size)
+    given, device = unpack(packed), torch_device(name)
+    cache.configure(given.config.cluster)
+    most = min(largest_micro_batch(given, device.type), given.config.train.batch_size)
     try:
-        return _Trial(workload, Manifest.read(blocks), precision, device).run(most)
+        # Without Ray this is the very workload that will train.
+        with stand_in(given) if given is packed else nullcontext(given) as workload:
+            return _Trial(workload, Manifest.read(blocks), precision, device).run(most)
     finally:
         if device.type == "cuda":
             gc.collect()
@@ -117,50 +116,14 @@ class _Trial:
         return self._forward(self._model, share.batch(self._device, 0, True, 0))
 
     def _misreported_sums(self, rows: int) -> str:
-        """Twice the same rows must not double just one part of a `Mean`.
-
-        That holds with batch normalisation, and where rows are contrasted. A step that draws at
-        random might seem to break it once, but not in every try.
-        """
         modes = {module: module.training for module in self._model.modules()}
         self._model.eval()
-        found: set[tuple[str, str]] = set()
+        refusal = ""
         with suppress(Exception), torch.no_grad():  # The workers report a step that fails.
-            suspects = self._stuck_parts(rows)
-            for _ in range(_SUSPICIOUS_TRIES - 1):
-                suspects = suspects and suspects & self._stuck_parts(rows)
-            found = suspects
+            refusal = misreported_sums(self._step, rows, where(self._workload.step))
         for module, mode in modes.items():
             module.training = mode
-        return "".join(_refusal(self._workload, *one) for one in sorted(found)[:1])
-
-    def _stuck_parts(self, rows: int) -> set[tuple[str, str]]:
-        """Each metric whose total or count stays as it was, while the other doubles."""
-        once, twice = (self._step(torch.arange(rows).repeat(times)) for times in (1, 2))
-        stuck = set()
-        for name, state in once.items():
-            if not isinstance(state, Mean) or not all(map(float, state.arrays.values())):
-                continue
-            after = twice[name].arrays
-            total, count = (float(after[part]) / float(one) for part, one in state.arrays.items())
-            # With targets drawn at random, the count only roughly doubles.
-            if count > 1.4 and math.isclose(total, count / 2, rel_tol=0.2):
-                stuck.add((name, "total"))
-            elif count == 1 and math.isclose(total, 2, rel_tol=0.01):
-                stuck.add((name, "count"))
-        return stuck
-
-
-def _refusal(workload: Workload, name: str, part: str) -> str:
-    remedy = {
-        "total": "It looks like a mean already. Give the sum over the targets: use "
-        "reduction='sum', or write Mean(mean * count, count).",
-        "count": "Give the number of targets that the total was summed over.",
-    }
-    return (
-        f"{where(workload.step)} returned a Mean for '{name}' whose {part} stays the same when "
-        f"the batch is doubled, so the parts of a batch would not add up. {remedy[part]}"
-    )
+        return refusal
 
 
 def _fullest_first(manifest: Manifest) -> Share:

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from orchestra.contract.columns import not_one_shape, numeric_column, single_precision
-from orchestra.contract.source import Rows, Source
+from orchestra.contract.copies import FEWEST_BYTES, MOVED_COPIES, StreamSplit, row_hashes
+from orchestra.contract.documents import DOCUMENT
+from orchestra.contract.source import Rows, Source, Totals
 from orchestra.errors import InputError
 
 SPLIT_COLUMN = "split"
@@ -24,10 +26,11 @@ class DatasetSource(Source):
     def pieces(self) -> list[None]:
         return [None]
 
-    def read(self, piece: None, metadata: Mapping[str, Any]) -> Iterator[Rows]:
+    def read(self, piece: None, metadata: Mapping[str, Any]) -> Iterator[Rows | Totals]:
         from ray.data.block import BlockAccessor
 
         shapes: dict[str, tuple[int, ...]] = {}
+        copies = StreamSplit(self.workspace.valid_fraction)
         options = self._dataset.context.execution_options
         ordered, options.preserve_order = options.preserve_order, True
         try:
@@ -42,7 +45,12 @@ class DatasetSource(Source):
                 for name, values in columns.items():
                     if shapes.setdefault(name, values.shape[1:]) != values.shape[1:]:
                         raise not_one_shape(name)
+                is_long = sum(values[:1].nbytes for values in columns.values()) >= FEWEST_BYTES
+                if split is None and is_long and DOCUMENT not in columns:
+                    split = copies.held_out(row_hashes(columns[name] for name in shapes))
                 yield Rows(columns, split)
+            if copies.moved:
+                yield Totals({MOVED_COPIES: copies.moved})
         finally:
             options.preserve_order = ordered
 

@@ -1,6 +1,7 @@
-"""Keeping equal rows of an array on one side of the split."""
+"""Keeping equal rows on one side of the split."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,8 @@ from orchestra.contract.splits import held_out_by_position
 log = logging.getLogger(__name__)
 FEWEST_BYTES = 16
 """Shorter rows are equal by chance."""
+MOVED_COPIES = "rows put on the side of their first copy"
+_MANY_COPIES = 16
 
 
 def row_hashes(columns: Iterable[NDArray[Any]]) -> NDArray[np.uint64]:
@@ -39,3 +42,37 @@ def held_out_with_copies(hashes: NDArray[np.uint64], fraction: float) -> NDArray
         "Too few rows differ to keep copies together, so held-out rows have copies in training."
     )
     return None
+
+
+class StreamSplit:
+    """The same for rows that are seen once, in order. It keeps a hash of each."""
+
+    def __init__(self, fraction: float) -> None:
+        self._fraction, self._position = fraction, 0
+        self._trained: list[NDArray[np.uint64]] = []
+        """Sorted runs of hashes, each at most half as long as the one before."""
+        self._held = Counter[int]()
+        self.moved = 0
+        """Rows that their position would have put on the other side."""
+
+    def held_out(self, hashes: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        start, self._position = self._position, self._position + len(hashes)
+        by_position = held_out_by_position(start, len(hashes), self._fraction)
+        _, first, group = np.unique(hashes, return_index=True, return_inverse=True)
+        held = by_position[first][group]
+        for run in self._trained:
+            held &= run[np.searchsorted(run, hashes).clip(max=len(run) - 1)] != hashes
+        held |= np.fromiter(map(self._held.__contains__, hashes.tolist()), bool, len(hashes))
+        self._note_trained(hashes[~held])
+        for row in np.flatnonzero(held).tolist():
+            self._held[key := int(hashes[row])] += 1
+            # A very common row, such as a blank one, would swamp the held-out rows.
+            held[row] = self._held[key] <= max(_MANY_COPIES, self._fraction * (start + row))
+        self.moved += int((held != by_position).sum())
+        return held
+
+    def _note_trained(self, hashes: NDArray[np.uint64]) -> None:
+        while self._trained and len(self._trained[-1]) < 2 * len(hashes):
+            hashes = np.concatenate([self._trained.pop(), hashes])
+        if len(hashes):
+            self._trained.append(np.sort(hashes))

@@ -20,7 +20,7 @@ from typing import Any
 
 import psutil
 
-from orchestra.errors import ConfigError, StorageError
+from orchestra.errors import ConfigError, RunLostError, StorageError
 from orchestra.storage import Location, json_bytes
 
 BEAT_S = 1.0
@@ -128,7 +128,7 @@ class _Holder:
         """By the wall clock, which goes on while a machine sleeps."""
         doubtful = self._run.is_remote and time.time() - self._written_at > _WATCH_S / 2
         if changed != self._note and (self.loss or (doubtful and not self._is_held())):
-            raise StorageError(self.loss)
+            raise RunLostError(self.loss)
 
 
 @contextmanager

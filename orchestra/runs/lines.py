@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
 
-from orchestra.errors import StorageError
+from orchestra.errors import RunLostError, StorageError
 from orchestra.storage import Location
 
 log = logging.getLogger(__name__)
@@ -74,6 +74,8 @@ class _Appended(Lines):
                 if self._waiting:
                     self._location.append(bytes(self._waiting))
                     self._waiting.clear()
+            except RunLostError:
+                self._waiting.clear()
             except StorageError as error:
                 self._retry_at = time.monotonic() + _RETRY_S
                 log.warning("%s", error)
@@ -114,6 +116,8 @@ class _Uploaded(Lines):
             started = time.monotonic()
             try:
                 self._location.write_bytes(content)
+            except RunLostError:  # The driver says so, and no later try could succeed.
+                self._sent = changes
             except StorageError as error:
                 self._pause_s = _RETRY_S
                 log.warning("%s", error)

@@ -1,8 +1,10 @@
 """The rehearsal, the choice of a micro-batch, running out of memory, and `estimate`."""
 
 import json
+import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -66,6 +68,45 @@ def test_the_rehearsal_leaves_no_mark_on_a_model_that_is_given_twice(settings, m
     plain = orchestra.pretrain(Kept(), {**settings, "run.name": "plain"})
     assert journal(rehearsed.path, event="memory_measured")
     assert final_weights(rehearsed.path) == final_weights(plain.path)
+
+
+SHIFTS = np.random.default_rng(0)
+STEPS = 0
+
+
+def test_the_rehearsal_leaves_no_mark_on_what_a_step_keeps(settings, monkeypatch):
+    def train(name):
+        monkeypatch.setitem(globals(), "SHIFTS", np.random.default_rng(0))
+        monkeypatch.setitem(globals(), "STEPS", 0)
+        torch.manual_seed(0)
+        net = torch.nn.Linear(8, 8)
+
+        class Keeping(Toy):
+            calls = [0]  # noqa: RUF012
+
+            def __init__(self):
+                self.centre, self.lock = torch.zeros(8), threading.Lock()
+
+            def model(self, dataset):
+                return net
+
+            def step(self, model, batch):
+                global STEPS
+                with self.lock, torch.no_grad():
+                    STEPS += 1
+                    self.calls[0] += 1
+                    self.centre.lerp_(batch["x"].mean(0), 0.1)
+                    model.bias.mul_(0.9)
+                errors = (model(batch["x"]) - self.centre - SHIFTS.normal()).square()
+                return {"loss": orchestra.Mean(errors.sum(), errors.numel())}
+
+        run = orchestra.pretrain(Keeping(), {**settings, "run.name": name})
+        return run, (final_weights(run.path), STEPS, Keeping.calls)
+
+    rehearsed, marks = train("rehearsed")
+    assert journal(rehearsed.path, event="memory_measured")
+    monkeypatch.setattr("orchestra.driver.nodes.roster.Roster.rehearse", lambda *_: None)
+    assert marks == train("plain")[1]
 
 
 class Failing(Toy):

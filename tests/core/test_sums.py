@@ -41,6 +41,12 @@ def a_mean_of_random_targets(model, batch):
     return {"loss": Mean(losses.mean(), targets.sum())}
 
 
+def a_mean_of_few_random_targets(model, batch):
+    targets = torch.rand(len(batch.ids), 32) < 0.15
+    losses = (5 + errors(model, batch)[:, :1].tanh()).expand_as(targets)[targets]
+    return {"loss": Mean(losses.mean(), targets.sum())}
+
+
 def another_metrics_mean(model, batch):
     found = errors(model, batch)
     return {"loss": summed(found), "error": Mean(found.mean(), found.numel())}
@@ -55,6 +61,7 @@ def a_sum_over_one(model, batch):
     [
         (a_mean_as_the_total, r"'loss' whose total stays.*Mean\(mean \* count, count\)"),
         (a_mean_of_random_targets, "'loss' whose total stays"),
+        (a_mean_of_few_random_targets, "'loss' whose total stays"),
         (another_metrics_mean, "'error' whose total stays"),
         (a_sum_over_one, "'loss' whose count stays.*number of targets"),
     ],
@@ -70,6 +77,13 @@ def contrastive(model, batch):
     return {"loss": summed(cross_entropy(logits, torch.arange(len(logits)), reduction="none"))}
 
 
+def retrieval(model, batch):
+    logits = model(batch["x"]) @ model(batch["x"] + 0.1).T
+    hits = logits.argmax(1) == torch.arange(len(logits))
+    ranks = (logits >= logits.diagonal()[:, None]).sum(1)
+    return {**contrastive(model, batch), "top": summed(hits.float()), "mrr": summed(1 / ranks)}
+
+
 def few_random_targets(model, batch):
     return {"loss": summed(errors(model, batch)[torch.rand(batch["x"].shape) < 0.15])}
 
@@ -78,7 +92,7 @@ def a_mean_of_means(model, batch):
     return {"loss": Mean(errors(model, batch).mean(), 1)}
 
 
-@pytest.mark.parametrize("step", [contrastive, few_random_targets, a_mean_of_means])
+@pytest.mark.parametrize("step", [retrieval, few_random_targets, a_mean_of_means])
 @pytest.mark.parametrize("seed", range(3))
 def test_sound_losses_pass_with_dropout_and_batch_norm(train, step, seed):
     assert train(step, run__seed=seed).summary["status"] == "finished"

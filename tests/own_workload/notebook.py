@@ -103,6 +103,7 @@ def session(address, storage, text, examples):
     for name, table, blocks in [
         ("recut", columns, 3),
         ("changed", {**columns, "x": (-X).reshape(-1, 2, 3).tolist()}, 1),
+        ("copied", {"x": np.tile(X, (2, 1)).tolist()}, 3),
         ("ragged", {"words": [[1], [2, 3]]}, 1),
         ("ragged across blocks", {"words": [[1], [2, 3]]}, 2),
         ("missing", {"count": [1, None]}, 1),

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import threading
 import time
+import types
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ import torch
 import orchestra
 from orchestra.blocks.user_code import workload_state
 from tests.own_workload.helpers import Given, Notebook, Plain, X, stored
+from tests.workloads import Toy
 
 CELL = """
 import argparse, dataclasses, enum, functools, re
@@ -431,3 +434,20 @@ def test_a_helper_with_a_hooks_like_name_passes(prepare):
         def plot(self): ...
 
     assert sum(prepare(Mine).dataset.rows.values()) == len(X)
+
+
+def test_a_hook_may_import_a_library_whose_search_path_is_a_path_object(tmp_path, monkeypatch):
+    """As that of `transformers` is, once it has been imported."""
+    library = types.ModuleType("lazy_library")
+    library.__spec__ = ModuleSpec("lazy_library", None, is_package=True)
+    library.__spec__.submodule_search_locations.append(tmp_path / "site-packages" / "lazy_library")
+    monkeypatch.setitem(sys.modules, "lazy_library", library)
+
+    class Importing(Toy):
+        def model(self, dataset):
+            import lazy_library  # noqa: F401
+
+            return super().model(dataset)
+
+    settings = {"cluster.address": "none", "run.storage": tmp_path, "train.steps": 1}
+    assert orchestra.pretrain(Importing, settings).summary["status"] == "finished"

@@ -139,6 +139,13 @@ def test_a_ray_dataset_is_named_by_its_rows_however_it_was_cut(seen):
     assert np.array_equal(stored(path, "valid")["x"], expected[1::2])
 
 
+def test_a_ray_dataset_keeps_equal_rows_on_one_side(seen):
+    train, valid = (stored(seen["copied"][0], split)["x"] for split in ("train", "valid"))
+    assert len(valid)
+    assert len(train) + len(valid) == 800
+    assert not {row.tobytes() for row in train} & {row.tobytes() for row in valid}
+
+
 def test_a_changed_ray_dataset_gives_a_new_run_and_the_same_one_its_old_run(seen):
     first, changed, again = seen["runs"]
     assert (changed, again) == (f"{first}-2", first)

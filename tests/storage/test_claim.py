@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import orchestra
+from orchestra.errors import RunLostError
 from orchestra.runs import claim as claims
 from orchestra.runs.claim import claim
+from orchestra.runs.lines import open_lines
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
 from tests.storage.proxy import refusal
@@ -130,3 +132,19 @@ def test_a_run_that_is_taken_over_ends_and_leaves_it_to_the_other(root):
     assert (run / ".driver").read_json() == STRANGER
     assert not (run / "summary.json").exists()
     assert Checkpoint.all_of(run) == []
+
+
+def test_a_journal_of_a_lost_run_is_given_up_in_silence(root, caplog):
+    run, tries = root / "lost", []
+    lines = open_lines(run / "events.jsonl")
+
+    def refuse(changed):
+        tries.append(changed)
+        raise RunLostError("taken over")
+
+    run.guard_changes(refuse)
+    lines.add(b"{}\n")
+    lines.flush()
+    lines.flush()
+    run.guard_changes(None)
+    assert (len(tries), caplog.text) == (1, "")

@@ -11,6 +11,7 @@ from orchestra.cluster.base import Cluster
 from orchestra.config.identity import forbidden_changes
 from orchestra.config.merge import flat_settings
 from orchestra.config.schema import Config
+from orchestra.contract.copies import MOVED_COPIES
 from orchestra.contract.dataset import Dataset
 from orchestra.contract.documents import SPLIT_BY_DOCUMENT
 from orchestra.contract.workload import Workload
@@ -117,8 +118,11 @@ def input_differs(run: Location, record: RunRecord, given: Input) -> bool | None
 def rows_differ(record: RunRecord, manifest: Manifest) -> bool:
     if record.input or manifest.fingerprint == record.blocks:
         return manifest.fingerprint not in (record.input, record.blocks)
-    if SPLIT_BY_DOCUMENT in manifest.dataset.totals:  # The first release split these otherwise.
+    # The first release split these otherwise.
+    if SPLIT_BY_DOCUMENT in manifest.dataset.totals:
         return False
+    if MOVED_COPIES in manifest.dataset.totals:
+        return sum(manifest.dataset.rows.values()) != sum(record.dataset.rows.values())
     if (own := manifest.directory.parent / record.blocks / MANIFEST).exists():
         return Manifest.read(own.parent).blocks != manifest.blocks
     return not _is_alike(record.dataset, manifest.dataset)
