@@ -245,7 +245,8 @@ class Work(Plain):
 
     def step(self, model, batch):
         x, y = batch["x"], model(batch["x"])
-        return {{"loss": orchestra.Mean(({loss}).sum(), 1)}}
+        losses = {loss}
+        return {{"loss": orchestra.Mean(losses.sum(), losses.numel())}}
 
     def use(self, gain):
         self.gain = gain
