@@ -51,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(printable(f"Error: {error}"), file=sys.stderr)
             result = Result({"error": str(error)}, status=error.exit_status)
         except KeyboardInterrupt:
-            print("Interrupted. The same command goes on from here.", file=sys.stderr)
+            print("Interrupted. The same command goes on with what was kept.", file=sys.stderr)
             result = Result({"error": "interrupted"}, status=STOPPED_STATUS)
         if options.json:
             print(json.dumps(result.fields), file=closable(output), flush=True)

@@ -279,8 +279,9 @@ def test_a_run_that_is_renamed_while_it_trains_stops_whole(train, tmp_path):
     assert final_weights(run.path) == final_weights(train(Meddled, **settings).path)
 
 
-def test_a_run_that_is_deleted_while_it_trains_is_not_called_finished(train, tmp_path):
-    (tmp_path / "deed").write_text("rm -rf run")
+@pytest.mark.parametrize("deleted", ["run", "run/*"])
+def test_a_run_that_is_deleted_while_it_trains_is_not_called_finished(train, tmp_path, deleted):
+    (tmp_path / "deed").write_text(f"rm -rf {deleted} || true")
     with pytest.raises(orchestra.StorageError, match="run was deleted"):
         train(Meddled)
     assert not (tmp_path / "run/summary.json").exists()

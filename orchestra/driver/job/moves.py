@@ -12,6 +12,7 @@ from pathlib import Path
 from orchestra.config.schema import RunSettings
 from orchestra.driver.job.stopping import StopRequest
 from orchestra.runs.journal import EVENTS, METRICS
+from orchestra.runs.record import RECORD
 from orchestra.storage import Location
 
 _APPENDED = (EVENTS, METRICS, "ray.log")
@@ -22,6 +23,7 @@ class StopOnMove(StopRequest):
         super().__init__(settings)
         self._run = run
         self._directory: int | None = None
+        self._had_record = False
         self.moved = False
         self.moved_to: Location | None = None
         """Known after leaving; None if it was deleted, or went to another file system."""
@@ -47,10 +49,18 @@ class StopOnMove(StopRequest):
             super().__exit__(*error)
 
     def _has_moved(self) -> bool:
-        self.moved = self.moved or (
-            self._directory is not None and self._is_at(self._run.uri) is False
-        )
+        if self._directory is not None and not self.moved:
+            self.moved = self._is_at(self._run.uri) is False or self._was_emptied()
         return self.moved
+
+    def _was_emptied(self) -> bool:
+        """`rm -r` leaves the directory itself if the run writes to it meanwhile."""
+        try:
+            os.stat(RECORD, dir_fd=self._directory)
+        except OSError as error:
+            return self._had_record and isinstance(error, FileNotFoundError)
+        self._had_record = True
+        return False
 
     def _is_at(self, path: str | Path) -> bool | None:
         """None while storage does not answer."""
