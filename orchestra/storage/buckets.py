@@ -118,10 +118,10 @@ class Buckets(Store):
         with suppress(FileNotFoundError), connected(f"{uri}/") as (client, prefix):
             below = [one.uri for one in client.objects(prefix)]
             with ThreadPoolExecutor(_DELETIONS_AT_ONCE) as pool:
-                list(pool.map(_delete, below))
-            # Some servers keep a directory that has become empty.
+                list(pool.map(_delete, (one for one in below if not one.endswith("/"))))
+            # Some servers keep a directory that has become empty, and delete none that is not.
             folders = {one[: slash.end()] for one in below for slash in re.finditer("/", one)}
-            for folder in sorted(folders.difference(below), reverse=True):
+            for folder in sorted(folders, reverse=True):
                 if folder.startswith(f"{uri}/"):
                     _delete(folder)
 

@@ -15,10 +15,12 @@ from orchestra.runs.claim import claim
 from orchestra.runs.journal import Journal, read_metrics
 from orchestra.runs.summary import current_status
 from orchestra.storage import Location, buckets
-from orchestra.training.checkpoint import WEIGHTS, Checkpoint
+from orchestra.training.checkpoint import Checkpoint
 from tests.s3 import KEYS
 from tests.support import ROOT, final_weights, wait_until
 from tests.workloads import Toy, ToySource
+
+WEIGHTS = "model.safetensors"
 
 
 @pytest.fixture
