@@ -15,9 +15,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.harness import Row, alternate, at_least, seconds
 from benchmarks.plain.genome import LiteralHyenaDNA
 from benchmarks.published import CASES, answers, backpropagate, require_agreement
-from orchestra.checks import gather
-from orchestra.checks.facts import Needs
-from orchestra.driver.supervision.choices import Hardware
+from orchestra.nodes import gather
+from orchestra.nodes.facts import Needs
+from orchestra.supervision.choices import Hardware
 from orchestra.training.forward import build_model, make_forward
 from orchestra.training.tuning import tune_process
 

@@ -41,17 +41,19 @@ def enter(directory, seed):
 
 def driver_microseconds(directory):
     """What the driver does for a step when every step is logged."""
-    from orchestra.driver.job.progress import Progress
-    from orchestra.driver.job.settings import configure
-    from orchestra.driver.supervision.ledger import Ledger
     from orchestra.runs.journal import Journal
+    from orchestra.runs.progress import Progress
+    from orchestra.runs.settings import configure
+    from orchestra.supervision.run_progress import RunProgress
     from orchestra.training.messages import Trained
 
     workload, steps = configure("demo"), 5000
     workload.config.train = replace(workload.config.train, batch_size=BATCH)
     with tempfile.TemporaryDirectory() as folder:
         run = Location(folder)
-        ledger = Ledger(run, workload, Manifest.read(directory), steps, Journal(run), Progress())
+        ledger = RunProgress(
+            run, workload, Manifest.read(directory), steps, Journal(run), Progress()
+        )
         started = time.process_time()
         for step in range(1, steps):
             record = {"step": step, "split": "train", "loss": 1.0, "time": 0.0, "rows_per_s": 1.0}

@@ -7,8 +7,8 @@ import torch
 
 from benchmarks.plain import audio, expression, genome, pileup
 from orchestra import Batch, Dataset
-from orchestra.driver.job.settings import configure
-from orchestra.driver.supervision.choices import choose
+from orchestra.runs.settings import configure
+from orchestra.supervision.choices import choose
 from orchestra.training.messages import Plan
 from orchestra.workloads.genome.tokens import A, T
 

@@ -21,9 +21,9 @@ from benchmarks.genome_prepare import write_genome
 from benchmarks.harness import Row, alternate, at_least, seconds
 from orchestra.cluster.connect import open_cluster
 from orchestra.config.schema import ClusterSettings
-from orchestra.driver.job.input import Input
-from orchestra.driver.job.progress import Progress
-from orchestra.driver.job.settings import configure
+from orchestra.preparation.input import Input
+from orchestra.runs.progress import Progress
+from orchestra.runs.settings import configure
 from orchestra.storage import Location
 
 

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 import orchestra
-from orchestra.driver.job.settings import configure
+from orchestra.runs.settings import configure
 from orchestra.training.tuning import keep_freed_memory
 from orchestra.workloads.genome.workload import Genome
 

@@ -3,8 +3,8 @@
 from unittest.mock import Mock
 
 from orchestra.cli import main
-from orchestra.driver.nodes.examination import Examination
-from orchestra.driver.nodes.visit import Visit
+from orchestra.nodes.check_round import CheckRound
+from orchestra.nodes.visit import Visit
 
 
 def pass_all(self, packed):
@@ -12,5 +12,5 @@ def pass_all(self, packed):
 
 
 if __name__ == "__main__":
-    Examination.run = pass_all
+    CheckRound.run = pass_all
     raise SystemExit(main())

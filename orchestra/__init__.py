@@ -10,6 +10,16 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from orchestra.commands.doctor import doctor as doctor
+    from orchestra.commands.embed import embed as embed
+    from orchestra.commands.estimate import estimate as estimate
+    from orchestra.commands.evaluate import evaluate as evaluate
+    from orchestra.commands.export import export as export
+    from orchestra.commands.prepare import prepare as prepare
+    from orchestra.commands.pretrain import Run as Run
+    from orchestra.commands.pretrain import pretrain as pretrain
+    from orchestra.commands.probe import probe as probe
+    from orchestra.commands.report import report as report
     from orchestra.config.fields import setting as setting
     from orchestra.config.schema import Config as Config
     from orchestra.config.schema import DataSettings as DataSettings
@@ -23,36 +33,26 @@ if TYPE_CHECKING:
     from orchestra.contract.metrics import Confusion as Confusion
     from orchestra.contract.metrics import Mean as Mean
     from orchestra.contract.metrics import MetricState as MetricState
-    from orchestra.contract.origins import distinct_names as distinct_names
-    from orchestra.contract.origins import least_fraction as least_fraction
     from orchestra.contract.outputs import escape_formula as escape_formula
     from orchestra.contract.outputs import output_file as output_file
     from orchestra.contract.source import Rows as Rows
     from orchestra.contract.source import Skipped as Skipped
     from orchestra.contract.source import Source as Source
     from orchestra.contract.source import Totals as Totals
+    from orchestra.contract.splits import distinct_names as distinct_names
     from orchestra.contract.splits import held_out as held_out
+    from orchestra.contract.splits import least_fraction as least_fraction
     from orchestra.contract.tables import Table as Table
     from orchestra.contract.workload import Check as Check
     from orchestra.contract.workload import Workload as Workload
-    from orchestra.driver.doctor import doctor as doctor
-    from orchestra.driver.embed import embed as embed
-    from orchestra.driver.estimate import estimate as estimate
-    from orchestra.driver.evaluate import evaluate as evaluate
-    from orchestra.driver.export import export as export
-    from orchestra.driver.load import load as load
-    from orchestra.driver.load import load_workload as load_workload
-    from orchestra.driver.prepare import prepare as prepare
-    from orchestra.driver.pretrain import Run as Run
-    from orchestra.driver.pretrain import pretrain as pretrain
-    from orchestra.driver.probe import probe as probe
-    from orchestra.driver.report import report as report
     from orchestra.errors import ConfigError as ConfigError
     from orchestra.errors import InputError as InputError
     from orchestra.errors import NodeCheckError as NodeCheckError
     from orchestra.errors import OrchestraError as OrchestraError
     from orchestra.errors import StorageError as StorageError
     from orchestra.errors import TrainingError as TrainingError
+    from orchestra.inference.load import load as load
+    from orchestra.inference.load import load_workload as load_workload
 
 _HOMES = {
     "ArraySource": "contract.arrays",
@@ -70,7 +70,7 @@ _HOMES = {
     "NodeCheckError": "errors",
     "OrchestraError": "errors",
     "Rows": "contract.source",
-    "Run": "driver.pretrain",
+    "Run": "commands.pretrain",
     "Skipped": "contract.source",
     "Source": "contract.source",
     "StorageError": "errors",
@@ -80,22 +80,22 @@ _HOMES = {
     "Workload": "contract.workload",
     "check_hdf5": "contract.hdf5",
     "distinct_names": "contract.origins",
-    "doctor": "driver.doctor",
-    "embed": "driver.embed",
-    "estimate": "driver.estimate",
+    "doctor": "commands.doctor",
+    "embed": "commands.embed",
+    "estimate": "commands.estimate",
     "escape_formula": "contract.outputs",
-    "evaluate": "driver.evaluate",
-    "export": "driver.export",
+    "evaluate": "commands.evaluate",
+    "export": "commands.export",
     "find_files": "contract.inputs",
     "held_out": "contract.splits",
     "least_fraction": "contract.origins",
-    "load": "driver.load",
-    "load_workload": "driver.load",
+    "load": "inference.load",
+    "load_workload": "inference.load",
     "output_file": "contract.outputs",
-    "prepare": "driver.prepare",
-    "pretrain": "driver.pretrain",
-    "probe": "driver.probe",
-    "report": "driver.report",
+    "prepare": "commands.prepare",
+    "pretrain": "commands.pretrain",
+    "probe": "commands.probe",
+    "report": "commands.report",
     "setting": "config.fields",
     "token_rows": "contract.columns",
 }

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from orchestra.masking import masked
 
 _MACHINERY = re.compile(
-    r"/(orchestra/(training/|blocks/|cluster/|driver/|errors)|site-packages/torch/|contextlib)"
+    r"/(orchestra/(training/|blocks/|cluster/|commands/|inference/|supervision/|preparation/"
+    r"|runs/|errors)|site-packages/torch/|contextlib)"
 )
 
 

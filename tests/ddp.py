@@ -12,7 +12,7 @@ from pathlib import Path
 import cloudpickle
 
 import orchestra
-from orchestra.driver.job.settings import configure
+from orchestra.runs.settings import configure
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
 from orchestra.training.messages import (
@@ -27,7 +27,7 @@ from orchestra.training.messages import (
 )
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["orchestra.training.worker", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(["orchestra.training.loop", "torch._dynamo"])
 
 
 @dataclass
@@ -102,7 +102,7 @@ def _rank(rank, workers, packed):
     import torch
     import torch.distributed as dist
 
-    from orchestra.training.worker import work
+    from orchestra.training.loop import work
 
     plan = pickle.loads(packed)
     sent, commands = [], [Begin(plan)]

@@ -11,8 +11,8 @@ import torch
 from benchmarks.accept.lines import SKIPPED, Line, require
 from benchmarks.harness import alternate, seconds
 from benchmarks.published import CASES, answers, backpropagate, largest_error
-from orchestra.checks import gather
-from orchestra.checks.devices import common_precision
+from orchestra.nodes import gather
+from orchestra.nodes.devices import common_precision
 from orchestra.training.feed import Share
 from orchestra.training.flops import flops_per_row, peak_flops
 from orchestra.training.forward import build_model, make_forward

@@ -17,7 +17,7 @@ import torch
 import orchestra
 from benchmarks.accept import models
 from benchmarks.accept.lines import SKIPPED, Line, require
-from orchestra.checks.findings import size
+from orchestra.runs.progress import size
 
 _SMALL = {"model.width": 32, "model.layers": 1, "data.length": 64, "train.batch_size": 16}
 RESUMED = {

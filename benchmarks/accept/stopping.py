@@ -14,14 +14,14 @@ import torch.distributed as dist
 
 import orchestra
 from benchmarks.accept.lines import Line, require
-from orchestra.driver.job.settings import configure
+from orchestra.runs.settings import configure
 from orchestra.storage import Location
 from orchestra.training import messages
 from orchestra.training.checkpoint import WEIGHTS, Checkpoint
+from orchestra.training.loop import work
 from orchestra.training.state import TrainingState
 from orchestra.training.step import HostReader
 from orchestra.training.weights import read_tensors
-from orchestra.training.worker import work
 
 _BUSY_S, _CYCLES_A_SECOND = 4.0, 2 * 10**9
 _LAST_STEP, _HEARD_AFTER_S, _LIMIT_S = 3, 1.0, 120

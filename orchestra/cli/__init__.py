@@ -13,8 +13,8 @@ from typing import Any, TextIO
 from orchestra import __version__
 from orchestra.cli.command import STOPPED_STATUS, Command, Result, printable
 from orchestra.cli.workload_commands import commands_of, workloads_with_commands
-from orchestra.driver.job.terminal import closable, output_may_close
 from orchestra.errors import OrchestraError
+from orchestra.runs.terminal import closable, output_may_close
 
 _VERBS = (
     "pretrain",

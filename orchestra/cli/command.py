@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from orchestra.config.recipes import Layer
     from orchestra.contract.workload import Workload
-    from orchestra.driver.job.settings import Request
+    from orchestra.runs.settings import Request
 
 STOPPED_STATUS = 4
 INPUT_HELP = "a file, directory, quoted glob or URI, or a list such as [a,b]"
@@ -48,7 +48,7 @@ def requested(options: Namespace, instead_of_demo: str | None = None) -> Request
     """With no recipe, the first setting has its place."""
     from orchestra.config.merge import command_line_layer
     from orchestra.contract.registry import import_workload
-    from orchestra.driver.job.settings import Request
+    from orchestra.runs.settings import Request
 
     recipe, settings = options.recipe, options.settings
     if recipe and "=" in recipe and not os.path.isfile(recipe):

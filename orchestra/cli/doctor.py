@@ -9,13 +9,13 @@ from orchestra.cli.command import Command, Result, add_recipe, configured
 from orchestra.errors import NodeCheckError
 
 if TYPE_CHECKING:
-    from orchestra.checks.findings import NodeReport
+    from orchestra.nodes.findings import NodeReport
 
 
 def _run(options: Namespace) -> Result:
-    workload = configured(options, instead_of_demo="orchestra.driver.doctor:AnyWorkload")
+    workload = configured(options, instead_of_demo="orchestra.commands.doctor:AnyWorkload")
     from orchestra.cli.display import live_progress
-    from orchestra.driver.doctor import overview, run_doctor
+    from orchestra.commands.doctor import overview, run_doctor
 
     with live_progress():
         reports = run_doctor(workload)
@@ -24,8 +24,8 @@ def _run(options: Namespace) -> Result:
 
 
 def _show(reports: list[NodeReport]) -> None:
-    from orchestra.checks.findings import fold
     from orchestra.cli.display import print_table
+    from orchestra.nodes.findings import fold
 
     rows = [
         (one.name, one.status, nodes, f"{one.detail}\n{one.remedy}".rstrip())

@@ -23,7 +23,7 @@ def _add_arguments(parser: ArgumentParser) -> None:
 def _run(options: Namespace) -> Result:
     workload, layers = workload_and_layers(options)
     from orchestra.cli.display import live_progress
-    from orchestra.driver.embed import run_embed
+    from orchestra.commands.embed import run_embed
 
     out, windows, checkpoint = options.out_file, options.windows, options.checkpoint
     with live_progress() as progress:

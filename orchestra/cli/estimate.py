@@ -12,7 +12,7 @@ from orchestra.cli.command import Command, Result, add_recipe, configured
 def _run(options: Namespace) -> Result:
     workload = configured(options)
     from orchestra.cli.display import live_progress
-    from orchestra.driver.estimate import run_estimate
+    from orchestra.commands.estimate import run_estimate
 
     with live_progress() as progress:
         fields = run_estimate(workload, progress)
@@ -20,9 +20,9 @@ def _run(options: Namespace) -> Result:
 
 
 def _show(fields: Mapping[str, Any]) -> None:
-    from orchestra.checks.findings import size
     from orchestra.cli.display import print_table
-    from orchestra.driver.job.progress import rate
+    from orchestra.nodes.findings import size
+    from orchestra.runs.progress import rate
 
     how = fields["precision"] + ", compiled" * fields["compile"]
     time = timedelta(seconds=round(fields["hours"] * 3600))

@@ -10,7 +10,7 @@ from orchestra.cli.command import Command, Result, add_run_arguments, workload_a
 def _run(options: Namespace) -> Result:
     workload, layer = workload_and_settings(options)
     from orchestra.cli.display import live_progress
-    from orchestra.driver.evaluate import run_evaluate
+    from orchestra.commands.evaluate import run_evaluate
 
     with live_progress() as progress:
         fields = run_evaluate(options.run_dir, layer, options.checkpoint, workload, progress)

@@ -13,7 +13,7 @@ def _add_arguments(parser: ArgumentParser) -> None:
 
 def _run(options: Namespace) -> Result:
     from orchestra.cli.display import live_progress, print_table
-    from orchestra.driver.export import export
+    from orchestra.commands.export import export
 
     workload, settings = workload_and_settings(options)
     for key in settings.values:

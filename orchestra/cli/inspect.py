@@ -21,7 +21,7 @@ def _add_arguments(parser: ArgumentParser) -> None:
 
 def _run(options: Namespace) -> Result:
     from orchestra.blocks.manifest import Manifest
-    from orchestra.driver.inspect import first_rows
+    from orchestra.commands.inspect import first_rows
     from orchestra.storage import Location
 
     manifest = Manifest.read(Location.of(options.blocks))

@@ -10,7 +10,7 @@ def _run(options: Namespace) -> Result:
     workload = configured(options)
     from orchestra.cli.display import live_progress
     from orchestra.cli.inspect import show_blocks
-    from orchestra.driver.prepare import run_prepare
+    from orchestra.commands.prepare import run_prepare
 
     with live_progress() as progress:
         manifest = run_prepare(workload, progress)

@@ -9,7 +9,7 @@ def _run(options: Namespace) -> Result:
     request = requested(options)
     from orchestra.cli.display import live_progress
     from orchestra.cli.status import show_summary
-    from orchestra.driver.pretrain import run_pretrain
+    from orchestra.commands.pretrain import run_pretrain
 
     with live_progress() as progress:
         run = run_pretrain(request, progress)

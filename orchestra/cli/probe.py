@@ -37,7 +37,7 @@ def _add_arguments(parser: ArgumentParser) -> None:
 def _run(options: Namespace) -> Result:
     workload, layers = workload_and_layers(options)
     from orchestra.cli.display import live_progress
-    from orchestra.driver.probe import Labels, run_probe
+    from orchestra.commands.probe import Labels, run_probe
 
     missing = None if options.missing is None else options.missing.split(",")
     labels = Labels(options.labels, options.column, options.groups, missing)

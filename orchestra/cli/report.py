@@ -15,7 +15,7 @@ def _add_arguments(parser: ArgumentParser) -> None:
 
 
 def _run(options: Namespace) -> Result:
-    from orchestra.driver.report import report
+    from orchestra.commands.report import report
 
     path = report(*options.run_dirs, out=options.out)
     return Result({"path": path}, lambda: print(path))

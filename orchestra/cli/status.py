@@ -23,9 +23,9 @@ def _run(options: Namespace) -> Result:
 
 
 def show_summary(summary: Mapping[str, Any]) -> None:
-    from orchestra.checks.findings import size
     from orchestra.cli.display import metric_lines, print_table
-    from orchestra.driver.job.progress import number
+    from orchestra.nodes.findings import size
+    from orchestra.runs.progress import number
     from orchestra.runs.summary import REPORT
     from orchestra.storage import Location
 

@@ -70,7 +70,7 @@ class _InProcessGroup(Group):
     def attend(self, watch: Callable[[], T]) -> T:
         import torch
 
-        from orchestra.training.worker import work
+        from orchestra.training.loop import work
 
         def release_worker(watched: Future[T]) -> None:
             if watched.exception():

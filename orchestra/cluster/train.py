@@ -165,7 +165,7 @@ def _work(mailbox: Any, meeting_place: str | None) -> None:
     import torch
     import torch.distributed as dist
 
-    from orchestra.training.worker import work
+    from orchestra.training.loop import work
 
     context, group, seen = train.get_context(), ray.get(mailbox.join.remote()), 0
     rank, workers = context.get_world_rank(), context.get_world_size()

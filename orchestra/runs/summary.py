@@ -10,7 +10,7 @@ from orchestra.runs.record import RECORD, RunRecord
 from orchestra.storage import Location
 from orchestra.storage.documents import conform, document
 from orchestra.training.checkpoint import Checkpoint
-from orchestra.training.odometer import read_odometer
+from orchestra.training.step_file import read_step_file
 
 SUMMARY, REPORT = "summary.json", "report.html"
 _FAULT_FIELDS = ("kind", "step", "rank", "node", "detail")
@@ -57,7 +57,7 @@ def current_status(run: Location, latest: Mapping[str, Record] | None = None) ->
         latest = {one["split"]: one for one in read_metrics(run)}
     step = max((checkpoint.step for checkpoint in Checkpoint.all_of(run)), default=0)
     if running:
-        step = max(step, read_odometer(run), *(record["step"] for record in latest.values()))
+        step = max(step, read_step_file(run), *(record["step"] for record in latest.values()))
     summary = summarize("running" if running else "stopped", step, events, latest)
     return {**summary, "steps": steps, "path": str(run)}
 

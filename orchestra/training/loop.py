@@ -1,41 +1,88 @@
-"""The training loop: step, save, evaluate."""
+"""A training job: say who it is, then step, save and evaluate as the driver plans."""
 
+import os
+from collections.abc import Callable
 from contextlib import closing
 
-from orchestra.training.link import Link
-from orchestra.training.messages import Evaluated, Plan, Stage
-from orchestra.training.meter import DATA_WAIT, SAVE_WAIT
-from orchestra.training.odometer import Odometer
+import torch
+
+from orchestra.errors import users_traceback
+from orchestra.storage import cache
+from orchestra.training.channel import DriverChannel, Exchange, Halting
+from orchestra.training.messages import Begin, Evaluated, Failed, Plan, Stage, Started, kinds_of
+from orchestra.training.recorder import DATA_WAIT, SAVE_WAIT
 from orchestra.training.replica import Replica
+from orchestra.training.step_file import StepFile
 from orchestra.training.tracing import Tracer
 
 
-def train(plan: Plan, link: Link, replica: Replica) -> None:
+def work(
+    rank: int,
+    workers: int,
+    device: torch.device,
+    node: str,
+    exchange: Exchange,
+    meet: Callable[[], object] = lambda: None,
+    on_quit: Callable[[], object] = lambda: None,
+) -> None:
+    """`meet` forms the process group, if that has not been done."""
+    channel = DriverChannel(rank, exchange, on_quit)
+    channel.send(Started(os.getpid(), node))
+    try:
+        plan = channel.expect(Begin).plan
+        channel.mark(Stage.SETUP)
+        cache.configure(plan.workload.config.cluster)
+        meet()
+        train(plan, channel, Replica(plan, channel, workers, device))
+    except Halting:
+        pass
+    except (Exception, SystemExit) as error:
+        channel.send(_describe(error, channel))
+    else:
+        channel.close()
+        return
+    # Outside the handler, so that the failed step's memory is free for the rescue.
+    channel.stand_by()
+
+
+def _describe(error: BaseException, channel: DriverChannel) -> Failed:
+    return Failed(
+        kinds=kinds_of(error),
+        message=str(error),
+        traceback=users_traceback(error),
+        step=channel.step + (channel.stage not in (Stage.EVALUATE, Stage.SAVE)),
+        stage=channel.stage,
+        rows=[] if channel.rows is None else channel.rows.tolist(),
+        block=getattr(error, "block", None),
+    )
+
+
+def train(plan: Plan, channel: DriverChannel, replica: Replica) -> None:
     """Go on from the replica's step, until the plan's last or until the driver ends the run."""
     state, recorder = replica.state, replica.recorder
     # A group that ended between a step and its evaluation left this undone.
     if state.step == plan.steps:
         recorder.require_learning()
-    if state.step > plan.evaluated_step and _save_and_evaluate(plan, link, replica):
+    if state.step > plan.evaluated_step and _save_and_evaluate(plan, channel, replica):
         return
 
-    steps, tracer = range(state.step + 1, plan.steps + 1), Tracer(plan, link, replica.device)
-    with closing(replica.shares(steps)) as shares, closing(Odometer(plan.run)) as odometer:
+    steps, tracer = range(state.step + 1, plan.steps + 1), Tracer(plan, channel, replica.device)
+    with closing(replica.shares(steps)) as shares, closing(StepFile(plan.run)) as step_file:
         for step in steps:
             with tracer.around(step):
-                link.proceed(Stage.DATA)
+                channel.proceed(Stage.DATA)
                 with recorder.meter.waiting(DATA_WAIT):
                     share = next(shares)
                 replica.learn_from(share)
-                link.completed(step)
-                if link.rank == 0:
-                    odometer.set(step)
+                channel.completed(step)
+                if channel.rank == 0:
+                    step_file.set(step)
             recorder.require_learning()
-            if _save_and_evaluate(plan, link, replica):
+            if _save_and_evaluate(plan, channel, replica):
                 return
 
 
-def _save_and_evaluate(plan: Plan, link: Link, replica: Replica) -> bool:
+def _save_and_evaluate(plan: Plan, channel: DriverChannel, replica: Replica) -> bool:
     """Do what is due after this step. True if the driver then ends the run."""
     step, saver, meter = replica.state.step, replica.saver, replica.recorder.meter
     every = plan.workload.config.eval.every if replica.held_out_rows else None
@@ -43,14 +90,14 @@ def _save_and_evaluate(plan: Plan, link: Link, replica: Replica) -> bool:
     if saver.lacks_space:
         with meter.waiting(SAVE_WAIT):
             saver.wait()
-    if link.rank == 0 and (milestone or saver.is_due()):
+    if channel.rank == 0 and (milestone or saver.is_due()):
         with meter.waiting(SAVE_WAIT):
             saver.save()
             if milestone:  # Whatever the evaluation does, this step is safe.
                 saver.wait()
     if not milestone:
         return False
-    link.send(replica.evaluate())
-    verdict = link.expect(Evaluated)
+    channel.send(replica.evaluate())
+    verdict = channel.expect(Evaluated)
     meter.restart(step)
     return verdict.end_run

@@ -9,8 +9,8 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from orchestra.errors import StorageError
+from orchestra.training.channel import DriverChannel
 from orchestra.training.checkpoint import LONGEST_INTERVAL_S, SHORTEST_INTERVAL_S, Checkpoint
-from orchestra.training.link import Link
 from orchestra.training.messages import Notice, Plan, Saved, SaveFailed, Stage
 from orchestra.training.state import Snapshot, TrainingState
 
@@ -21,8 +21,8 @@ _NO_SPACE = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
 
 
 class Saver:
-    def __init__(self, state: TrainingState, plan: Plan, link: Link) -> None:
-        self._state, self._run, self._link = state, plan.run, link
+    def __init__(self, state: TrainingState, plan: Plan, channel: DriverChannel) -> None:
+        self._state, self._run, self._channel = state, plan.run, channel
         self._settings = plan.workload.config.checkpoint
         self._freeze_s = min(_FREEZE_TIMEOUT_S, plan.workload.config.cluster.stall_timeout_s)
         self._patience_s = plan.workload.config.cluster.patience_s
@@ -57,7 +57,7 @@ class Saver:
                 self._writer.start()
 
     def wait(self) -> None:
-        self._link.proceed(Stage.SAVE)
+        self._channel.proceed(Stage.SAVE)
         if self._writer:
             self._writer.join()
 
@@ -74,17 +74,17 @@ class Saver:
                 if self._saved_step != self._state.step:
                     self._write(self._state.snapshot())
             except Exception as error:  # A lost device fails in many ways.
-                self._link.send(SaveFailed(self._state.step, str(error)))
+                self._channel.send(SaveFailed(self._state.step, str(error)))
 
     def _write(self, snapshot: Snapshot) -> None:
         try:
             self._write_when_there_is_space(snapshot)
         except Exception as error:
             text = str(error) if isinstance(error, StorageError) else repr(error)
-            self._link.send(SaveFailed(snapshot.step, text, final=self.lacks_space))
+            self._channel.send(SaveFailed(snapshot.step, text, final=self.lacks_space))
         else:
             self._saved_step, self._cost_s = snapshot.step, time.monotonic() - self._saved_at
-            self._link.send(Saved(snapshot.step, self._cost_s, snapshot.train_seconds))
+            self._channel.send(Saved(snapshot.step, self._cost_s, snapshot.train_seconds))
 
     def _write_when_there_is_space(self, snapshot: Snapshot) -> None:
         size, deadline = sum(map(len, snapshot.files.values())), 0.0
@@ -95,7 +95,7 @@ class Saver:
                 is_full = any(words in str(error) for words in _NO_SPACE)
                 if is_full and not self.lacks_space:
                     self.lacks_space, deadline = True, time.monotonic() + self._patience_s
-                    self._link.send(Notice(self._call_for_space(snapshot.step, size)))
+                    self._channel.send(Notice(self._call_for_space(snapshot.step, size)))
                 if not (is_full and self._await_space(size, deadline)):
                     raise
             else:
@@ -111,7 +111,7 @@ class Saver:
 
     def _await_space(self, size: int, deadline: float) -> bool:
         while time.monotonic() < deadline:
-            self._link.tick()
+            self._channel.tick()
             time.sleep(_LOOK_FOR_SPACE_S)
             if (self._run.free_bytes() or 0) > size:
                 return True

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from orchestra.blocks.trees import join_arrays, split_arrays
 from orchestra.errors import ConfigError
 from orchestra.storage import Bytes
+from orchestra.training.channel import Halting
 from orchestra.training.checkpoint import OPTIMIZER, STATE, WEIGHTS, Checkpoint
 from orchestra.training.guards import Guards
-from orchestra.training.link import Halting
 from orchestra.training.tensor_files import TensorFiles
 from orchestra.training.weights import load_weights, read_tensors
 

@@ -14,10 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 from orchestra.blocks.order import derive_key
 from orchestra.contract.batch import Batch
 from orchestra.errors import ConfigError
+from orchestra.training.channel import DriverChannel
 from orchestra.training.feed import Share
 from orchestra.training.forward import Forward, reseed, where
 from orchestra.training.guards import power_of_two
-from orchestra.training.link import Link
 from orchestra.training.messages import Plan, Stage
 from orchestra.training.optimizer import rate_multiplier
 from orchestra.training.state import TrainingState
@@ -94,16 +94,16 @@ class Stepper:
         state: TrainingState,
         forward: Forward,
         plan: Plan,
-        link: Link,
+        channel: DriverChannel,
         workers: int,
         device: torch.device,
     ) -> None:
-        self._state, self._plan, self._link = state, plan, link
+        self._state, self._plan, self._channel = state, plan, channel
         self._workers, self._device = workers, device
         self._config = plan.workload.config
         self._parameters = [p for p in state.model.parameters() if p.requires_grad]
         self._module: torch.nn.Module = _StepModule(
-            state.model, forward, device, lambda: link.mark(Stage.WAIT)
+            state.model, forward, device, lambda: channel.mark(Stage.WAIT)
         )
         if workers > 1:
             # Looking for unused parameters also stops DDP from laying its buckets out anew after
@@ -154,14 +154,14 @@ class Stepper:
     def _accumulate(self, share: Share, step: int, epoch: int, weight: float) -> torch.Tensor:
         """Backpropagate this rank's rows. Only the last micro-batch is all-reduced."""
         seed, size, rows = self._config.run.seed, self._plan.micro_batch_size, len(share.ids)
-        reseed(derive_key(seed, _DROPOUT_STREAM, step, self._link.rank), self._device)
+        reseed(derive_key(seed, _DROPOUT_STREAM, step, self._channel.rank), self._device)
         key = derive_key(seed, _DATA_STREAM, epoch)
         for parameter in self._parameters:
             parameter.grad = None
         tally = torch.zeros(_TALLY_SIZE, dtype=torch.float64, device=self._device)
         totals, counts, with_gradient, _, _ = tally.unbind()
         for start in range(0, rows, size):
-            self._link.proceed(Stage.COMPUTE)
+            self._channel.proceed(Stage.COMPUTE)
             batch = share.batch(self._device, step, True, key, slice(start, start + size))
             ddp = self._module if isinstance(self._module, DistributedDataParallel) else None
             with ddp.no_sync() if ddp and start + size < rows else nullcontext():
@@ -178,7 +178,7 @@ class Stepper:
         Each sends the step's number, since an aborted all-reduce may add an earlier step's values.
         """
         # Rank 0's norm serves all, so unlike devices cannot round to different decisions.
-        if self._link.rank == 0:
+        if self._channel.rank == 0:
             tally[-2] = torch.nn.utils.get_total_norm(self._gradients())
         tally[-1].fill_(step)
         if self._workers > 1:
@@ -187,7 +187,7 @@ class Stepper:
         *values, numbers = self._host.read(tally)
         if (present := numbers / step) != self._workers:
             raise PeerLostError(f"{present:g} of {self._workers} ranks completed the all-reduce")
-        self._link.mark(Stage.COMPUTE)
+        self._channel.mark(Stage.COMPUTE)
         return values
 
     def _set_rate(self, step: int) -> float:

@@ -3,7 +3,9 @@
 import copy
 from concurrent.futures import Future
 
-from orchestra.checks.facts import (
+from orchestra.cluster.base import Cluster, Node, Station
+from orchestra.cluster.in_process import in_thread
+from orchestra.nodes.facts import (
     CPU,
     Build,
     DeviceFacts,
@@ -13,8 +15,6 @@ from orchestra.checks.facts import (
     NodeFacts,
     Outcome,
 )
-from orchestra.cluster.base import Cluster, Node, Station
-from orchestra.cluster.in_process import in_thread
 
 GIB = 2**30
 HOST = Host(64 * GIB, "/tmp", 100 * GIB, True, 65536)

@@ -10,10 +10,10 @@ import pytest
 import orchestra
 from orchestra.cluster.connect import open_cluster
 from orchestra.cluster.fence import Fence
-from orchestra.driver.job.settings import configure
-from orchestra.driver.job.stopping import StopRequest
-from orchestra.driver.nodes.roster import Roster
+from orchestra.nodes.pool import NodePool
 from orchestra.runs.journal import Journal
+from orchestra.runs.settings import configure
+from orchestra.runs.stopping import StopRequest
 from orchestra.storage import Location
 from tests.checks.workloads import Fussy, NeedsLicence, NeedsPackage
 from tests.ray_nodes import LocalCluster, Nodes
@@ -97,7 +97,7 @@ def test_a_node_that_spoils_the_all_reduce_is_found(nodes, settings):
     # Only in the checks' own processes: Ray's may outlive this test.
     wrong_interface = (
         "import os, sys\n"
-        "if 'orchestra.checks.child' in sys.orig_argv: os.environ['GLOO_SOCKET_IFNAME'] = 'ib7'"
+        "if 'orchestra.nodes.child' in sys.orig_argv: os.environ['GLOO_SOCKET_IFNAME'] = 'ib7'"
     )
     with nodes.odd_file("sitecustomize.py", wrong_interface):
         ((node, (failure,)),) = failures(orchestra.doctor(Toy, settings)["nodes"]).items()
@@ -122,20 +122,20 @@ def test_the_model_step_and_a_node_that_joins(nodes, settings, tmp_path):
     workload = configure(Fussy, settings)
     with (
         open_cluster(workload.config.cluster, Location.of(tmp_path / "ray.log")) as cluster,
-        Roster(cluster, workload, Journal(Location.of(tmp_path)).event) as roster,
+        NodePool(cluster, workload, Journal(Location.of(tmp_path)).event) as pool,
     ):
-        roster.admit()
+        pool.admit()
         assert not journal(tmp_path, event="node_excluded")
         workload.dataset = prepared.dataset
-        roster.rehearse(Location(prepared.path))
-        placement = roster.place(stop := StopRequest(workload.config.run))
+        pool.rehearse(Location(prepared.path))
+        placement = pool.place(stop := StopRequest(workload.config.run))
         assert placement.nodes == cluster.task_nodes == nodes.sound
         assert "undefined symbol" in journal(tmp_path, event="node_excluded")[0]["reason"]
 
         late = nodes.add(nodes.good)
-        assert not roster.can_grow(placement)
-        wait_until(lambda: roster.can_grow(placement))
-        assert roster.place(stop).nodes == {*nodes.sound, late}
+        assert not pool.can_grow(placement)
+        wait_until(lambda: pool.can_grow(placement))
+        assert pool.place(stop).nodes == {*nodes.sound, late}
     (event,) = journal(tmp_path, event="node_checked", node=late)
     assert {"all-reduce", "model step"} < {check["name"] for check in event["checks"]}
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestra.checks.locate import locate
+from orchestra.nodes.all_reduce import locate
 
 
 def search(count, spoils):

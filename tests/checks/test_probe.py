@@ -10,10 +10,10 @@ import psutil
 import pytest
 import torch
 
-from orchestra.checks import mounts, probe
-from orchestra.checks.child import Child
-from orchestra.checks.facts import CPU, CRASHED, HUNG, OPERATORS
-from orchestra.driver.nodes.needs import sample_input
+from orchestra.nodes import mounts, probe
+from orchestra.nodes.child import Child
+from orchestra.nodes.facts import CPU, CRASHED, HUNG, OPERATORS
+from orchestra.nodes.needs import sample_input
 from orchestra.storage import Location
 from tests.support import ROOT, wait_until
 
@@ -42,7 +42,7 @@ def test_an_error_a_crash_and_a_hang_are_answers():
 def test_a_child_that_holds_the_interpreter_dies_with_its_parent(tmp_path):
     stuck = f"open({str(tmp_path / 'stuck')!r}, 'w'); import ctypes; ctypes.PyDLL(None).sleep(600)"
     script = (
-        "import os; from orchestra.checks.child import Child; child = Child({}, 120); "
+        "import os; from orchestra.nodes.child import Child; child = Child({}, 120); "
         f"print(child.ask(60, os.getpid).value, flush=True); child.ask(600, exec, {stuck!r})"
     )
     with subprocess.Popen(

@@ -6,12 +6,12 @@ from contextlib import ExitStack
 import pytest
 
 from orchestra import ConfigError, NodeCheckError
-from orchestra.checks.facts import CPU, KILLED, Footprint, Outcome, Rehearsed
-from orchestra.driver.job.settings import configure
-from orchestra.driver.job.stopping import StopRequest
-from orchestra.driver.nodes import gate
-from orchestra.driver.nodes.roster import Roster
+from orchestra.nodes import checker
+from orchestra.nodes.facts import CPU, KILLED, Footprint, Outcome, Rehearsed
+from orchestra.nodes.pool import NodePool
 from orchestra.runs.journal import Journal
+from orchestra.runs.settings import configure
+from orchestra.runs.stopping import StopRequest
 from orchestra.storage import Location
 from tests.checks.recorded import CU130, GIB, NO_KERNEL, RecordedCluster, device, node
 from tests.support import journal, wait_until
@@ -28,12 +28,12 @@ GO_ON = StopRequest(configure(Toy).config.run)
 def admitted(tmp_path):
     def admit(cluster, settings=None, **options):
         workload = configure(Toy, {"run.storage": str(tmp_path), **(settings or {})})
-        roster = stack.enter_context(
-            Roster(cluster, workload, Journal(Location.of(tmp_path)).event)
+        pool = stack.enter_context(
+            NodePool(cluster, workload, Journal(Location.of(tmp_path)).event)
         )
-        roster.admit(**options)
-        roster.rehearse(Location.of(tmp_path))
-        return roster
+        pool.admit(**options)
+        pool.rehearse(Location.of(tmp_path))
+        return pool
 
     with ExitStack() as stack:
         yield admit
@@ -76,9 +76,9 @@ def test_a_busy_gpu_does_not_cost_the_node_its_others(admitted, tmp_path):
     ],
 )
 def test_precision_suits_every_chosen_device(admitted, gpus, precision, hardware):
-    roster = admitted(RecordedCluster(a=node(*gpus)))
-    roster.place(GO_ON)
-    assert (roster.precision(), roster.hardware()) == (precision, hardware)
+    pool = admitted(RecordedCluster(a=node(*gpus)))
+    pool.place(GO_ON)
+    assert (pool.precision(), pool.hardware()) == (precision, hardware)
 
 
 def test_too_few_good_nodes_are_refused_with_each_remedy(admitted):
@@ -106,29 +106,29 @@ def test_a_resumed_run_keeps_a_node_that_lacks_the_input(admitted):
 
 
 def test_a_newcomer_is_used_only_once_it_has_passed(admitted, tmp_path):
-    roster = admitted(cluster := RecordedCluster(a=node(versions={"scipy": "1.14"})))
-    placement = roster.place(GO_ON)
+    pool = admitted(cluster := RecordedCluster(a=node(versions={"scipy": "1.14"})))
+    placement = pool.place(GO_ON)
     cluster.held["b"] = threading.Event()
     cluster.facts |= {"b": node(), "c": node(versions={"scipy": "1.9"})}
-    assert not roster.can_grow(placement)
+    assert not pool.can_grow(placement)
     cluster.held["b"].set()
-    wait_until(lambda: roster.can_grow(placement))
-    assert roster.place(GO_ON).nodes == {"a", "b"}
+    wait_until(lambda: pool.can_grow(placement))
+    assert pool.place(GO_ON).nodes == {"a", "b"}
     assert nodes_of(tmp_path, "node_excluded") == ["c"]
 
 
 def test_a_newcomer_must_reach_the_others_and_make_their_step(admitted):
-    roster = admitted(cluster := RecordedCluster(a=node()))
+    pool = admitted(cluster := RecordedCluster(a=node()))
     cluster.spoils = lambda ranks: {("a", CPU), ("b", CPU)} <= ranks
     cluster.steps["c", CPU] = BUG
     cluster.facts |= {"b": node(), "c": node()}
-    assert roster.place(GO_ON).nodes == {"a"}
+    assert pool.place(GO_ON).nodes == {"a"}
     cluster.facts["d"] = node()
-    assert roster.place(GO_ON).nodes == {"a", "d"}
+    assert pool.place(GO_ON).nodes == {"a", "d"}
 
 
 def test_a_repaired_node_gets_another_chance_while_the_run_waits(admitted, monkeypatch):
-    monkeypatch.setattr(gate, "_SECOND_CHANCE_S", 0)
+    monkeypatch.setattr(checker, "_SECOND_CHANCE_S", 0)
     cluster = RecordedCluster(a=BROKEN)
     repair = threading.Thread(
         target=lambda: (
@@ -140,27 +140,27 @@ def test_a_repaired_node_gets_another_chance_while_the_run_waits(admitted, monke
 
 
 def test_only_a_device_fault_brings_a_second_check(admitted):
-    roster = admitted(cluster := RecordedCluster(a=node(A100, A100), b=node(A100), c=node(A100)))
-    roster.blame("a", "Rank 0 died")
-    assert roster.place(GO_ON).workers == 4
+    pool = admitted(cluster := RecordedCluster(a=node(A100, A100), b=node(A100), c=node(A100)))
+    pool.blame("a", "Rank 0 died")
+    assert pool.place(GO_ON).workers == 4
     assert len(cluster.surveyed) == 3
 
     cluster.facts["a"] = node(A100, device((8, 0), start_error="uncorrectable ECC error"))
-    roster.blame("a", "ECC", certain=True)
-    placement = roster.place(GO_ON)
+    pool.blame("a", "ECC", certain=True)
+    placement = pool.place(GO_ON)
     assert (placement.workers, placement.bad_gpus) == (3, {("a", "1")})
     assert cluster.surveyed[3:] == ["a"]
 
-    roster.blame("b", "ECC", certain=True)  # The checks find nothing, so the whole node goes.
-    assert roster.place(GO_ON).nodes == {"a", "c"}
+    pool.blame("b", "ECC", certain=True)  # The checks find nothing, so the whole node goes.
+    assert pool.place(GO_ON).nodes == {"a", "c"}
 
 
 def test_a_node_that_keeps_failing_goes_unless_it_is_needed(admitted):
-    roster = admitted(RecordedCluster(a=node(), b=node()))
+    pool = admitted(RecordedCluster(a=node(), b=node()))
     for name in "aaabbb":
-        roster.blame(name, "Rank 0 died")
-    roster.blame("b", "ECC", certain=True)
-    assert roster.place(GO_ON).nodes == {"b"}
+        pool.blame(name, "Rank 0 died")
+    pool.blame("b", "ECC", certain=True)
+    assert pool.place(GO_ON).nodes == {"b"}
 
 
 @pytest.mark.parametrize(
@@ -218,5 +218,5 @@ def test_the_tightest_usable_gpu_decides_how_many_rows_fit(admitted):
     cluster = RecordedCluster(a=node(A100, BUSY), b=node(A100))
     for place, room in {("a", "0"): 100, ("a", "1"): 1, ("b", "0"): 50}.items():
         cluster.steps[place] = Outcome(Rehearsed(Footprint(10 * GIB, GIB, room * GIB)))
-    roster = admitted(cluster)
-    assert roster.tightest_memory(roster.place(GO_ON))[0] == 30
+    pool = admitted(cluster)
+    assert pool.tightest_memory(pool.place(GO_ON))[0] == 30

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from orchestra.checks.builds import PUBLISHED
-from orchestra.checks.devices import common_precision
-from orchestra.checks.facts import CPU, Build, DeviceFacts, Needs, Outcome, OwnCheck
-from orchestra.checks.findings import NodeReport, Status, explain, fold
-from orchestra.checks.mounts import OtherStorageError
-from orchestra.checks.verdicts import judge, standard_versions
 from orchestra.errors import StorageError
+from orchestra.nodes.builds import PUBLISHED
+from orchestra.nodes.devices import common_precision
+from orchestra.nodes.facts import CPU, Build, DeviceFacts, Needs, Outcome, OwnCheck
+from orchestra.nodes.findings import NodeReport, Status, explain, fold
+from orchestra.nodes.mounts import OtherStorageError
+from orchestra.nodes.verdicts import judge, standard_versions
 from orchestra.storage import Location
 from tests.checks.recorded import CU126, CU130, GIB, HOST, NO_KERNEL, build, device, node
 

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import orchestra
-from orchestra.checks import gather
-from orchestra.checks.facts import Gpu, Needs
-from orchestra.driver.job.settings import configure
-from orchestra.driver.supervision.choices import Hardware, choose
+from orchestra.nodes import gather
+from orchestra.nodes.facts import Gpu, Needs
+from orchestra.runs.settings import configure
 from orchestra.storage import Location
+from orchestra.supervision.choices import Hardware, choose
 from tests.support import ROOT, final_weights, journal, program
 from tests.workloads import Toy
 
@@ -102,7 +102,7 @@ def with_backend(monkeypatch):
             return real(step, dynamic=dynamic, backend=backend)
 
         monkeypatch.setattr(torch, "compile", compile_with)
-        monkeypatch.setattr("orchestra.driver.supervision.choices.is_long", lambda *_: True)
+        monkeypatch.setattr("orchestra.supervision.choices.is_long", lambda *_: True)
         monkeypatch.setattr("orchestra.training.replica.tune_process", lambda *_: None)
         monkeypatch.setattr(gather, "_BF16_FLAGS", frozenset())
 

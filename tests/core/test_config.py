@@ -15,7 +15,7 @@ from orchestra.config.identity import default_name
 from orchestra.config.merge import command_line_layer, flat_settings, to_yaml
 from orchestra.config.recipes import recipe_names
 from orchestra.config.yaml_text import dump_yaml, parse_yaml
-from orchestra.driver.job.settings import configure
+from orchestra.runs.settings import configure
 from tests.workloads import Toy
 
 CHAIN = ["run.name", "run.time_limit", "run.init_from", "data.path", "data.valid_path"]
@@ -276,7 +276,7 @@ def test_a_setting_with_no_default_is_asked_for():
 
 def test_every_recipe_is_read_without_torch_or_ray():
     code = (
-        "import sys; from orchestra.driver.job.settings import configure\n"
+        "import sys; from orchestra.runs.settings import configure\n"
         f"for name in {recipe_names()}: configure(name)\n"
         "print(sorted({'torch', 'ray', 'numpy', 'pyarrow', 'scipy', 'h5py'} & set(sys.modules)))"
     )

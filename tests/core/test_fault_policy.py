@@ -1,8 +1,9 @@
 import pytest
 
-from orchestra.driver.supervision.choices import blames_compiler
-from orchestra.driver.supervision.faults import Evidence, Fault, Kind, classify, diagnose
-from orchestra.driver.supervision.watchdog import Watchdog
+from orchestra.supervision.choices import blames_compiler
+from orchestra.supervision.faults import Evidence, Fault, diagnose
+from orchestra.supervision.watchdog import Watchdog
+from orchestra.training.failures import Kind, classify
 from orchestra.training.messages import Beat, Failed, Halted, Stage
 
 

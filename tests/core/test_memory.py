@@ -10,7 +10,7 @@ import torch
 
 import orchestra
 from orchestra.cli import main
-from orchestra.driver import estimate as estimating
+from orchestra.commands import estimate as estimating
 from orchestra.training import memory
 from tests.support import final_weights, journal
 from tests.workloads import Toy, traced_rows
@@ -64,7 +64,7 @@ def test_the_rehearsal_leaves_no_mark_on_a_model_that_is_given_twice(settings, m
             return self.net
 
     rehearsed = orchestra.pretrain(Kept(), {**settings, "run.name": "rehearsed"})
-    monkeypatch.setattr("orchestra.driver.nodes.roster.Roster.rehearse", lambda *_: None)
+    monkeypatch.setattr("orchestra.nodes.pool.NodePool.rehearse", lambda *_: None)
     plain = orchestra.pretrain(Kept(), {**settings, "run.name": "plain"})
     assert journal(rehearsed.path, event="memory_measured")
     assert final_weights(rehearsed.path) == final_weights(plain.path)
@@ -105,7 +105,7 @@ def test_the_rehearsal_leaves_no_mark_on_what_a_step_keeps(settings, monkeypatch
 
     rehearsed, marks = train("rehearsed")
     assert journal(rehearsed.path, event="memory_measured")
-    monkeypatch.setattr("orchestra.driver.nodes.roster.Roster.rehearse", lambda *_: None)
+    monkeypatch.setattr("orchestra.nodes.pool.NodePool.rehearse", lambda *_: None)
     assert marks == train("plain")[1]
 
 

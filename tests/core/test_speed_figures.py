@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import orchestra
-from orchestra.driver.job.settings import configure
+from orchestra.runs.settings import configure
 from orchestra.training import replica
 from orchestra.training.checkpoint import Checkpoint
 from orchestra.training.feed import Share
 from orchestra.training.flops import flops_per_row, peak_flops
-from orchestra.training.meter import DATA_WAIT, SAVE_WAIT, Meter, tokens_in_a_row
+from orchestra.training.recorder import DATA_WAIT, SAVE_WAIT, Meter, tokens_in_a_row
 from tests.ddp import train_on_processes
 from tests.support import final_weights, journal
 from tests.workloads import Toy

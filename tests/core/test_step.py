@@ -8,7 +8,7 @@ import orchestra
 from orchestra.blocks.loader import Reader, training_order
 from orchestra.blocks.manifest import Manifest
 from orchestra.config.schema import OptimSettings
-from orchestra.driver.job.settings import configure
+from orchestra.runs.settings import configure
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
 from orchestra.training.guards import Guards

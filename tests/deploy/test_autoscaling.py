@@ -7,14 +7,14 @@ from contextlib import ExitStack
 import pytest
 
 from orchestra import NodeCheckError
-from orchestra.checks.facts import Outcome
 from orchestra.cluster.base import Shortfall
 from orchestra.cluster.connect import open_cluster
-from orchestra.driver.job.settings import configure
-from orchestra.driver.job.stopping import StopRequest
-from orchestra.driver.nodes.arrivals import await_first_node, working_nodes
-from orchestra.driver.nodes.roster import Roster
+from orchestra.nodes.arrivals import await_first_node, working_nodes
+from orchestra.nodes.facts import Outcome
+from orchestra.nodes.pool import NodePool
 from orchestra.runs.journal import Journal
+from orchestra.runs.settings import configure
+from orchestra.runs.stopping import StopRequest
 from orchestra.storage import Location
 from tests.checks.recorded import RecordedCluster, device, node
 from tests.checks.test_roster import BUSY
@@ -51,19 +51,21 @@ class Scaling(RecordedCluster):
 
 
 @pytest.fixture
-def roster_of(tmp_path):
+def pool_of(tmp_path):
     def make(cluster, settings=None):
         workload = configure(Toy, {"run.storage": str(tmp_path), **(settings or {})})
-        return stack.enter_context(Roster(cluster, workload, Journal(Location.of(tmp_path)).event))
+        return stack.enter_context(
+            NodePool(cluster, workload, Journal(Location.of(tmp_path)).event)
+        )
 
     with ExitStack() as stack:
         yield make
 
 
-def placed(roster, blocks):
-    roster.admit()
-    roster.rehearse(Location.of(blocks))
-    return roster.place(GO_ON)
+def placed(pool, blocks):
+    pool.admit()
+    pool.rehearse(Location.of(blocks))
+    return pool.place(GO_ON)
 
 
 @pytest.mark.parametrize(
@@ -75,29 +77,27 @@ def placed(roster, blocks):
         ([GPUS, CPUS], {}, "cpu", "cpu"),
     ],
 )
-def test_the_device_is_settled_by_what_can_come(
-    roster_of, tmp_path, stock, present, setting, chosen
-):
-    roster = roster_of(Scaling(*stock, **present), {"cluster.device": setting})
-    placement = placed(roster, tmp_path)
+def test_the_device_is_settled_by_what_can_come(pool_of, tmp_path, stock, present, setting, chosen):
+    pool = pool_of(Scaling(*stock, **present), {"cluster.device": setting})
+    placement = placed(pool, tmp_path)
     assert (placement.device, placement.workers) == (chosen, 2)
 
 
-def test_every_node_is_asked_for_and_checked(roster_of, tmp_path, caplog):
+def test_every_node_is_asked_for_and_checked(pool_of, tmp_path, caplog):
     cluster = Scaling(*[GPUS] * 4)
-    with roster_of(cluster, {"cluster.workers": 6}) as roster:
-        assert placed(roster, tmp_path).workers == 6
+    with pool_of(cluster, {"cluster.workers": 6}) as pool:
+        assert placed(pool, tmp_path).workers == 6
     assert (len(cluster.stock), len(journal(tmp_path, event="node_checked"))) == (1, 3)
     assert "a node with a GPU. Waiting up to 600 s" in caplog.text
 
 
-def test_a_run_starts_at_its_minimum_and_goes_on_asking(roster_of, tmp_path):
+def test_a_run_starts_at_its_minimum_and_goes_on_asking(pool_of, tmp_path):
     cluster = Scaling(GPUS)
-    with roster_of(cluster, {"cluster.workers": 6, "cluster.min_workers": 2}) as roster:
-        placement = placed(roster, tmp_path)
+    with pool_of(cluster, {"cluster.workers": 6, "cluster.min_workers": 2}) as pool:
+        placement = placed(pool, tmp_path)
         assert (placement.workers, cluster.asked[-1]) == (2, Shortfall(4, "cuda", {"n0"}))
         cluster.stock.append(GPUS)
-        wait_until(lambda: roster.can_grow(placement))
+        wait_until(lambda: pool.can_grow(placement))
         assert cluster.asked[-1] == Shortfall(2, "cuda", {"n0", "n1"})
     assert cluster.asked[-1] is None
 
@@ -106,28 +106,28 @@ def test_a_run_starts_at_its_minimum_and_goes_on_asking(roster_of, tmp_path):
     ("stock", "words"),
     [([], r"did not bring a worker node.*cluster\.wait_s"), ([CPUS], "2 of the 4")],
 )
-def test_waiting_has_a_limit(roster_of, tmp_path, stock, words):
-    roster = roster_of(Scaling(*stock), {"cluster.workers": 4, "cluster.wait_s": 0.5})
+def test_waiting_has_a_limit(pool_of, tmp_path, stock, words):
+    pool = pool_of(Scaling(*stock), {"cluster.workers": 4, "cluster.wait_s": 0.5})
     with pytest.raises(NodeCheckError, match=words):
-        placed(roster, tmp_path)
+        placed(pool, tmp_path)
 
 
-def test_a_bad_gpu_is_replaced(roster_of, tmp_path):
+def test_a_bad_gpu_is_replaced(pool_of, tmp_path):
     cluster = Scaling(GPUS, half=node(device((8, 0)), BUSY))
-    assert placed(roster_of(cluster, {"cluster.workers": 2}), tmp_path).workers == 2
+    assert placed(pool_of(cluster, {"cluster.workers": 2}), tmp_path).workers == 2
     assert Shortfall(1, "cuda", {"half"}) in cluster.asked
 
 
-def test_the_time_limit_ends_the_wait(roster_of):
+def test_the_time_limit_ends_the_wait(pool_of):
     overdue = StopRequest(configure(Toy, {"run.time_limit": "0"}).config.run)
     with pytest.raises(KeyboardInterrupt):
-        roster_of(Scaling()).admit(stop=overdue)
+        pool_of(Scaling()).admit(stop=overdue)
 
 
-def test_input_that_no_node_sees_is_refused_without_waiting(roster_of, caplog):
+def test_input_that_no_node_sees_is_refused_without_waiting(pool_of, caplog):
     blind = node(input=Outcome.of_error(FileNotFoundError("/home/me/hg38.fa")))
     with pytest.raises(NodeCheckError, match=r"hg38\.fa.*Mount the input"):
-        roster_of(Scaling(blind), {"cluster.workers": 4}).admit()
+        pool_of(Scaling(blind), {"cluster.workers": 4}).admit()
     assert "for more" not in caplog.text
 
 
@@ -144,10 +144,10 @@ def test_rays_autoscaler_brings_gpus_keeps_them_and_takes_them_back(tmp_path, mo
             assert [one.gpus for one in working_nodes(cluster)] == [1]
 
             _play_back_checks(cluster, monkeypatch)
-            with Roster(cluster, workload, Journal(Location.of(tmp_path)).event) as roster:
-                roster.admit()
-                roster.rehearse(Location.of(tmp_path))
-                assert roster.place(_WhileWatching(cluster, seen := set())) is None
+            with NodePool(cluster, workload, Journal(Location.of(tmp_path)).event) as pool:
+                pool.admit()
+                pool.rehearse(Location.of(tmp_path))
+                assert pool.place(_WhileWatching(cluster, seen := set())) is None
             assert len(seen) == len(journal(tmp_path, event="node_checked")) == 2
             wait_until(lambda: not working_nodes(cluster))
 

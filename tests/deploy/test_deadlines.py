@@ -7,7 +7,7 @@ import pytest
 
 from orchestra.cluster.job_stop import WAIT_VARIABLE, lengthen_job_stop
 from orchestra.config.schema import RunSettings
-from orchestra.driver.job.stopping import StopRequest
+from orchestra.runs.stopping import StopRequest
 
 
 @pytest.mark.parametrize(("limit", "stops_s"), [(None, 3480), ("10m", 600), ("2h", 3480)])

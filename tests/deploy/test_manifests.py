@@ -6,7 +6,7 @@ import tomllib
 
 import pytest
 
-from orchestra.driver.job.settings import configure
+from orchestra.runs.settings import configure
 from tests.deploy.manifests import (
     OVERLAYS,
     VOLUMES,

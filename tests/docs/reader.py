@@ -17,7 +17,7 @@ import orchestra
 from orchestra.cli import build_parser, main
 from orchestra.cli.command import configured
 from orchestra.config.merge import flat_settings
-from orchestra.driver.job.settings import configure
+from orchestra.runs.settings import configure
 from tests.own_workload.helpers import Notebook
 from tests.support import ROOT, program
 

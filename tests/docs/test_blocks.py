@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import orchestra
-from orchestra.driver.job.settings import configure
+from orchestra.runs.settings import configure
 from tests.docs import stand_ins
 from tests.docs.pages import PAGES, blocks
 from tests.docs.reader import NOT_RUN, TESTED_BY, Reader, commands, listed, shrinking

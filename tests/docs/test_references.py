@@ -7,7 +7,7 @@ import pytest
 import orchestra
 from orchestra.config.merge import flat_settings
 from orchestra.config.recipes import recipe_names
-from orchestra.driver.job.settings import configure
+from orchestra.runs.settings import configure
 from tests.docs.pages import PAGES, anchors, code_spans, links
 from tests.docs.reader import PROJECT_PATH
 from tests.support import ROOT

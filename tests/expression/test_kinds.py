@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from orchestra import InputError
-from orchestra.driver.job.settings import configure
+from orchestra.runs.settings import configure
 from tests.expression import matrices as save
 
 COUNTS = save.random_counts(genes=120).iloc[:, 7:]

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 
 import orchestra
 from orchestra import Batch, ConfigError
-from orchestra.driver.job.settings import configure
+from orchestra.runs.settings import configure
 from orchestra.workloads.expression.objective import MaskedBins, MaskedRanks
 
 

@@ -18,9 +18,9 @@ from omegaconf import OmegaConf
 import orchestra
 from orchestra.blocks.format import checksum
 from orchestra.config.recipes import made_in
-from orchestra.driver.job.settings import configure
-from orchestra.driver.load import open_saved
-from orchestra.driver.reuse.settings import reconfigure
+from orchestra.inference.load import open_saved
+from orchestra.inference.settings import reconfigure
+from orchestra.runs.settings import configure
 from orchestra.storage import Location
 from tests.formats.frozen import edit_json
 

@@ -13,7 +13,7 @@ import torch
 import orchestra
 from orchestra.blocks.loader import Reader
 from orchestra.blocks.manifest import Manifest
-from orchestra.driver.job.settings import configure
+from orchestra.runs.settings import configure
 from orchestra.storage import Location
 from orchestra.workloads.genome import rows
 from tests.ddp import train_on_processes

@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from orchestra import ConfigError, InputError
-from orchestra.driver.job.settings import configure
+from orchestra.runs.settings import configure
 from tests.deploy.clusters import Head, python_without_orchestra
 from tests.support import ROOT, journal, wait_until
 
@@ -19,7 +19,7 @@ import pathlib, sys, time
 sys.path.insert(0, sys.argv[1])
 from orchestra.cluster.connect import open_cluster
 from orchestra.config.schema import ClusterSettings, RunSettings
-from orchestra.driver.job.stopping import StopRequest
+from orchestra.runs.stopping import StopRequest
 from orchestra.storage import Location
 
 here = pathlib.Path(sys.argv[2])

@@ -332,7 +332,7 @@ def test_what_only_the_driver_uses_stays_there(monkeypatch):
 )
 def test_what_cannot_be_pickled_is_named_before_ray_starts(train, monkeypatch, old, new, message):
     workload = Notebook(monkeypatch).run(CELL.replace(old, new))["Work"]
-    monkeypatch.setattr("orchestra.driver.pretrain.open_cluster", None)
+    monkeypatch.setattr("orchestra.commands.pretrain.open_cluster", None)
     with pytest.raises(ConfigError, match=message):
         train(workload, {"cluster.address": "local"})
 

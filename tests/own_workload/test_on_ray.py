@@ -16,7 +16,7 @@ import torch
 from orchestra.blocks.loader import Reader, training_order
 from orchestra.blocks.manifest import Manifest
 from orchestra.storage import Location
-from orchestra.training.odometer import read_odometer
+from orchestra.training.step_file import read_step_file
 from tests.ddp import train_on_processes
 from tests.own_workload.helpers import Notebook, stored
 from tests.support import ROOT, final_weights, journal, wait_until
@@ -29,7 +29,7 @@ def kill_in_training(run, pid):
     """The run lasts a second, so the worker is let run only a moment at a time."""
     while True:
         os.kill(pid, signal.SIGSTOP)
-        if read_odometer(Location.of(run)) >= 5:
+        if read_step_file(Location.of(run)) >= 5:
             return os.kill(pid, signal.SIGKILL)
         os.kill(pid, signal.SIGCONT)
         time.sleep(0.005)

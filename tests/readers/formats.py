@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestra import find_files
-from orchestra.driver.probing.labels import LabelTable
+from orchestra.inference.labels import LabelTable
 from orchestra.workloads.audio.lists import read_list
 from orchestra.workloads.expression.readers.files import find_matrices
 from orchestra.workloads.expression.readers.formats import open_matrix

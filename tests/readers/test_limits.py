@@ -8,7 +8,7 @@ import pytest
 
 from orchestra import InputError
 from orchestra.contract import tables, text
-from orchestra.driver.probing import labels
+from orchestra.inference import labels
 from orchestra.workloads.expression.readers import market, table
 from orchestra.workloads.genome import bed, fasta, vcf
 from tests.readers.formats import FORMATS, file_at

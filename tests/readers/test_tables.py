@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestra import InputError, Table
-from orchestra.driver.probing.labels import LabelTable
-from orchestra.driver.probing.linear import choose_sample
+from orchestra.inference.labels import LabelTable
+from orchestra.inference.linear import choose_sample
 from orchestra.workloads.genome.bed import listed_intervals
 from tests.readers import formats
 from tests.readers.formats import file_at

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import orchestra
 from orchestra.cli import main
-from orchestra.driver.job.progress import Progress
 from orchestra.runs import feed
 from orchestra.runs.journal import Journal
+from orchestra.runs.progress import Progress
 from orchestra.runs.report import page, refresher
 from orchestra.runs.report.curve import MOST_SPANS, Curve, Point
 from orchestra.runs.report.history import History

@@ -16,7 +16,7 @@ from orchestra.cli import main
 from orchestra.cluster.base import Placement
 from orchestra.cluster.connect import open_cluster
 from orchestra.config.schema import ClusterSettings
-from orchestra.driver.reuse.pooling import NOT_FINITE, pooled
+from orchestra.inference.pooling import NOT_FINITE, pooled
 from orchestra.storage import Location
 from orchestra.training.exported import EXPORT_RECORD
 from tests.audio import sounds

@@ -100,23 +100,23 @@ def test_blocks_that_are_damaged_or_gone_are_made_again(small_run, copied):
 
 
 def test_a_live_run_may_clear_its_checkpoint_meanwhile(small_run, copied, monkeypatch):
-    from orchestra.driver.nodes.roster import Roster
+    from orchestra.nodes.pool import NodePool
 
     (copied / "summary.json").unlink()
-    admit = Roster.admit
+    admit = NodePool.admit
 
     def prune_and_admit(*arguments, **options):
         shutil.rmtree(copied / "checkpoints")
         admit(*arguments, **options)
 
-    monkeypatch.setattr(Roster, "admit", prune_and_admit)
+    monkeypatch.setattr(NodePool, "admit", prune_and_admit)
     assert_same_figures(orchestra.evaluate(copied, HERE), small_run("hyenadna").summary["valid"])
     assert not list(copied.parent.glob("blocks/.temporary*"))
 
 
 def test_a_runs_files_choose_neither_the_cluster_nor_the_storage(copied, tmp_path):
-    from orchestra.driver.load import open_saved
-    from orchestra.driver.reuse.settings import reconfigure
+    from orchestra.inference.load import open_saved
+    from orchestra.inference.settings import reconfigure
     from orchestra.storage import Location
 
     record = json.loads((copied / "orchestra.json").read_text())
@@ -134,8 +134,8 @@ def test_a_runs_files_choose_neither_the_cluster_nor_the_storage(copied, tmp_pat
     ("choices", "rows"), [({"eval_micro_batch_size": 3}, 3), ({"share": 2}, 2), ({}, 4)]
 )
 def test_a_run_and_its_export_take_the_rows_that_one_worker_took(copied, tmp_path, choices, rows):
-    from orchestra.driver.load import open_saved
-    from orchestra.driver.reuse.settings import reconfigure
+    from orchestra.inference.load import open_saved
+    from orchestra.inference.settings import reconfigure
     from orchestra.storage import Location
 
     record = json.loads((copied / "orchestra.json").read_text())

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import orchestra
-from orchestra.driver.load import open_saved
+from orchestra.inference.load import open_saved
 from orchestra.workloads.genome import items as genome_items
 from orchestra.workloads.genome import rows as genome_rows
 from orchestra.workloads.genome.embedding import word_frequencies

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import orchestra
 from orchestra.cli import main
-from orchestra.driver.probing.labels import LabelTable, class_of
-from orchestra.driver.probing.linear import choose_sample, make_splits
+from orchestra.inference.labels import LabelTable, class_of
+from orchestra.inference.linear import choose_sample, make_splits
 from tests.audio import sounds
 from tests.expression import matrices
 from tests.results import own

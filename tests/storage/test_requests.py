@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import orchestra
-from orchestra.checks.mounts import Token
-from orchestra.driver.nodes.needs import sample_input
+from orchestra.nodes.mounts import Token
+from orchestra.nodes.needs import sample_input
 from orchestra.storage import Location
 from tests.storage.proxy import PAGE, refusal
 

@@ -15,7 +15,7 @@ from orchestra.cli.command import STOPPED_STATUS
 from orchestra.config.fields import Rule, default_of, rule_of
 from orchestra.config.recipes import PACKAGE, recipe_names
 from orchestra.contract.registry import built_in_names, import_workload, settings_groups
-from orchestra.driver.job.settings import configure
+from orchestra.runs.settings import configure
 
 FROZEN = Path(__file__).with_name("public.txt")
 HEADING = """\

@@ -4,8 +4,8 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from orchestra.checks.findings import size
 from orchestra.runs.journal import Record
+from orchestra.runs.progress import size
 from orchestra.runs.record import RECORD, RunRecord
 from orchestra.runs.report import tables
 from orchestra.runs.report.curve import MOST_SPANS, Curve, Point

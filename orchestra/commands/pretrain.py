@@ -1,0 +1,248 @@
+"""The verb `pretrain`: check nodes, prepare, train, evaluate."""
+
+import logging
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from orchestra.blocks.manifest import Manifest
+from orchestra.cluster.base import Cluster
+from orchestra.cluster.connect import open_cluster
+from orchestra.cluster.shipping import require_picklable
+from orchestra.commands.report import report
+from orchestra.config.schema import NO_CLUSTER
+from orchestra.contract.workload import Workload
+from orchestra.errors import OrchestraError, StorageError
+from orchestra.nodes.arrivals import working_nodes
+from orchestra.nodes.pool import NodePool
+from orchestra.preparation import resume
+from orchestra.preparation.input import Input, repair_block, warn_of_small_cache
+from orchestra.preparation.lookup import Found, find_run
+from orchestra.runs.claim import claim
+from orchestra.runs.followers import followed
+from orchestra.runs.journal import Journal
+from orchestra.runs.moves import StopOnMove
+from orchestra.runs.origin import inherited_by, initial_weights
+from orchestra.runs.progress import Progress, notices_shown
+from orchestra.runs.record import RECORD, RunRecord, begun_record
+from orchestra.runs.settings import (
+    Overrides,
+    Request,
+    Subject,
+    require_uploaded_input,
+    write_config,
+)
+from orchestra.runs.stopping import StopRequest
+from orchestra.runs.summary import SUMMARY, summarize
+from orchestra.runs.trackers.tracking import require_trackers
+from orchestra.runs.versions import Version
+from orchestra.storage import Location
+from orchestra.supervision.run_progress import RunProgress
+from orchestra.supervision.supervisor import FAILED, FINISHED, STOPPED, Supervisor
+from orchestra.training.checkpoint import Checkpoint
+from orchestra.training.step_file import read_step_file
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `orchestra.pretrain` returns."""
+
+    path: str
+    summary: dict[str, Any]
+    """As in `summary.json`."""
+
+    def __fspath__(self) -> str:
+        return self.path
+
+
+def pretrain(recipe: Subject, settings: Overrides = None) -> Run:
+    """Train a workload, or a recipe given by name or file. The same call again resumes.
+
+    `settings` maps keys such as "train.steps" to values. A run that a signal or the time limit
+    ends is returned with the status "stopped"; one that fails raises an `OrchestraError`.
+    """
+    with notices_shown():
+        return run_pretrain(Request(recipe, settings), Progress())
+
+
+def run_pretrain(request: Request, progress: Progress) -> Run:
+    since, workload = time.time(), request.workload
+    with Version.of(workload) as version:
+        found = find_run(request, version, progress)
+        if found.summary:
+            return Run(str(found.run), found.summary)
+        stop = StopOnMove(workload.config.run, found.run)
+        try:
+            summary = _run(workload, found, version, progress, stop, since)
+        except OrchestraError:
+            if not stop.moved:
+                raise
+            summary = {"status": FAILED}
+        if stop.moved:
+            return _conclude_moved(found.run, stop.moved_to, summary["status"])
+        return Run(str(found.run), summary)
+
+
+def _run(
+    workload: Workload,
+    found: Found,
+    version: Version,
+    progress: Progress,
+    stop: StopOnMove,
+    since: float,
+) -> dict[str, Any]:
+    run, config = found.run, workload.config
+    require_trackers(config.log.trackers, run)
+    if not begun_record(run):
+        if not (run / RECORD).exists():
+            resume.require_vacant(run)
+        require_uploaded_input(workload)
+        workload.check_input()
+        initial_weights(config)
+    if config.cluster.address != NO_CLUSTER:
+        require_picklable(workload)
+    with stop, claim(run), ExitStack() as running:
+        stop.watch()
+        if record := begun_record(run):
+            resume.require_same_run(run, record, config)
+        log.info("Run: %s", run)
+        journal = Journal(run)
+        _note_start(run, journal, since)
+        tell_followers = running.enter_context(followed(run, journal, config))
+        try:
+            cluster = running.enter_context(open_cluster(config.cluster, run / "ray.log"))
+            pool = running.enter_context(NodePool(cluster, workload, journal.event))
+            pool.admit(resumed=record is not None, stop=stop)
+            manifest, record = _begin(workload, found, record, version, cluster, progress, stop)
+            status = _train(workload, run, record, manifest, cluster, pool, journal, progress, stop)
+        except KeyboardInterrupt:
+            status = STOPPED
+        except Exception as error:
+            with suppress(StorageError):
+                tell_followers(_conclude(run, journal, FAILED, str(error)))
+            raise
+        if status == STOPPED and not stop.moved:
+            log.warning("Stopped by %s. The same command resumes.", stop.reason or "an interrupt")
+        # Before the cluster is let go: whoever stopped the run may not wait for that.
+        tell_followers(summary := _conclude(run, journal, status))
+        return summary
+
+
+def _begin(
+    workload: Workload,
+    found: Found,
+    earlier: RunRecord | None,
+    version: Version,
+    cluster: Cluster,
+    progress: Progress,
+    stop: StopRequest,
+) -> tuple[Manifest, RunRecord]:
+    """Find or make the blocks, and write the run's record."""
+    run, config, content = found.run, workload.config, ""
+    if earlier:
+        manifest = resume.blocks_to_resume(run, earlier, workload, cluster, progress)
+    elif found.manifest:
+        manifest = found.manifest
+    else:
+        given = Input(workload, inherited_by(config))
+        manifest, content = given.blocks(cluster, progress, stop), given.details.content
+    workload.dataset = manifest.dataset
+    fields = resume.planned(config, manifest, earlier)
+    _warn_of_useless_schedule(workload, fields["steps"], fields["decay_steps"])
+    if earlier:
+        record = replace(earlier, **fields)
+    else:
+        record = RunRecord(code="", input=manifest.fingerprint, content=content, **fields)
+    version.enter(record, _last_saved(run) + 1)
+    write_config(run, config)
+    record.write(run)
+    return manifest, record
+
+
+def _train(
+    workload: Workload,
+    run: Location,
+    record: RunRecord,
+    manifest: Manifest,
+    cluster: Cluster,
+    pool: NodePool,
+    journal: Journal,
+    progress: Progress,
+    stop: StopRequest,
+) -> str:
+    warn_of_small_cache(manifest, workload.config, len(working_nodes(cluster)) or 1)
+    pool.rehearse(manifest.directory)
+    ledger = RunProgress(run, workload, manifest, record.steps, journal, progress)
+    repair = partial(repair_block, workload, manifest, cluster=cluster, progress=progress)
+    with stop.deferred():
+        supervisor = Supervisor(workload, run, record, cluster, pool, ledger, journal, repair)
+        return supervisor.supervise(stop)
+
+
+def _warn_of_useless_schedule(workload: Workload, steps: int, decay_steps: int) -> None:
+    optim = workload.config.optim
+    if optim.warmup > steps and workload.schedule(steps) is None:
+        log.warning(
+            "optim.warmup=%d is longer than the run's %d steps, so the rate never reaches "
+            "optim.lr. For a short run, set optim.warmup=0.05.",
+            optim.warmup,
+            steps,
+        )
+    decays_to_zero = optim.min_lr == 0 and optim.schedule != "constant"
+    if steps > decay_steps and decays_to_zero and workload.schedule(steps) is None:
+        log.warning(
+            "With optim.min_lr=0 the steps after %d change nothing. "
+            "To train further, start a new run with run.init_from.",
+            decay_steps,
+        )
+
+
+def _note_start(run: Location, journal: Journal, since: float) -> None:
+    if journal.events and journal.events[-1]["event"] != "ended":
+        detail = "The driver died"
+        journal.event(
+            "fault", kind="driver_died", detail=detail, since=since, time=journal.last_time
+        )
+    journal.event("started", since=since)
+    (run / SUMMARY).remove()
+
+
+def _conclude(run: Location, journal: Journal, status: str, error: str = "") -> dict[str, Any]:
+    step = _last_saved(run)
+    why = {"error": error} if error else {}
+    journal.event("ended", status=status, step=step, **why)
+    journal.flush()
+    summary = {**summarize(status, step, journal.events, journal.latest), **why}
+    # The journal gets these when the run is resumed.
+    summary["steps_lost"] += max(read_step_file(run), journal.last_step("train"), step) - step
+    (run / SUMMARY).write_json(summary)
+    return summary
+
+
+def _conclude_moved(old: Location, new: Location | None, status: str) -> Run:
+    if new is None:
+        (old / SUMMARY).remove()
+        raise StorageError(
+            f"{old} was deleted, or moved to another disk, while the run trained, so it has ended. "
+            "Remove what is now there; then move the run back, or start it afresh."
+        )
+    # The first conclusion saw only the checkpoints under the old name.
+    summary = _conclude(new, Journal(new), FINISHED if status == FINISHED else STOPPED)
+    with suppress(OrchestraError):
+        report(new.uri)
+    if status != FINISHED:
+        raise StorageError(
+            f"{old} was moved to {new} while it trained, so it has stopped, and is whole there up "
+            f"to step {summary['step']:,}. Resume it with run.storage={new.parent} "
+            f"run.name={new.name}."
+        )
+    log.warning("%s was moved to %s while it trained, and is whole there.", old, new)
+    return Run(str(new), summary)
+
+
+def _last_saved(run: Location) -> int:
+    return max((checkpoint.step for checkpoint in Checkpoint.all_of(run)), default=0)

@@ -1,1 +1,0 @@
-"""A file for each verb. What the verbs stand on is in the packages beside them."""

@@ -1,1 +1,0 @@
-"""Which nodes a job may use: waiting for them, checking them, and leaving them out."""

@@ -1,1 +1,0 @@
-"""The parts of `probe`: label tables, and the classifier."""

@@ -1,0 +1,1 @@
+"""Applying a saved model: items, pooling, labels and probes."""

@@ -1,0 +1,83 @@
+"""The verb `load`: the model of a run, an export or a release, with no Ray and no data."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from orchestra.config.merge import merge, schema_of
+from orchestra.config.recipes import Layer
+from orchestra.contract.registry import (
+    import_workload,
+    instantiate,
+    known_workload,
+    settings_groups,
+)
+from orchestra.contract.workload import Workload
+from orchestra.runs.record import RunRecord
+from orchestra.runs.saved import find_weights, read_record
+from orchestra.runs.settings import as_workload
+from orchestra.storage import Location
+
+if TYPE_CHECKING:
+    import torch
+
+GivenWorkload = Workload | type[Workload] | str | None
+
+
+@dataclass(frozen=True)
+class Saved:
+    """One set of weights, with all that is needed to use them."""
+
+    workload: Workload
+    record: RunRecord
+    weights: Location
+    """The directory that holds them."""
+    step: int | None
+    """None for a release."""
+
+    def model(self) -> torch.nn.Module:
+        import torch
+
+        from orchestra.training.weights import saved_model
+
+        with torch.random.fork_rng(devices=[]):
+            return saved_model(self.workload, self.weights, torch.device("cpu"))
+
+
+def load(
+    path: str | os.PathLike[str], *, checkpoint: str | int = "last", workload: GivenWorkload = None
+) -> torch.nn.Module:
+    """The model of a run, an export or a release, on the CPU and in evaluation mode.
+
+    `checkpoint` is "last", "best" or a step. Nothing that the files name is imported: a workload
+    of your own must have been imported already, or be passed.
+    """
+    return open_saved(path, checkpoint, workload).model()
+
+
+def load_workload(path: str | os.PathLike[str], *, workload: GivenWorkload = None) -> Workload:
+    """The workload behind `load`'s model, with the `config` and `dataset` that it trained with."""
+    return _restore(Location.of(path), workload)[0]
+
+
+def open_saved(
+    path: str | os.PathLike[str], checkpoint: str | int = "last", workload: GivenWorkload = None
+) -> Saved:
+    directory = Location.of(path)
+    return Saved(*_restore(directory, workload), *find_weights(directory, checkpoint))
+
+
+def _restore(directory: Location, given: GivenWorkload) -> tuple[Workload, RunRecord]:
+    """The workload, with its config and dataset. Keys that it does not know are passed over."""
+    given = import_workload(given) if isinstance(given, str) else given
+    workload = None if given is None else as_workload(given)
+    record = read_record(directory, workload)
+    workload = workload or instantiate(known_workload(record.workload))
+    groups = settings_groups(workload)
+    known = schema_of(groups)
+    stored = {key: value for key, value in record.settings.items() if key in known}
+    workload.config = merge(record.workload, groups, [Layer(stored, str(directory))])
+    workload.dataset = record.dataset
+    return workload, record

@@ -1,0 +1,116 @@
+"""Checked nodes that run a saved model over blocks. Nothing here writes to the run."""
+
+import secrets
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from orchestra.blocks.manifest import Manifest
+from orchestra.cluster.base import Cluster
+from orchestra.cluster.connect import open_cluster
+from orchestra.cluster.shipping import require_picklable
+from orchestra.config.schema import NO_CLUSTER
+from orchestra.inference.load import Saved
+from orchestra.inference.settings import ANY_BATCH, with_batch_size
+from orchestra.nodes.pool import NodePool
+from orchestra.preparation.input import blocks_root
+from orchestra.runs.progress import Progress
+from orchestra.runs.record import RECORD
+from orchestra.runs.stopping import StopRequest
+from orchestra.runs.summary import SUMMARY
+from orchestra.storage import Location
+from orchestra.supervision.watchdog import Watchdog
+from orchestra.training.checkpoint import Checkpoint
+
+_MOST_BATCHES, _TASKS_PER_WORKER = 32, 4
+
+
+@dataclass(frozen=True)
+class Predictor:
+    cluster: Cluster
+    progress: Progress
+    _saved: Saved
+    _weights: Location
+    _pool: NodePool
+    _stop: StopRequest
+    _batch_size: int
+
+    def map(
+        self, label: str, manifest: Manifest, rows: int, cut: Callable[[int], Sequence[Any]]
+    ) -> Generator[Any]:
+        """The result of each task, in order. `cut` makes tasks of about so many of the rows."""
+        from orchestra.inference.worker import Inference
+
+        workload, size = self._saved.workload, self._batch_size
+        if (placement := self._pool.place(self._stop)) is None:
+            raise KeyboardInterrupt
+        batches = rows // (size * placement.workers * _TASKS_PER_WORKER)
+        tasks = cut(size * max(1, min(batches, _MOST_BATCHES)))
+        inference = Inference(
+            workload,
+            self._weights,
+            self._saved.step or 0,
+            manifest.directory,
+            placement.device,
+            placement.threads,
+            self._pool.precision(),
+            size,
+        )
+        with ExitStack() as stack:
+            results: Any = map(inference, tasks)
+            if self.cluster.isolated:
+                from orchestra.cluster.pool import pooled_map
+
+                gpus_on = {node.id: node.gpus for node in self.cluster.nodes()}
+                settings = workload.config.cluster
+                limit_s = Watchdog(settings.stall_timeout_s).long_s
+                results = pooled_map(inference, tasks, placement, settings, gpus_on, limit_s)
+                stack.callback(results.close)
+            for done, result in enumerate(results, 1):
+                self.progress.advance(label, rows * done // len(tasks), rows, "rows")
+                yield result
+
+
+@contextmanager
+def open_predictor(
+    saved: Saved, batch_size: int, progress: Progress, input_required: bool = True
+) -> Iterator[Predictor]:
+    config, root = saved.workload.config, blocks_root(saved.workload)
+    if config.cluster.address != NO_CLUSTER:
+        require_picklable(saved.workload)
+    with ExitStack() as stack:
+        stop = stack.enter_context(StopRequest(config.run))
+        weights = stack.enter_context(_kept_weights(saved.weights, root))
+        cluster = stack.enter_context(open_cluster(config.cluster, root / "ray.log"))
+        unlimited = with_batch_size(saved.workload, ANY_BATCH)
+        pool = stack.enter_context(NodePool(cluster, unlimited))
+        pool.admit(resumed=not input_required, stop=stop)
+        yield Predictor(cluster, progress, saved, weights, pool, stop, batch_size)
+
+
+@contextmanager
+def temporary_directory(root: Location) -> Iterator[Location]:
+    """On storage that every node sees."""
+    directory = root / f".temporary-{secrets.token_hex(6)}"
+    try:
+        yield directory
+    finally:
+        directory.remove()
+
+
+@contextmanager
+def _kept_weights(weights: Location, root: Location) -> Iterator[Location]:
+    """A run that is still training may clear its checkpoint before a worker has read it."""
+    run = weights.parent.parent
+    if (
+        weights.parent.name != "checkpoints"
+        or not (run / RECORD).exists()
+        or (run / SUMMARY).exists()
+    ):
+        yield weights
+        return
+    with temporary_directory(root) as directory:
+        copy = Checkpoint(directory / weights.name)
+        Checkpoint(weights).copy_weights_to(copy)
+        yield copy.directory

@@ -1,0 +1,137 @@
+"""A worker's part in `evaluate`, `embed` and `probe`: a saved model on some rows of blocks."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from orchestra.blocks.loader import HostBatch, Reader, held_out_batches
+from orchestra.blocks.manifest import Manifest
+from orchestra.contract.workload import Workload
+from orchestra.errors import ConfigError, OrchestraError, users_code
+from orchestra.inference.tasks import SIMPLE, UNTRAINED, Embedding, Evaluation
+from orchestra.storage import Location, cache
+from orchestra.training.evaluation import measure
+from orchestra.training.feed import Share, prefetch
+from orchestra.training.forward import build_model, make_forward, where
+from orchestra.training.memory import may_have_run_out, ran_out
+from orchestra.training.messages import Measured, kinds_of
+from orchestra.training.weights import saved_model
+
+T = TypeVar("T")
+
+
+@dataclass
+class Inference:
+    """Call it with a task. The model is built at the first, in the process that runs it."""
+
+    workload: Workload
+    weights: Location
+    step: int
+    blocks: Location
+    device_type: str
+    threads: int
+    precision: str
+    batch_size: int
+
+    def __call__(self, task: Evaluation | Embedding) -> Any:
+        cache.configure(self.workload.config.cluster)
+        with users_code(f"Running the model failed, in {task}"), self._torch_settings():
+            if isinstance(task, Evaluation):
+                return self._within_memory(lambda: self._evaluate(task))
+            return self._within_memory(lambda: self._embed(task))
+
+    @cached_property
+    def _device(self) -> torch.device:
+        return torch.device("cuda:0" if self.device_type == "cuda" else "cpu")
+
+    @cached_property
+    def _model(self) -> torch.nn.Module:
+        return saved_model(self.workload, self.weights, self._device)
+
+    @cached_property
+    def _untrained(self) -> torch.nn.Module:
+        return build_model(self.workload, self._device).eval()
+
+    @cached_property
+    def _readers(self) -> dict[str, Reader]:
+        manifest = Manifest.read(self.blocks)
+        return {split: Reader(manifest, split) for split in manifest.blocks}
+
+    def _evaluate(self, task: Evaluation) -> Measured:
+        share = task.rows, task.limit, task.part, task.parts
+        chunks = held_out_batches(self._readers[task.split], *share, self.batch_size)
+        model, device = self._model, self._device
+        forward = make_forward(self.workload, device, self.precision)
+        with closing(prefetch(chunks, device)) as shares:
+            return measure(self.workload, model, forward, shares, self.step, device, lambda _: None)
+
+    def _embed(self, task: Embedding) -> dict[str, NDArray[np.float32]]:
+        reader, size, stop = self._readers["train"], self.batch_size, task.rows.stop
+        groups = (np.arange(first, min(first + size, stop)) for first in task.rows[::size])
+        vectors = defaultdict(list)
+        chunks = ([HostBatch(rows, reader.gather(rows))] for rows in groups)
+        with closing(prefetch(chunks, self._device)) as shares:
+            for share in shares:
+                for kind in task.kinds:
+                    vectors[kind].append(self._vectors(kind, share.copy()))
+        return {kind: np.concatenate(parts) for kind, parts in vectors.items()}
+
+    def _vectors(self, kind: str, share: Share) -> NDArray[np.float32]:
+        batch, workload = share.batch(self._device, self.step, False, 0), self.workload
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision)
+        model = self._untrained if kind == UNTRAINED else self._model
+        with torch.no_grad(), torch.autocast(self.device_type, dtype, enabled=dtype is not None):
+            given = (
+                workload.simple_features(batch) if kind == SIMPLE else workload.embed(model, batch)
+            )
+        if not (isinstance(given, torch.Tensor) and given.ndim == 2 and given.numel()) or (
+            len(given) != len(share.ids)
+        ):
+            hook = workload.simple_features if kind == SIMPLE else workload.embed
+            what = list(given.shape) if torch.is_tensor(given) else type(given).__name__
+            raise ConfigError(
+                f"{where(hook)} returned {what} for {len(share.ids)} rows. Return a tensor of "
+                "shape (rows, width); average over any positions, leaving out the padding."
+            )
+        return given.detach().float().cpu().numpy()
+
+    def _within_memory(self, work: Callable[[], T]) -> T:
+        suspected = False
+        while True:
+            try:
+                return work()
+            except (MemoryError, RuntimeError) as error:
+                said = kinds_of(error), str(error)
+                if not ran_out(*said):
+                    if suspected or self.batch_size == 1 or not may_have_run_out(*said):
+                        raise
+                    suspected = True
+            if self.batch_size == 1:
+                raise OrchestraError(
+                    "One row does not fit in a worker's memory. Set train.precision=bf16, use "
+                    "shorter rows, or give each worker more memory."
+                )
+            self.batch_size //= 2
+
+    @contextmanager
+    def _torch_settings(self) -> Iterator[None]:
+        """They are put back, since this may be the caller's own process."""
+        threads, tf32 = torch.get_num_threads(), torch.backends.cudnn.allow_tf32
+        torch.set_num_threads(self.threads)
+        # With TF32, which kernel a batch's size selects would show in the third digit.
+        torch.backends.cudnn.allow_tf32 = False
+        try:
+            with torch.random.fork_rng(devices=[]):
+                yield
+        finally:
+            torch.set_num_threads(threads)
+            torch.backends.cudnn.allow_tf32 = tf32

@@ -1,0 +1,1 @@
+"""Facts about nodes, verdicts on them, and which may work."""

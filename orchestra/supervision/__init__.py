@@ -1,0 +1,1 @@
+"""An attempt at training, the names of faults, and the response to each."""

@@ -1,0 +1,221 @@
+"""One group of workers, watched from its start to its end.
+
+Every early end is the same: halt all, have the furthest whole state saved, and quit.
+"""
+
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import wait
+from contextlib import suppress
+from enum import Enum, auto
+
+from orchestra.cluster.base import NO_RANK, Cluster, Placement
+from orchestra.nodes.pool import NodePool
+from orchestra.runs.claim import ClaimLost
+from orchestra.runs.stopping import StopRequest
+from orchestra.supervision.faults import Evidence, Fault, diagnose
+from orchestra.supervision.run_progress import RunProgress
+from orchestra.supervision.watchdog import Watchdog
+from orchestra.training.messages import (
+    Beat,
+    Begin,
+    Evaluated,
+    Failed,
+    Halt,
+    Halted,
+    Lost,
+    Measured,
+    Plan,
+    Quit,
+    Rescue,
+    Started,
+)
+
+log = logging.getLogger(__name__)
+
+_LISTEN_S = 0.4
+_SURVEY_S = 1.0
+_SLOW_START_S = 45.0
+_KILL_S = 60.0
+# How long a halted rank may be silent before it counts as gone: less once another can save.
+_SILENCE_S, _SILENCE_WITH_RESCUER_S = 6.0, 2.0
+
+
+class Ending(Enum):
+    FINISHED = auto()
+    STOPPED = auto()
+    GROWING = auto()
+    UNSAVED = auto()
+    FAULT = auto()
+
+
+class Attempt:
+    def __init__(
+        self,
+        cluster: Cluster,
+        placement: Placement,
+        plan: Plan,
+        pool: NodePool,
+        ledger: RunProgress,
+        stop: StopRequest,
+        after_reports: Callable[[], None],
+    ) -> None:
+        self._after_reports = after_reports
+        self._cluster, self._placement, self._plan = cluster, placement, plan
+        self._pool, self._ledger, self._stop = pool, ledger, stop
+        self._watchdog = Watchdog(plan.workload.config.cluster.stall_timeout_s, plan.compile)
+        self._evidence = Evidence(beats=self._watchdog.beats)
+        self._pids: dict[int, int] = {}
+        self._measured: dict[int, Measured] = {}
+        self._launched = self._listened = self._surveyed = time.monotonic()
+        self._group = cluster.launch(placement)
+
+    def run(self) -> Ending | Fault:
+        self._group.send(Begin(self._plan))
+        return self._group.attend(self._watch)
+
+    def _watch(self) -> Ending | Fault:
+        ending = None
+        try:
+            while not (ending := self._ending()):
+                self._listen()
+        finally:
+            if ending is not Ending.FINISHED:
+                self._wind_down()
+        return diagnose(self._evidence) if ending is Ending.FAULT else ending
+
+    def _ending(self) -> Ending | None:
+        evidence, ledger = self._evidence, self._ledger
+        if len(self._measured) == self._placement.workers and (ending := self._evaluated()):
+            return ending
+        if self._stop.reason:
+            return Ending.STOPPED
+        if ledger.cannot_save:
+            return Ending.UNSAVED
+        evidence.since = time.time()
+        if evidence.failures or evidence.lost:
+            # A node that is cut off falls silent long before Ray gives it up.
+            evidence.since -= max(map(self._watchdog.silence_s, evidence.beats), default=0.0)
+            return Ending.FAULT
+        if not self._cluster.isolated:
+            return None
+        evidence.stuck = self._watchdog.stuck()
+        if evidence.stuck is not None:
+            evidence.since -= self._watchdog.still_s
+            return Ending.FAULT
+        return self._survey() if time.monotonic() - self._surveyed >= _SURVEY_S else None
+
+    def _evaluated(self) -> Ending | None:
+        parts = [self._measured.pop(rank) for rank in range(self._placement.workers)]
+        step = parts[0].step
+        self._ledger.reach(step)
+        last = self._ledger.conclude_evaluation(parts) or step == self._plan.steps
+        if last and self._ledger.saved_step < step:
+            return Ending.UNSAVED
+        self._group.send(Evaluated(step, last))
+        return Ending.FINISHED if last else None
+
+    def _survey(self) -> Ending | None:
+        """Look for nodes that are leaving or have come."""
+        self._surveyed = time.monotonic()
+        if not self._pids and self._surveyed - self._launched > _SLOW_START_S:
+            self._launched = self._surveyed
+            log.warning(
+                "Still waiting for Ray to start %d workers; another job may hold their resources.",
+                self._placement.workers,
+            )
+        self._evidence.preempted = self._pool.preempted(self._evidence.nodes.values())
+        if self._evidence.preempted:
+            return Ending.FAULT
+        training = any(beat.warm for beat in self._evidence.beats.values())
+        return Ending.GROWING if training and self._pool.can_grow(self._placement) else None
+
+    def _listen(self) -> None:
+        reports = self._group.receive(_LISTEN_S)
+        self._listened, before = time.monotonic(), self._listened
+        self._watchdog.pass_time(self._listened - before)
+        for rank, report in reports:
+            self._ledger.enter(rank, report)
+            match report:
+                case Beat(step):
+                    self._watchdog.hear(rank, report)
+                    self._ledger.reach(step)
+                case Started(pid, node):
+                    self._pids[rank], self._evidence.nodes[rank] = pid, node
+                case Measured():
+                    self._measured[rank] = report
+                case Failed():
+                    self._evidence.failures[rank] = report
+                case Halted(step):
+                    self._evidence.halts[rank] = report
+                    self._ledger.reach(step)
+                case Lost(detail):
+                    self._evidence.lost[rank] = detail
+        self._after_reports()
+
+    def _wind_down(self) -> None:
+        halts = self._evidence.halts
+        try:
+            if isinstance(sys.exception(), ClaimLost):  # The checkpoints are another driver's now.
+                return
+            self._group.send(Halt())
+            self._listen_until(lambda: all(r in halts or self._is_gone(r) for r in self._pids))
+            for rank in sorted(halts, key=lambda rank: (-halts[rank].step, rank)):
+                if halts[rank].can_save and halts[rank].step > self._ledger.saved_step:
+                    self._rescue(rank)
+        finally:
+            self._group.send(Quit())
+        if self._cluster.isolated:
+            self._end_the_silent()
+
+    def _end_the_silent(self) -> None:
+        """A frozen process never hears Quit, and Ray would wait half a minute for it.
+
+        Where the whole node is gone, the call fails once Ray has noticed that too; until then the
+        next group would be placed on it.
+        """
+        nodes, halts, lost = self._evidence.nodes, self._evidence.halts, self._evidence.lost
+        answering = {nodes[rank] for rank in halts if rank in nodes}
+        calls = [
+            self._cluster.run_on(nodes[rank], _kill, pid)
+            for rank, pid in self._pids.items()
+            if rank not in halts and not (rank in lost and nodes[rank] in answering)
+        ]
+        deadline = time.monotonic() + _KILL_S
+        while wait(calls, _LISTEN_S).not_done and time.monotonic() < deadline:
+            if self._stop.reason:
+                return
+
+    def _rescue(self, rank: int) -> None:
+        ledger, step = self._ledger, self._evidence.halts[rank].step
+        errors, deadline = len(ledger.save_errors), time.monotonic() + self._watchdog.long_s
+        self._group.send(Rescue(rank))
+        self._listen_until(
+            lambda: (
+                ledger.saved_step >= step
+                or len(ledger.save_errors) > errors
+                or self._is_gone(rank, self._watchdog.silence_limit_s)
+                or time.monotonic() > deadline
+            )
+        )
+
+    def _is_gone(self, rank: int, silence_s: float | None = None) -> bool:
+        if silence_s is None:
+            rescuer = any(halt.can_save for halt in self._evidence.halts.values())
+            silence_s = _SILENCE_WITH_RESCUER_S if rescuer else _SILENCE_S
+        lost = self._evidence.lost
+        return rank in lost or NO_RANK in lost or self._watchdog.silence_s(rank) > silence_s
+
+    def _listen_until(self, done: Callable[[], bool]) -> None:
+        self._listen()
+        while not done():
+            self._listen()
+
+
+def _kill(pid: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)

@@ -1,0 +1,171 @@
+"""Keeping the run's books as reports come in: journals, evaluations and old checkpoints."""
+
+import logging
+import time
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from orchestra.blocks.loader import training_order
+from orchestra.blocks.manifest import Manifest
+from orchestra.contract.workload import Workload
+from orchestra.errors import StorageError, TrainingError, users_code
+from orchestra.runs.checkpoints import checkpoint_to_resume, prune
+from orchestra.runs.journal import Journal
+from orchestra.runs.progress import Progress
+from orchestra.storage import Location
+from orchestra.training.checkpoint import Checkpoint
+from orchestra.training.guards import NON_FINITE
+from orchestra.training.messages import (
+    Built,
+    Measured,
+    Notice,
+    PeakMemory,
+    Report,
+    Saved,
+    SaveFailed,
+    Started,
+    Trained,
+    UpdateSkipped,
+    computed,
+    merged,
+)
+from orchestra.training.step_file import read_step_file, reset_step_file
+
+log = logging.getLogger(__name__)
+_MAX_FAILED_SAVES = 5
+_BAD_EVALUATION = "The held-out loss is not finite"
+
+
+class RunProgress:
+    def __init__(
+        self,
+        run: Location,
+        workload: Workload,
+        manifest: Manifest,
+        steps: int,
+        journal: Journal,
+        progress: Progress,
+    ) -> None:
+        self.step = 0
+        """The last completed step."""
+        self.saved_step = 0
+        self.save_errors: list[str] = []
+        """Since the last good save."""
+        self.cannot_save = False
+        self.steps = steps
+        self._run, self._workload, self._journal, self._progress = run, workload, journal, progress
+        self._config = workload.config
+        self._has_valid = manifest.dataset.rows["valid"] > 0
+        self._order = training_order(manifest, self._config.run.seed, self._config.train.batch_size)
+        self._to_pass: int | None = None
+        self._peak = 0
+
+    def rewind(self) -> Checkpoint | None:
+        """Find where the next group starts, and own up to any step that is lost."""
+        Checkpoint.remove_unfinished(self._run)
+        self._peak = 0
+        known = (self.step, self._journal.last_step("train"), read_step_file(self._run))
+        reached = max(*known, *(found.step for found in Checkpoint.all_of(self._run)))
+        checkpoint = checkpoint_to_resume(self._run, self._journal)
+        self.step = self.saved_step = checkpoint.step if checkpoint else 0
+        self._journal.rewind(self.step)
+        if checkpoint:
+            self._catch_up(checkpoint)
+        if reached:
+            lost = reached - self.step
+            self._journal.event("resumed", step=self.step, steps_lost=lost)
+            log.info("Resuming after step %d; steps lost: %d", self.step, lost)
+        reset_step_file(self._run)
+        if any(event["event"] == "group_started" for event in self._journal.events):
+            self._to_pass = max(reached, self._to_pass or 0)
+        return checkpoint
+
+    @property
+    def is_complete(self) -> bool:
+        evaluated = not self._has_valid or self._journal.last_step("valid") >= self.steps
+        return self.saved_step >= self.steps and evaluated
+
+    def require_finite_end(self) -> None:
+        """One bad batch at the very end is forgiven, if the held-out loss vouches for the model."""
+        step, valid = self.saved_step, self._journal.latest.get("valid")
+        bad = [e.get("step") for e in self._journal.events if e.get("detail") == _BAD_EVALUATION]
+        if valid and valid["loss"] is None and step in bad:
+            what = "held-out loss"
+        elif Checkpoint.at(self._run, step).state()["guards"]["non_finite_streak"] > bool(valid):
+            what = "training loss or gradient"
+        else:
+            return
+        raise TrainingError(
+            f"The {what} is not finite at the last step, {step:,}. Start a new run with a lower "
+            "optim.lr, train.precision=fp32 or mended data. The checkpoints are kept, and "
+            "`--checkpoint best` chooses the best that was evaluated."
+        )
+
+    def reach(self, step: int) -> None:
+        self.step = max(self.step, step)
+        if self._to_pass is not None and self.step > self._to_pass:
+            self._to_pass = None
+            self._journal.event("recovered", step=self.step)
+
+    def enter(self, rank: int, report: Report) -> None:
+        match report:
+            case Started(pid, node):
+                self._journal.event("worker_started", rank=rank, pid=pid, node=node)
+            case Built(parameters) if rank == 0:
+                self._journal.event("model_built", parameters=parameters)
+            case Notice(text):
+                log.warning("%s", text)
+            case PeakMemory(peak) if peak > self._peak:
+                self._peak = peak
+                self._journal.event("peak_memory", rank=rank, bytes=peak)
+            case Trained(record):
+                self._journal.metric(record)
+                self._progress.trained(record, self.steps, self._order.batch_size)
+            case UpdateSkipped(step, reason):
+                rows = self._order.rows(range(step, step + 1), range(self._order.batch_size))[0]
+                self._journal.event("fault", kind=reason, step=step, rows=rows)
+                log.warning("Step %d was skipped (%s); events.jsonl has its rows", step, reason)
+            case Saved(step, seconds, train_seconds):
+                self.saved_step = max(step, self.saved_step)
+                self.save_errors, self.cannot_save = [], False
+                self._journal.event("checkpoint", step=step, seconds=seconds, train_s=train_seconds)
+                if rank != 0:  # A rescuer may be a step ahead of rank 0, which sends the records.
+                    self._catch_up(Checkpoint.at(self._run, step))
+                self._prune()
+            case SaveFailed(step, error, final):
+                self.save_errors.append(error)
+                self.cannot_save = final or len(self.save_errors) >= _MAX_FAILED_SAVES
+                self._journal.event("fault", kind="storage", step=step, rank=rank, detail=error)
+                log.warning("Step %d was not saved. %s", step, error)
+
+    def conclude_evaluation(self, parts: Sequence[Measured]) -> bool:
+        """Merge the workers' states. True if the workload wants the run to end here."""
+        step, rows = parts[0].step, sum(part.rows for part in parts)
+        if not rows:
+            return False
+        with users_code(f"The evaluation at step {step} failed on the driver"):
+            total = reduce(merged, parts)
+            record = {"step": step, "split": "valid", "loss": None, "time": time.time()}
+            record |= {"rows": rows, **computed(total.metrics)}
+            if not all(np.isfinite(part) for part in total.metrics["loss"].arrays.values()):
+                self._journal.event("fault", kind=NON_FINITE, step=step, detail=_BAD_EVALUATION)
+            if baselines := computed(total.baselines):
+                record["baselines"] = baselines
+            self._progress.evaluated(record)
+            # Before the journal has it, so that a callback that fails is called again.
+            end_run = self._workload.after_evaluation(step, dict(record))
+            self._journal.metric(record)
+        self._prune()
+        return bool(end_run)
+
+    def _catch_up(self, checkpoint: Checkpoint) -> None:
+        for record in checkpoint.state()["records"]:
+            self._journal.metric(record)
+
+    def _prune(self) -> None:
+        try:
+            prune(self._run, self._config.checkpoint.keep, self._journal.valid_losses)
+        except StorageError as error:
+            log.warning("Old checkpoints are kept for now. %s", error)

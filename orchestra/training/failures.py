@@ -1,0 +1,68 @@
+"""The kinds of fault, and which of them an error is. Importing this does not import torch."""
+
+from enum import StrEnum
+
+from orchestra.training.memory import ran_out
+from orchestra.training.messages import Failed
+
+
+class Kind(StrEnum):
+    WORKER_DIED = "worker_died"
+    HANG = "hang"
+    PREEMPTED = "preempted"
+    OUT_OF_MEMORY = "out_of_memory"
+    DEVICE = "device"
+    NETWORK = "network"
+    STORAGE = "storage"
+    DAMAGED_BLOCK = "damaged_block"
+    START = "start"
+    ERROR = "error"
+
+
+# In this order, and after memory: NCCL's errors may wrap the others.
+_FRAGMENTS = {
+    Kind.DEVICE: (
+        "no kernel image is available",
+        "ptx was compiled with an unsupported toolchain",
+        "driver on your system is too old",
+        "system not yet initialized",
+        "failed to initialize nvml",
+        "uncorrectable ecc error",
+        "uncorrectable nvlink error",
+        "error while creating shared memory segment",
+        "insufficient shared memory",
+        "unable to allocate shared memory",
+    ),
+    Kind.ERROR: (
+        "device-side assert",
+        "illegal memory access",
+        "ncclinvalidusage",
+        "multiple ranks are using the same gpu",
+        "duplicate gpu detected",
+    ),
+    Kind.NETWORK: (
+        "gloo",
+        "nccl",
+        "connection closed by peer",
+        "timed out waiting",
+        "collective operation timeout",
+    ),
+}
+_CLASSES = {
+    "DamagedBlockError": Kind.DAMAGED_BLOCK,
+    "StorageError": Kind.STORAGE,
+    "PeerLostError": Kind.NETWORK,
+}
+
+
+def classify(failure: Failed) -> Kind:
+    if by_class := [_CLASSES[name] for name in failure.kinds if name in _CLASSES]:
+        return by_class[0]
+    if ran_out(failure.kinds, failure.message):
+        return Kind.OUT_OF_MEMORY
+    text = failure.message.lower()
+    if "RuntimeError" in failure.kinds:
+        for kind, fragments in _FRAGMENTS.items():
+            if any(fragment in text for fragment in fragments):
+                return kind
+    return Kind.ERROR
