@@ -4,6 +4,7 @@ import math
 import multiprocessing
 import operator
 import pickle
+import queue
 import tempfile
 from dataclasses import dataclass
 from functools import reduce
@@ -99,23 +100,22 @@ def train_on_processes(recipe, settings, workers, storage, resume=None, may_fail
 
 
 def _rank(rank, workers, packed):
-    import torch
     import torch.distributed as dist
 
     from orchestra.training.loop import work
 
     plan = pickle.loads(packed)
-    sent, commands = [], [Begin(plan)]
+    sent, commands = [], queue.SimpleQueue()
+    commands.put(Begin(plan))
 
-    def exchange(reports):
+    def answer(reports):
         sent.extend(report for report in reports if not isinstance(report, Beat))
         for report in reports:
             if isinstance(report, Measured):
-                commands.append(Evaluated(report.step, report.step == plan.steps))
+                commands.put(Evaluated(report.step, report.step == plan.steps))
             elif isinstance(report, Failed):
-                commands.append(Quit())
-        return [commands.pop(0) for _ in range(len(commands))]
+                commands.put(Quit())
 
     dist.init_process_group("gloo", f"file://{plan.run}/store", rank=rank, world_size=workers)
-    work(rank, workers, torch.device("cpu"), "local", exchange)
+    work(rank, workers, "cpu", "local", answer, commands.get)
     (plan.run / f"reports-{rank}").write_bytes(cloudpickle.dumps(sent))

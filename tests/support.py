@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -68,3 +69,10 @@ def final_weights(run):
     """The bytes of the newest checkpoint's weights."""
     newest = max(Path(str(run)).glob("checkpoints/step-*"), key=lambda path: int(path.name[5:]))
     return (newest / "model.safetensors").read_bytes()
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

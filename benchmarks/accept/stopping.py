@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import queue
 import signal
 import threading
 import time
@@ -19,6 +20,7 @@ from orchestra.storage import Location
 from orchestra.training import messages
 from orchestra.training.checkpoint import WEIGHTS, Checkpoint
 from orchestra.training.loop import work
+from orchestra.training.messages import NCCL_SETTINGS
 from orchestra.training.state import TrainingState
 from orchestra.training.step import HostReader
 from orchestra.training.weights import read_tensors
@@ -87,38 +89,39 @@ class Pair(orchestra.Workload):
         return {"loss": orchestra.Mean(error.sum(), error.numel())}
 
 
-def _rank(machine, plan, rank):
+def _rank(machine, plan, rank, meetings):
     """The real worker. In the driver's place, halt rank 0 once it waits, and have it save."""
-    device = torch.device(f"cuda:{rank % machine.gpus}" if machine.gpus else "cpu")
     os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
+    os.environ.update(NCCL_SETTINGS)
     if machine.gpus == 1:  # NCCL lets two ranks share a GPU only if it takes them for two hosts.
         os.environ["NCCL_HOSTID"] = f"rank-{rank}"
-    if machine.gpus:
-        torch.cuda.set_device(device)
-    commands = [messages.Begin(plan)]
-    halt = threading.Timer(_HEARD_AFTER_S, commands.append, [messages.Halt()])
+    elif machine.gpus:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible[rank]
+    commands = queue.SimpleQueue()
+    halt = threading.Timer(_HEARD_AFTER_S, commands.put, [messages.Halt()])
 
-    def exchange(reports):
-        for report in reports if rank == 0 else ():
+    def answer(reports):
+        for report in reports:
             match report:
+                case messages.Started(meeting=meeting):
+                    if meeting:
+                        meetings.put(meeting)
+                    commands.put(messages.Begin(plan, meeting or meetings.get()))
+                case _ if rank:
+                    pass
                 case messages.Beat(step) if step == _LAST_STEP < plan.steps and not halt.ident:
                     halt.start()
                 case messages.Halted():
-                    commands.append(messages.Rescue(0))
+                    commands.put(messages.Rescue(0))
                 case messages.Saved(seconds=seconds):
                     (plan.run / "seconds").write_json(seconds)
-                    commands.append(messages.Quit())
-                case messages.SaveFailed() | messages.Failed(step=0 | 1):
+                    os._exit(0)
+                case messages.SaveFailed() | messages.CopyFailed() | messages.Failed(step=0 | 1):
                     print(report, flush=True)
-                    commands.append(messages.Quit())
-        return [commands.pop(0) for _ in range(len(commands))]
+                    os._exit(0)
 
-    def meet():
-        backend = "nccl" if machine.gpus else "gloo"
-        dist.init_process_group(backend, f"file://{plan.run}/store", rank=rank, world_size=2)
-
-    work(rank, 2, device, "local", exchange, meet, on_quit=lambda: os._exit(0))
+    work(rank, 2, machine.device.type, "local", answer, commands.get, "127.0.0.1")
 
 
 def _saved(machine, peer, unused=False):
@@ -132,7 +135,8 @@ def _saved(machine, peer, unused=False):
     plan = messages.Plan(workload, Location(prepared.path), Location(str(run)), steps, 10, 16, 16)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "torch._dynamo"])
-    ranks = [context.Process(target=_rank, args=[machine, plan, rank]) for rank in range(2)]
+    meetings = context.SimpleQueue()
+    ranks = [context.Process(target=_rank, args=[machine, plan, n, meetings]) for n in range(2)]
     for process in ranks:
         process.start()
     ranks[0].join(_LIMIT_S / 2)

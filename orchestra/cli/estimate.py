@@ -21,8 +21,7 @@ def _run(options: Namespace) -> Result:
 
 def _show(fields: Mapping[str, Any]) -> None:
     from orchestra.cli.display import print_table
-    from orchestra.nodes.findings import size
-    from orchestra.runs.progress import rate
+    from orchestra.runs.progress import rate, size
 
     how = fields["precision"] + ", compiled" * fields["compile"]
     time = timedelta(seconds=round(fields["hours"] * 3600))

@@ -24,8 +24,7 @@ def _run(options: Namespace) -> Result:
 
 def show_summary(summary: Mapping[str, Any]) -> None:
     from orchestra.cli.display import metric_lines, print_table
-    from orchestra.nodes.findings import size
-    from orchestra.runs.progress import number
+    from orchestra.runs.progress import number, size
     from orchestra.runs.summary import REPORT
     from orchestra.storage import Location
 

@@ -1,16 +1,26 @@
 """What the driver asks of a cluster."""
 
+import queue
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from orchestra.cluster.job import HUNG, Outcome, attempt
 from orchestra.training.messages import Command, Report
 
 T = TypeVar("T")
-NO_RANK = -1
-"""The sender of a report about a whole group."""
+
+
+class StartError(Exception):
+    """Ray could not start the workers."""
+
+    @property
+    def is_busy(self) -> bool:
+        return "startup timed out" in str(self)
 
 
 @dataclass(frozen=True)
@@ -54,19 +64,38 @@ class Placement:
     """GPUs on those nodes that may not be used: each a node, and the GPU's name there."""
 
 
-class Station(ABC):
-    """An object that stays on one node, and reserves nothing."""
+class Process:
+    """Calls one function, one call at a time. This one does so in the calling thread.
 
-    @abstractmethod
-    def call(self, method: str, *arguments: Any) -> Future[Any]:
-        """Calls may overlap."""
+    On Ray it is a job, so a crash or a hang costs nothing else: the next call forks another.
+    """
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    @property
+    def is_lost(self) -> bool:
+        """Its host is gone, so no call can succeed."""
+        return False
+
+    def call(self, *arguments: Any) -> Future[Outcome]:
+        return in_place(lambda: attempt(self._function, *arguments))
+
+    def ask(self, limit_s: float, *arguments: Any) -> Outcome:
+        if wait([answer := self.call(*arguments)], limit_s).done:
+            return answer.result()
+        self.end()
+        return Outcome(error=f"it hung: no answer in {limit_s:.0f} s", kinds=(HUNG,))
+
+    def end(self) -> None:
+        """Interrupt any call."""
 
 
 class Group(ABC):
-    """Workers that train together, from their start to their end."""
+    """Jobs that train together, from their start to their end."""
+
+    nodes: Sequence[str]
+    """Of each rank."""
 
     @abstractmethod
     def attend(self, watch: Callable[[], T]) -> T:
@@ -78,6 +107,9 @@ class Group(ABC):
 
     @abstractmethod
     def send(self, command: Command) -> None: ...
+
+    def dump_and_kill(self, rank: int) -> None:  # noqa: B027
+        """The `Lost` that follows has its stacks, if it could still print them."""
 
 
 class Cluster(ABC):
@@ -110,9 +142,16 @@ class Cluster(ABC):
     def run_on(self, node: str, function: Callable[..., T], *arguments: Any) -> Future[T]:
         """Call a function on a node, in the job's environment, reserving nothing."""
 
-    @abstractmethod
-    def station(self, node: str, make: Callable[..., object], *arguments: Any) -> Station:
-        """Make an object on a node, in the job's environment."""
+    def visible_gpus(self, node: str) -> Future[list[str]]:
+        """Their names, if the node sees only some. It answers once the node can run jobs."""
+        return in_place(list)
+
+    def process(self, node: str, gpu: str, function: Callable[..., Any]) -> Process:
+        """On a node, reserving nothing. It sees only that GPU, or with "" none."""
+        return Process(function)
+
+    def keep(self, nodes: Collection[str]) -> None:  # noqa: B027
+        """Keep these nodes warm and in the cluster, and those that have workers, and no others."""
 
     def pack(self, workload: object) -> Any:
         """The workload as it travels to a node: pickled, unless it stays in this process."""
@@ -125,9 +164,53 @@ class Cluster(ABC):
     def map(self, function: Callable[[Any], T], items: list[Any]) -> Iterator[T]:
         """The function's results, in the items' order."""
 
+    def reserve(self, placement: Placement, timeout_s: float) -> bool:
+        """Have workers started, or keep those that there are. True once they are ready."""
+        return True
+
+    def release(self) -> None:  # noqa: B027
+        """Give back the CPUs that the workers have reserved."""
+
     @abstractmethod
     def launch(self, placement: Placement) -> Group:
-        """Start workers. The previous group must have been told to quit."""
+        """Start a training job on each worker that `reserve` has made ready."""
 
-    def disband(self) -> None:  # noqa: B027
-        """Give back what the last group reserved, which is otherwise kept for the next."""
+    def processes(self, placement: Placement, function: Callable[..., Any]) -> list[Process]:
+        """One on each worker that `reserve` has made ready."""
+        return [Process(function)]
+
+
+def among(nodes: frozenset[str]) -> dict[str, str]:
+    """A label selector."""
+    return {"ray.io/node-id": f"in({','.join(sorted(nodes))})"}
+
+
+def in_thread(function: Callable[[], T]) -> Future[T]:
+    """Unlike an executor's, this thread does not keep the interpreter from exiting."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def in_place(function: Callable[[], T]) -> Future[T]:
+    """In the calling thread, where a debugger and Ctrl-C reach it."""
+    future: Future[T] = Future()
+    try:
+        future.set_result(function())
+    except Exception as error:
+        future.set_exception(error)
+    return future
+
+
+def drain(items: queue.SimpleQueue[T], timeout_s: float) -> list[T]:
+    """All that there is, after waiting for the first."""
+    with suppress(queue.Empty):
+        return [items.get(timeout=timeout_s), *(items.get() for _ in range(items.qsize()))]
+    return []

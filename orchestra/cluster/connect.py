@@ -14,6 +14,8 @@ from orchestra.cluster.job_stop import lengthen_job_stop
 from orchestra.cluster.private import PrivateRay, usable_cores
 from orchestra.cluster.quiet import ray_output_to
 from orchestra.config.schema import NO_CLUSTER, ClusterSettings
+from orchestra.contract.registry import is_built_in
+from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError, StorageError
 from orchestra.storage import Location
 
@@ -29,8 +31,13 @@ _RAY_DEFAULTS = {
 
 
 @contextmanager
-def open_cluster(settings: ClusterSettings, log: Location) -> Iterator[Cluster]:
-    """A Ray that the caller has started is used as it is, and left running."""
+def open_cluster(
+    settings: ClusterSettings, log: Location, model_of: Workload | None = None
+) -> Iterator[Cluster]:
+    """A Ray that the caller has started is used as it is, and left running.
+
+    With `model_of`, each node imports at once what running that workload's model takes.
+    """
     if settings.address == NO_CLUSTER:
         lengthen_job_stop(connected=False)
         yield InProcessCluster(settings)
@@ -49,21 +56,28 @@ def open_cluster(settings: ClusterSettings, log: Location) -> Iterator[Cluster]:
             f"{address} is not an address that a driver can join. Use `ray job submit` with it, "
             "or set cluster.address to the head's HOST:PORT, or to `local`."
         )
+    modules = _modules_for(model_of) if model_of else []
     with ExitStack() as stack:
         log_file, private = stack.enter_context(_local_log(log)), None
         if address == PRIVATE and not callers_own:
             # Before this process imports Ray, so that the two overlap.
             cpus = max(usable_cores(), settings.workers or 0, settings.fewest_workers)
-            private = stack.enter_context(PrivateRay(cpus, log_file))
+            private = stack.enter_context(PrivateRay(cpus, modules, log_file))
         from orchestra.cluster.ray_cluster import RayCluster, connection
 
         stack.enter_context(ray_output_to(log_file))
         if not callers_own:
             stack.enter_context(connection(private or address))
         lengthen_job_stop(connected=True)
-        cluster = RayCluster(private)
+        cluster = RayCluster(private, modules)
         stack.callback(cluster.close)
         yield cluster
+
+
+def _modules_for(workload: Workload) -> list[str]:
+    """Not the user's own: they might start CUDA or a thread, which no fork survives."""
+    ours = [kind.__module__ for kind in type(workload).__mro__ if is_built_in(kind)]
+    return ["torch._dynamo", "orchestra.training.loop", *ours]  # Any optimiser imports dynamo.
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import ray
 import ray.data
 from ray import cloudpickle
 
-from orchestra.cluster.ray_cluster import among
+from orchestra.cluster.base import among
 from orchestra.cluster.shipping import dumps_whole
 from orchestra.errors import OrchestraError, users_code
 

@@ -1,4 +1,4 @@
-"""The process that owns a private Ray instance: `python -m ... DIRECTORY CPUS`.
+"""The process that owns a private Ray instance: `python -m ... DIRECTORY CPUS SERVER MODULE...`.
 
 It prints Ray's address, and then waits for input, or for its end, which comes even when
 the driver is killed. Ray's own shutdown leaves agents behind, so it kills every descendant.
@@ -17,14 +17,16 @@ from contextlib import suppress
 
 import psutil
 
+from orchestra.cluster.fork_server import ForkServer
+
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def main(directory: str, cpus: int) -> None:
-    if sys.platform == "linux":  # Orphans then stay our descendants.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+def main(directory: str, cpus: int, server: str, modules: list[str]) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans stay our descendants.
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    forks = ForkServer(server, modules)  # It imports torch while Ray starts.
     done = threading.Event()
 
     def start() -> None:
@@ -54,6 +56,7 @@ def main(directory: str, cpus: int) -> None:
     for job in (start, watch_driver):
         threading.Thread(target=job, daemon=True).start()
     done.wait()
+    forks.close()
     _kill_descendants()
     shutil.rmtree(directory, ignore_errors=True)
     os._exit(0)
@@ -69,4 +72,4 @@ def _kill_descendants() -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3], sys.argv[4:])

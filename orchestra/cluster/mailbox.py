@@ -1,75 +1,107 @@
-"""An actor of the driver's that carries messages between it, the workers and Ray's controller.
+"""An actor of the driver's that carries letters between it, the hosts and Ray's controller.
 
-What it carries stays pickled, so it imports neither torch nor a user's code.
+What a job says stays pickled, so this imports neither torch nor a user's code.
 """
 
 import asyncio
+from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+DRIVER = "driver"
+
+
+@dataclass(frozen=True)
+class Start:
+    job: int
+    entry: bytes
+    """A function and its arguments."""
+    environment: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Message:
+    """To a job, or from one."""
+
+    job: int
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Kill:
+    """The host answers `Heard` at once, and `Exited` when the process is gone."""
+
+    job: int
+    dump: bool = False
+    """Have it print its stacks first."""
+
+
+@dataclass(frozen=True)
+class Close:
+    pass
+
+
+@dataclass(frozen=True)
+class Hello:
+    host: str
+    node: str
+    address: str
+    pid: int
+    gpus: list[str]
+    """Those that it sees. With none, it may use all."""
+    group: str | None = None
+    """The Ray Train group that it is a worker of, with its rank and what that has reserved."""
+    rank: int = 0
+    reservation: Any = None
+
+
+@dataclass(frozen=True)
+class Heard:
+    host: str
+
+
+@dataclass(frozen=True)
+class Exited:
+    job: int
+    how: str
+    status: int | None = None
+    """As `subprocess` gives it; None if it is not known, as when the host was lost too."""
+    out_of_memory: bool = False
+    output: str = ""
+    """The end of what it printed."""
+
+
+@dataclass(frozen=True)
+class Broken:
+    """From Ray's controller, which then waits to be told whether to replace those workers."""
+
+    group: str
+    errors: Mapping[int, str]
+
+
+@dataclass
+class _Box:
+    letters: list[Any] = field(default_factory=list)
+    urgent: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Mailbox:
     def __init__(self) -> None:
-        self._group = 0
-        self._reports: list[tuple[int, bytes]] = []
-        self._commands: list[bytes] = []
-        self._arrived = asyncio.Event()
-        self._held: asyncio.Future[bool] | None = None
-        self._closed = False
+        self._boxes: dict[str, _Box] = defaultdict(_Box)
 
-    async def join(self) -> int:
-        return self._group
+    async def post(self, letters: list[tuple[str, Any]], urgent: bool = True) -> None:
+        """What is not urgent waits for the end of the reader's call, which saves it a wake-up."""
+        for address, letter in letters:
+            self._boxes[address].letters.append(letter)
+            if urgent:
+                self._boxes[address].urgent.set()
 
-    async def exchange(
-        self, group: int, rank: int, reports: bytes, seen: int, urgent: bool
-    ) -> list[bytes] | None:
-        """A worker's call. It gets the commands it has not seen, or None if its group is over.
-
-        What is not urgent waits for the end of the driver's call, which saves it a wake-up.
-        """
-        if group != self._group:
-            return None
-        self._post(rank, reports, urgent)
-        return self._commands[seen:]
-
-    async def receive(self, timeout_s: float) -> list[tuple[int, bytes]]:
+    async def take(self, address: str, timeout_s: float | None = None) -> list[Any]:
+        box = self._boxes[address]
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._arrived.wait(), timeout_s)
-        self._arrived.clear()
-        reports, self._reports = self._reports, []
-        return reports
-
-    async def send(self, command: bytes) -> None:
-        self._commands.append(command)
-
-    async def hold(self, reports: dict[int, bytes]) -> bool:
-        """The controller's call when workers have died. It learns whether to start new ones."""
-        if self._closed:
-            return False
-        for rank, report in reports.items():
-            self._post(rank, report)
-        self._held = asyncio.get_running_loop().create_future()
-        return await self._held
-
-    async def release(self, retry: bool) -> bool:
-        """Let the controller go on. False if it is not being held."""
-        if self._held is None:
-            return False
-        if retry:
-            await self.open()
-        self._held.set_result(retry)
-        self._held = None
-        return True
-
-    async def open(self) -> None:
-        """Begin a new group."""
-        self._group += 1
-        self._reports, self._commands = [], []
-
-    async def close(self) -> None:
-        self._group, self._closed = -1, True
-        await self.release(False)
-
-    def _post(self, rank: int, reports: bytes, urgent: bool = True) -> None:
-        self._reports.append((rank, reports))
-        if urgent:
-            self._arrived.set()
+            await asyncio.wait_for(box.urgent.wait(), timeout_s)
+        box.urgent.clear()
+        letters, box.letters = box.letters, []
+        return letters

@@ -6,6 +6,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -45,13 +46,12 @@ def usable_cores() -> int:
 class PrivateRay:
     """Ray runs under a keeper process, which ends it when this process lets go or dies."""
 
-    def __init__(self, cpus: int, log_file: Path) -> None:
-        self._log_file = log_file
+    def __init__(self, cpus: int, modules: Sequence[str], log_file: Path) -> None:
+        self._log_file, self.fork_server = log_file, secrets.token_hex(8)
         root = tempfile.gettempdir()
         directory = tempfile.mkdtemp(
             prefix="orchestra-", dir=root if len(root) <= _LONGEST_TEMPORARY_ROOT else "/tmp"
         )
-        self.directory = directory
         # Ray asks cloud metadata addresses where it runs unless this file is in its home.
         Path(directory, "ray_bootstrap_config.yaml").write_text("{}")
         self.worker_environment = {"HOME": str(Path.home())}
@@ -63,12 +63,13 @@ class PrivateRay:
             "RAY_AUTH_TOKEN": _token(),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on loopback.
-            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
         }
+        arguments = directory, str(cpus), self.fork_server, *modules
         with log_file.open("a") as log:
             self._keeper = subprocess.Popen(
-                [sys.executable, "-m", "orchestra.cluster.keeper", directory, str(cpus)],
+                [sys.executable, "-m", "orchestra.cluster.keeper", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

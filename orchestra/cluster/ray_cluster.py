@@ -1,29 +1,40 @@
 """A Ray cluster: its nodes, tasks on them, and Ray Data for the pieces of an input."""
 
 import logging
+import secrets
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
 from ray._private import ray_constants
 from ray._private.state import state as ray_state
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestra.cluster.autoscaler import Autoscaler
-from orchestra.cluster.base import Cluster, Group, Node, Placement, Shortfall, Station
-from orchestra.cluster.fence import Fence
+from orchestra.cluster.base import (
+    Cluster,
+    Group,
+    Node,
+    Placement,
+    Process,
+    Shortfall,
+    StartError,
+    in_thread,
+)
+from orchestra.cluster.fork_server import server_of_node
+from orchestra.cluster.hosts import Host, Hosts, run_on
 from orchestra.cluster.private import PrivateRay, usable_cores
+from orchestra.cluster.remote_jobs import RemoteGroup, RemoteProcess
 from orchestra.cluster.shipping import require_picklable
-from orchestra.cluster.station import RayStation
 from orchestra.errors import ConfigError
 
 if TYPE_CHECKING:
-    from orchestra.cluster.train import Launcher
+    from orchestra.cluster.train import TrainGroup
 
 T = TypeVar("T")
 
@@ -59,12 +70,24 @@ def connection(target: PrivateRay | str) -> Iterator[None]:
 
 
 class RayCluster(Cluster):
-    def __init__(self, private: PrivateRay | None) -> None:
+    def __init__(self, private: PrivateRay | None, modules: Sequence[str]) -> None:
+        """Every job starts with `modules` imported."""
         self.fixed = private is not None
-        self._private = private
-        self._launcher: Launcher | None = None
-        self._fence, self._autoscaler = Fence(), Autoscaler()
-        self._placement: Placement | None = None
+        server = private.fork_server if private else secrets.token_hex(8)
+        self._server = partial(server_of_node, server, modules, not private)
+        self._autoscaler = Autoscaler()
+        self._all_hosts = [Hosts(self._server)]
+        self._group: TrainGroup | None = None
+        self._all_groups: list[TrainGroup] = []
+        self._workers: list[Host] = []
+        self._renewing = threading.Lock()
+
+    @property
+    def _hosts(self) -> Hosts:
+        with self._renewing:
+            if self._all_hosts[-1].is_broken:
+                self._all_hosts.append(Hosts(self._server))
+            return self._all_hosts[-1]
 
     def nodes(self) -> list[Node]:
         # Ray Train's public notice is a barrier among workers, and knows nothing of idle nodes.
@@ -96,57 +119,82 @@ class RayCluster(Cluster):
         self._autoscaler.ask(shortfall)
 
     def run_on(self, node: str, function: Callable[..., T], *arguments: Any) -> Future[T]:
-        task = _call.options(
-            num_cpus=0,
-            max_retries=0,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
-        )
-        future: Future[T] = task.remote(function, *arguments).future()
-        return future
+        return run_on(node, function, *arguments)
 
-    def station(self, node: str, make: Callable[..., object], *arguments: Any) -> Station:
-        return RayStation(node, make, arguments)
+    def visible_gpus(self, node: str) -> Future[list[str]]:
+        hello = self._hosts.of_node(node).hello
+        return in_thread(lambda: hello.result().gpus)
+
+    def process(self, node: str, gpu: str, function: Callable[..., Any]) -> Process:
+        hosts, environment = self._hosts, {"CUDA_VISIBLE_DEVICES": gpu, "OMP_NUM_THREADS": "1"}
+        return RemoteProcess(hosts, hosts.of_node(node), function, environment)
+
+    def keep(self, nodes: Collection[str]) -> None:
+        self._hosts.keep({*nodes, *(host.node for host in self._workers if not host.loss)})
 
     def pack(self, workload: object) -> Any:
         return require_picklable(workload)
 
     def warm_up(self, training: bool) -> None:
         import_module("orchestra.cluster.train" if training else "orchestra.cluster.data")
-        if training and not self._private:
-            import_module("ray.train.torch")
 
     def map(self, function: Callable[[Any], T], items: list[Any]) -> Iterator[T]:
         from orchestra.cluster.data import ordered_map
 
         return ordered_map(function, items, self.task_nodes)
 
+    def reserve(self, placement: Placement, timeout_s: float) -> bool:
+        group = self._group
+        if group is None or not group.suits(placement):
+            group = self._replace_group(placement, placement.workers)
+        try:
+            members = group.idle_hosts(timeout_s)
+        except StartError:
+            self._end_group()
+            raise
+        if members is None:
+            return False
+        good = [
+            host
+            for host in members
+            if not any((host.node, gpu) in placement.bad_gpus for gpu in host.hello.result().gpus)
+        ]
+        if len(good) < placement.workers:
+            # Ray cannot be told to avoid a GPU. The host that gets a bad one stays idle.
+            self._replace_group(placement, placement.workers + group.size - len(good))
+            return False
+        self._workers = good[: placement.workers]
+        return True
+
+    def release(self) -> None:
+        if not self.fixed:
+            self._end_group()
+
     def launch(self, placement: Placement) -> Group:
-        if placement != self._placement and self._fence.lacks(placement.bad_gpus):
-            self.disband()
-            self._fence.hold(placement.bad_gpus, {node.id: node.gpus for node in self.nodes()})
-        self._placement = placement
-        if self._launcher is None:
-            from orchestra.cluster.train import Launcher
+        return RemoteGroup(self._all_hosts[-1], self._workers, placement.device, placement.threads)
 
-            self._launcher = Launcher(self._private.directory if self._private else None)
-        return self._launcher.launch(placement)
-
-    def disband(self) -> None:
-        if self._launcher:
-            self._launcher.close()
-            self._launcher = None
+    def processes(self, placement: Placement, function: Callable[..., Any]) -> list[Process]:
+        hosts, environment = self._all_hosts[-1], {"OMP_NUM_THREADS": str(placement.threads)}
+        return [RemoteProcess(hosts, host, function, environment) for host in self._workers]
 
     def close(self) -> None:
         self.ask_for(None)
-        self._fence.close()
-        self.disband()
+        if self._group:
+            self._group.finish()
+        for hosts in self._all_hosts:
+            hosts.close()
+        for group in self._all_groups:
+            group.join()
 
+    def _replace_group(self, placement: Placement, size: int) -> "TrainGroup":
+        from orchestra.cluster.train import TrainGroup
 
-@ray.remote
-def _call(function: Callable[..., Any], *arguments: Any) -> Any:
-    return function(*arguments)
+        self._end_group()
+        self._group = TrainGroup(self._hosts, placement, size, self.fixed)
+        self._all_groups.append(self._group)
+        return self._group
 
-
-def among(nodes: frozenset[str]) -> dict[str, str]:
-    """A label selector."""
-    return {"ray.io/node-id": f"in({','.join(sorted(nodes))})"}
+    def _end_group(self) -> None:
+        if self._group:
+            self._group.end()
+        self._group, self._workers = None, []

@@ -4,9 +4,9 @@ import copyreg
 import functools
 import importlib
 import io
+import logging
 import sys
 import types
-from collections import ChainMap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -70,15 +70,16 @@ class _ModulesByName:
 
 class _Pickler(_ModulesByName, cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
-        if rays := sys.modules.get("ray.cloudpickle"):  # It knows object references and actors.
-            tables = cloudpickle.Pickler.dispatch_table, rays.CloudPickler.dispatch_table
-            self.dispatch_table = ChainMap(*tables)
         super().__init__(file)
         self._left: list[types.FunctionType] = []
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, types.FunctionType) and thing in self._left:
             return _stand_in, (thing.__qualname__,)
+        if (ray := sys.modules.get("ray")) and isinstance(
+            thing, ray.ObjectRef | ray.actor.ActorHandle
+        ):
+            return _load_in_ray, (dumps_whole(thing),)
         if isinstance(thing, Workload) and not is_built_in(type(thing)):
             names, functions = _driver_only(thing)
             self._left += functions
@@ -87,6 +88,15 @@ class _Pickler(_ModulesByName, cloudpickle.Pickler):  # type: ignore[misc]
                 kept = {name: value for name, value in state.items() if name not in names}
                 return copyreg.__newobj__, (kind,), kept  # type: ignore[attr-defined]
         return super().reducer_override(thing)
+
+
+def _load_in_ray(packed: bytes) -> Any:
+    """A job joins the cluster only if it is given one of Ray's objects."""
+    import ray
+
+    if not ray.is_initialized():
+        ray.init(log_to_driver=False, logging_level=logging.ERROR)
+    return cloudpickle.loads(packed)
 
 
 def _stand_in(name: str) -> Callable[..., None]:

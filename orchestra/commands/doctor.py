@@ -62,7 +62,7 @@ def run_doctor(workload: Workload) -> list[NodeReport]:
         except StorageError:  # That will be a finding.
             log_file = Location(stack.enter_context(tempfile.TemporaryDirectory())) / "ray.log"
         return _examine(
-            stack.enter_context(open_cluster(workload.config.cluster, log_file)), workload
+            stack.enter_context(open_cluster(workload.config.cluster, log_file, workload)), workload
         )
 
 

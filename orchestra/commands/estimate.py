@@ -49,7 +49,7 @@ def run_estimate(workload: Workload, progress: Progress) -> dict[str, Any]:
     with _Enough(config.run) as stop, ExitStack() as stack:
         stack.callback(trial.remove)
         journal, log = Journal(trial), blocks_root(workload) / "ray.log"
-        cluster = stack.enter_context(open_cluster(config.cluster, log))
+        cluster = stack.enter_context(open_cluster(config.cluster, log, workload))
         pool = stack.enter_context(NodePool(cluster, workload))
         pool.admit(stop=stop)
         manifest = Input(workload, inherited_by(config)).blocks(cluster, progress, stop)

@@ -114,7 +114,7 @@ def _run(
         _note_start(run, journal, since)
         tell_followers = running.enter_context(followed(run, journal, config))
         try:
-            cluster = running.enter_context(open_cluster(config.cluster, run / "ray.log"))
+            cluster = running.enter_context(open_cluster(config.cluster, run / "ray.log", workload))
             pool = running.enter_context(NodePool(cluster, workload, journal.event))
             pool.admit(resumed=record is not None, stop=stop)
             manifest, record = _begin(workload, found, record, version, cluster, progress, stop)

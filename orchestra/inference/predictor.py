@@ -2,17 +2,18 @@
 
 import secrets
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from orchestra.blocks.manifest import Manifest
-from orchestra.cluster.base import Cluster
+from orchestra.cluster.base import Cluster, Process
 from orchestra.cluster.connect import open_cluster
 from orchestra.cluster.shipping import require_picklable
 from orchestra.config.schema import NO_CLUSTER
 from orchestra.inference.load import Saved
 from orchestra.inference.settings import ANY_BATCH, with_batch_size
+from orchestra.inference.sharing import shared_out
 from orchestra.nodes.pool import NodePool
 from orchestra.preparation.input import blocks_root
 from orchestra.runs.progress import Progress
@@ -57,19 +58,21 @@ class Predictor:
             self._pool.precision(),
             size,
         )
-        with ExitStack() as stack:
-            results: Any = map(inference, tasks)
-            if self.cluster.isolated:
-                from orchestra.cluster.pool import pooled_map
+        settings = workload.config.cluster
 
-                gpus_on = {node.id: node.gpus for node in self.cluster.nodes()}
-                settings = workload.config.cluster
-                limit_s = Watchdog(settings.stall_timeout_s).long_s
-                results = pooled_map(inference, tasks, placement, settings, gpus_on, limit_s)
-                stack.callback(results.close)
-            for done, result in enumerate(results, 1):
-                self.progress.advance(label, rows * done // len(tasks), rows, "rows")
-                yield result
+        def workers() -> list[Process]:
+            if (placed := self._pool.place(self._stop)) is None:
+                raise KeyboardInterrupt
+            return self.cluster.processes(placed, inference)
+
+        limit_s = Watchdog(settings.stall_timeout_s).long_s
+        try:
+            with closing(shared_out(tasks, workers, limit_s, settings.max_restarts)) as results:
+                for done, result in enumerate(results, 1):
+                    self.progress.advance(label, rows * done // len(tasks), rows, "rows")
+                    yield result
+        finally:
+            self.cluster.release()
 
 
 @contextmanager
@@ -82,9 +85,11 @@ def open_predictor(
     with ExitStack() as stack:
         stop = stack.enter_context(StopRequest(config.run))
         weights = stack.enter_context(_kept_weights(saved.weights, root))
-        cluster = stack.enter_context(open_cluster(config.cluster, root / "ray.log"))
+        cluster = stack.enter_context(
+            open_cluster(config.cluster, root / "ray.log", saved.workload)
+        )
         unlimited = with_batch_size(saved.workload, ANY_BATCH)
-        pool = stack.enter_context(NodePool(cluster, unlimited))
+        pool = stack.enter_context(NodePool(cluster, unlimited, collectives=False))
         pool.admit(resumed=not input_required, stop=stop)
         yield Predictor(cluster, progress, saved, weights, pool, stop, batch_size)
 

@@ -43,11 +43,15 @@ class Inference:
     batch_size: int
 
     def __call__(self, task: Evaluation | Embedding) -> Any:
-        cache.configure(self.workload.config.cluster)
-        with users_code(f"Running the model failed, in {task}"), self._torch_settings():
-            if isinstance(task, Evaluation):
-                return self._within_memory(lambda: self._evaluate(task))
-            return self._within_memory(lambda: self._embed(task))
+        """An error is returned, so that it keeps its class on the way to the driver."""
+        try:
+            cache.configure(self.workload.config.cluster)
+            with users_code(f"Running the model failed, in {task}"), self._torch_settings():
+                if isinstance(task, Evaluation):
+                    return self._within_memory(lambda: self._evaluate(task))
+                return self._within_memory(lambda: self._embed(task))
+        except OrchestraError as error:
+            return error
 
     @cached_property
     def _device(self) -> torch.device:

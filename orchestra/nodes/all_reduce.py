@@ -1,74 +1,63 @@
 """The collective check: an all-reduce over every device, and a search for whoever spoils it."""
 
-import time
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from orchestra.cluster.in_process import in_thread
-from orchestra.nodes.collective import Meeting
-from orchestra.nodes.facts import CPU, Needs, Outcome
+from orchestra.cluster.job import Outcome
+from orchestra.nodes.facts import CPU, Needs
 from orchestra.nodes.findings import Finding, Status
-from orchestra.nodes.visit import (
-    SLACK_S,
-    Visit,
-    answers,
-    outcome_of,
-    unfinished,
-    wait_for_any,
-)
+from orchestra.nodes.node_check import NodeCheck, at_once, on_node
 from orchestra.runs.progress import size
 
-T = TypeVar("T")
-Rank = tuple[Visit, str]
+Rank = tuple[NodeCheck, str]
 """A node and one of its devices."""
 _NAME = "all-reduce"
 
 
 class AllReduceCheck:
-    """Its findings go into the visits' reports."""
+    """Its findings go into the checks' reports."""
 
     def __init__(self, needs: Needs) -> None:
         self._needs = needs
-        self._backend = "gloo" if needs.device == CPU else "nccl"
-        self._rates: dict[Visit, tuple[int, float]] = {}
+        backend = "GLOO" if needs.device == CPU else "NCCL"
+        self._rates: dict[NodeCheck, tuple[int, float]] = {}
         self._network = (
             f"Let the nodes reach each other on any port, and set "
-            f"{self._backend.upper()}_SOCKET_IFNAME to the interface of the cluster's network."
+            f"{backend}_SOCKET_IFNAME to the interface of the cluster's network."
         )
 
-    def check(self, visits: Sequence[Visit], partner: Visit | None = None) -> None:
+    def check(self, checks: Sequence[NodeCheck], partner: NodeCheck | None = None) -> None:
         """`partner` is a node that is in use already, which newcomers must be able to reach."""
-        if _ranks(visits) and (error := self._trial(_ranks(visits))):
-            self._find_fault([visit for visit in visits if visit.devices], error)
-        if partner and (sound := [visit for visit in visits if visit.devices]):
+        if _ranks(checks) and (error := self._trial(_ranks(checks))):
+            self._find_fault([check for check in checks if check.devices], error)
+        if partner and (sound := [check for check in checks if check.devices]):
             self._join(sound, partner)
-        for visit in visits:
-            if visit.devices and visit in self._rates:
-                ranks, rate = self._rates[visit]
+        for check in checks:
+            if check.devices and check in self._rates:
+                ranks, rate = self._rates[check]
                 over = f" over {ranks} devices, at {size(rate)}/s" if ranks > 1 else ""
                 finding = Finding(_NAME, Status.PASS, f"the sum is right{over}", figure=rate)
-                visit.report.findings.append(finding)
+                check.report.findings.append(finding)
 
-    def _find_fault(self, visits: list[Visit], error: str) -> None:
-        for visit, failure in zip(visits, _at_once(self._alone, visits), strict=True):
+    def _find_fault(self, checks: list[NodeCheck], error: str) -> None:
+        for check, failure in zip(checks, _at_once(self._alone, checks), strict=True):
             if failure:
-                self._fail(visit, f"fails on this node alone: {failure}")
-        rest = [visit for visit in visits if visit.devices]
+                self._fail(check, f"fails on this node alone: {failure}")
+        rest = [check for check in checks if check.devices]
         if len(rest) < 2 or not (error := self._trial(_ranks(rest))):
             return
         found = locate(rest, error, lambda groups: _at_once(self._trial, list(map(_ranks, groups))))
-        for visit, failure in found.faulty.items():
-            self._fail(visit, f"fails with nodes that work with each other: {failure}")
-        between = " and ".join(str(visit.node) for visit in rest)
-        for visit, failure in found.unlinked.items():
+        for check, failure in found.faulty.items():
+            self._fail(check, f"fails with nodes that work with each other: {failure}")
+        between = " and ".join(str(check.node) for check in rest)
+        for check, failure in found.unlinked.items():
             what = f"the link between {between} fails" if len(rest) == 2 else "no two nodes connect"
-            self._fail(visit, f"{what}: {failure}")
+            self._fail(check, f"{what}: {failure}")
 
-    def _alone(self, visit: Visit) -> str:
+    def _alone(self, check: NodeCheck) -> str:
         """The node's own devices together. A GPU that spoils that is left out."""
-        ranks = _ranks([visit])
+        ranks = _ranks([check])
         error = self._trial(ranks)
         if not error or len(ranks) < 2:
             return error
@@ -82,83 +71,60 @@ class AllReduceCheck:
         )
         for (_, gpu), failure in faulty.items():
             detail = f"fails within the node: {failure}"
-            visit.report.findings.append(Finding(_NAME, Status.FAIL, detail, remedy, gpu))
+            check.report.findings.append(Finding(_NAME, Status.FAIL, detail, remedy, gpu))
         return ""
 
-    def _join(self, visits: list[Visit], partner: Visit) -> None:
+    def _join(self, checks: list[NodeCheck], partner: NodeCheck) -> None:
         """Through Gloo in any case: the partner's GPUs are busy training."""
-        for group in [visits, *([visit] for visit in visits)]:
-            error = self._trial([(partner, CPU), *((visit, CPU) for visit in group)], "gloo")
-            if (group is visits and not error) or self._ready([(partner, CPU)]):
+        for group in [checks, *([check] for check in checks)]:
+            error = self._trial([(partner, CPU), *((check, CPU) for check in group)], True)
+            if (group is checks and not error) or _ready([(partner, CPU)]):
                 return
-            if error and group is not visits:
+            if error and group is not checks:
                 self._fail(group[0], f"fails with {partner.node}, which is in use: {error}")
 
-    def _fail(self, visit: Visit, detail: str) -> None:
-        visit.report.findings.append(Finding(_NAME, Status.FAIL, detail, self._network))
+    def _fail(self, check: NodeCheck, detail: str) -> None:
+        check.report.findings.append(Finding(_NAME, Status.FAIL, detail, self._network))
 
-    def _trial(self, ranks: list[Rank], backend: str | None = None) -> str:
-        """One all-reduce, on a new port. Gives the first error; its processes are then replaced."""
+    def _trial(self, ranks: list[Rank], joining: bool = False) -> str:
+        """One all-reduce, on a new port. Gives the first error; its jobs are then replaced."""
         limit_s, (leader, device) = self._needs.limit_s, ranks[0]
-        if error := self._ready(ranks):
+        if error := _ready(ranks):
             return error
-        address = leader.node.address
-        listening = answers({0: leader.station.call("listen", device, address)}, limit_s + SLACK_S)
-        if (port := listening[0].value or listening[0]).error:
-            return str(port.error)
-        meeting = Meeting(address, port.value, len(ranks), backend or self._backend, limit_s)
-        own_backend = meeting.backend == self._backend
-        calls = {
-            visit: visit.station.call(
-                "all_reduce", meeting, mine, None if own_backend else visit.node.address
-            )
-            for visit, mine in _by_node(ranks).items()
-        }
-        if error := self._first_error(list(calls.values())):
-            ends = {v: v.station.call("end", list(mine)) for v, mine in _by_node(ranks).items()}
-            answers(dict(enumerate([*ends.values(), *calls.values()])), limit_s + SLACK_S)
-        elif own_backend:
-            for visit, call in calls.items():
-                self._rates[visit] = len(ranks), min(o.value for o in call.result().values())
-        return error
+        meeting = leader.ask(device, limit_s, on_node, "probe", "listen", leader.node.address)
+        errors: list[str] = []
 
-    def _ready(self, ranks: list[Rank]) -> str:
-        calls = {v: v.station.call("ready", list(mine)) for v, mine in _by_node(ranks).items()}
-        outcomes = answers(calls, 2 * self._needs.start_limit_s + SLACK_S).values()
-        return next(filter(None, map(_error, outcomes)), "")
+        def take_part(rank: int) -> Outcome:
+            check, device = ranks[rank]
+            through = check.node.address if joining and self._needs.device != CPU else None
+            call = "probe", "all_reduce", meeting.value, rank, len(ranks), device, limit_s, through
+            if (outcome := check.ask(device, limit_s, on_node, *call)).error:
+                errors.append(outcome.error)  # The first is the cause, and the rest are its echo.
+                for other, its_device in ranks:
+                    other.end(its_device)
+            return outcome
 
-    def _first_error(self, calls: list[Future[Any]]) -> str:
-        limit_s = self._needs.limit_s + SLACK_S
-        deadline = time.monotonic() + limit_s
-        while True:
-            over = not unfinished(calls) or time.monotonic() > deadline
-            outcomes = [outcome_of(call, limit_s) for call in calls if over or call.done()]
-            if (error := next(filter(None, map(_error, outcomes)), "")) or over:
-                return error
-            wait_for_any(calls)
+        outcomes = {} if meeting.error else at_once(take_part, range(len(ranks)))
+        if meeting.error or errors:
+            return meeting.error or errors[0]
+        if not joining or self._needs.device == CPU:
+            for check in {check for check, _ in ranks}:
+                rates = (one.value for rank, one in outcomes.items() if ranks[rank][0] is check)
+                self._rates[check] = len(ranks), min(rates)
+        return ""
 
 
-def _ranks(visits: Sequence[Visit]) -> list[Rank]:
-    return [(visit, device) for visit in visits for device in visit.devices]
+def _ready(ranks: list[Rank]) -> str:
+    outcomes = at_once(lambda rank: rank[0].ready(rank[1]), ranks)
+    return next((one.error for one in outcomes.values() if one.error), "")
 
 
-def _by_node(ranks: list[Rank]) -> dict[Visit, dict[str, int]]:
-    nodes: dict[Visit, dict[str, int]] = {}
-    for rank, (visit, device) in enumerate(ranks):
-        nodes.setdefault(visit, {})[device] = rank
-    return nodes
+def _ranks(checks: Sequence[NodeCheck]) -> list[Rank]:
+    return [(check, device) for check in checks for device in check.devices]
 
 
-def _error(answer: Outcome) -> str:
-    """Of a node's answer, which holds an outcome for each device."""
-    return answer.error or next((one.error for one in answer.value.values() if one.error), "")
-
-
-def _at_once(work: Callable[[T], str], items: list[T]) -> list[str]:
-    def start(item: T) -> Future[str]:
-        return in_thread(lambda: work(item))
-
-    return [result.result() for result in list(map(start, items))]
+def _at_once(work: Callable[[Any], str], items: Sequence[Any]) -> list[str]:
+    return list(at_once(lambda index: work(items[index]), range(len(items))).values())
 
 
 T = TypeVar("T", bound=Hashable)

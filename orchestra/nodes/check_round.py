@@ -3,26 +3,23 @@
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from orchestra.cluster.base import Cluster, Node
+from orchestra.cluster.job import KILLED, Outcome, attempt
 from orchestra.nodes.all_reduce import AllReduceCheck
-from orchestra.nodes.child import attempt
 from orchestra.nodes.devices import common_precision, remedy_for
-from orchestra.nodes.facts import CPU, KILLED, Needs, NodeFacts, Outcome, Rehearsed
+from orchestra.nodes.facts import CPU, Needs, NodeFacts, Rehearsed
 from orchestra.nodes.findings import Finding, NodeReport, Status
 from orchestra.nodes.gather import core_versions, installed_versions
 from orchestra.nodes.mounts import Token
-from orchestra.nodes.node_check import Agent
+from orchestra.nodes.node_check import NodeCheck, at_once, on_node
 from orchestra.nodes.verdicts import judge, standard_versions
-from orchestra.nodes.visit import SLACK_S, Visit, answers
 from orchestra.storage import Location
 from orchestra.training.failures import Kind, classify
 from orchestra.training.memory import may_have_run_out
 from orchestra.training.messages import Failed, Stage
-
-# Ray may have to install the job's runtime environment first.
-_ENVIRONMENT_S = 600.0
 
 
 @dataclass(frozen=True)
@@ -45,7 +42,7 @@ class Precedent:
 
 
 class CheckRound:
-    """Its processes stay on the nodes until it is closed, so that torch is imported only once."""
+    """Its jobs stay on the nodes until it is closed, so that CUDA is started only once."""
 
     def __init__(
         self,
@@ -57,84 +54,76 @@ class CheckRound:
     ) -> None:
         self._cluster, self.nodes, self._devices = cluster, nodes, devices
         self._precedent = precedent or Precedent()
+        self.partner_node = self._precedent.partner
         self.needs = replace(needs, many_hosts=len({node.address for node in cluster.nodes()}) > 1)
         self.versions: Mapping[str, str] = {}
         self.step_works = self._precedent.step_works
         self.rehearsed = False
         self.rehearsals: dict[tuple[str, str], Rehearsed] = {}
         """By node and device."""
-        self.visits: list[Visit] = []
-        self._partner: Visit | None = None
+        self.node_checks: list[NodeCheck] = []
+        self.partner: NodeCheck | None = None
         self._token = Token.new(needs.storage)
         self._closed, self._opening = False, threading.Lock()
 
     @property
     def reports(self) -> list[NodeReport]:
-        return [visit.report for visit in self.visits]
-
-    @property
-    def has_partner(self) -> bool:
-        return self._partner is not None
+        return [check.report for check in self.node_checks]
 
     def run(self, packed: Any) -> None:
         """`packed` is the workload, as `Cluster.pack` gives it."""
         self._survey(packed)
-        builds = [device.build for visit in self.visits for device in visit.facts.devices.values()]
+        builds = [
+            device.build for check in self.node_checks for device in check.facts.devices.values()
+        ]
         cpu_builds = any(builds) and not any(build and build.has_gpu_code for build in builds)
         first = not self._precedent.facts
         if first and self.needs.device_is_auto and self.needs.device != CPU and cpu_builds:
             self.needs = replace(self.needs, device=CPU)
             self._survey(packed)
         self._judge()
-        if self._cluster.isolated:
-            AllReduceCheck(self.needs).check(self.visits, self._partner)
+        if self._cluster.isolated and self.needs.collectives:
+            AllReduceCheck(self.needs).check(self.node_checks, self.partner)
 
     def rehearse(self, rehearsal: Rehearsal) -> None:
         """A failed step counts against a device only if the device is to blame."""
         self.rehearsed = True
-        visits = [v for v in self.visits if v.facts.workload and v.facts.workload.value]
-        outcomes = self._steps(rehearsal, {visit: self.devices_of(visit) for visit in visits})
+        node_checks = [v for v in self.node_checks if v.facts.workload and v.facts.workload.value]
+        outcomes = self._steps(rehearsal, {check: self.devices_of(check) for check in node_checks})
         self.step_works |= any(not outcome.error for outcome in outcomes.values())
-        if outcomes and not self.step_works and self._partner and self.needs.device == CPU:
-            (control,) = self._steps(rehearsal, {self._partner: [CPU]}).values()
+        if outcomes and not self.step_works and self.partner and self.needs.device == CPU:
+            (control,) = self._steps(rehearsal, {self.partner: [CPU]}).values()
             self.step_works = not control.error
-        for (visit, device), outcome in outcomes.items():
+        for (check, device), outcome in outcomes.items():
             if outcome.value:
-                self.rehearsals[visit.node.id, device] = outcome.value
+                self.rehearsals[check.node.id, device] = outcome.value
             if finding := judge_step(outcome, self.step_works):
-                visit.report.findings.append(
+                check.report.findings.append(
                     replace(finding, gpu=None if device == CPU else device)
                 )
 
-    def devices_of(self, visit: Visit) -> list[str]:
+    def devices_of(self, check: NodeCheck) -> list[str]:
         """Those that rehearse. In the caller's own process, a CPU may have had no other check."""
-        unchecked = not (self._cluster.isolated or self._devices) and visit.report.usable
-        return [CPU] if unchecked else visit.devices
+        unchecked = not (self._cluster.isolated or self._devices) and check.report.usable
+        return [CPU] if unchecked else check.devices
 
     def close(self) -> None:
         with self._opening:
             self._closed = True
-        for visit in filter(None, [*self.visits, self._partner]):
-            visit.station.close()
+        for check in filter(None, [*self.node_checks, self.partner]):
+            check.close()
         self._token.withdraw()
 
     def _open(self) -> None:
-        def visit(node: Node, devices: int) -> Visit:
-            arguments = self.needs, devices, self._cluster.isolated
-            return Visit(node, self._cluster.station(node.id, Agent, *arguments))
-
         with self._opening:
             if self._closed:
                 raise InterruptedError
-            for earlier in self.visits:
-                earlier.station.close()
-            self.visits = [
-                visit(node, self._devices * (1 if self.needs.device == CPU else node.gpus))
-                for node in self.nodes
-            ]
+            for earlier in self.node_checks:
+                earlier.close()
+            check = partial(NodeCheck, self._cluster, needs=self.needs, devices=self._devices)
+            self.node_checks = [check(node) for node in self.nodes]
             if self._precedent.partner and self._devices:
-                self._partner = visit(self._precedent.partner, 0)
-                self._partner.station.call("ready", [CPU])
+                self.partner = check(self._precedent.partner)
 
     def _survey(self, packed: Any) -> None:
         needs, token = self.needs, self._token
@@ -142,46 +131,38 @@ class CheckRound:
         offered = attempt(token.offer)
         try:
             arguments = None if offered.error else token, packed
-            calls = {v: v.station.call("survey", v.node.id, *arguments) for v in self.visits}
-            greetings = answers({v: v.station.call("greet") for v in self.visits}, _ENVIRONMENT_S)
-            steps = len(needs.packages) + len(needs.operators) + len(needs.checks) + 10
-            live = {visit: call for visit, call in calls.items() if not greetings[visit].error}
-            for visit, answer in (greetings | answers(live, steps * needs.start_limit_s)).items():
-                facts = visit.facts = answer.value or NodeFacts(unreachable=answer.error)
-                facts.idle_gpus = visit.node.gpus if needs.device == CPU else 0
+            for check, facts in at_once(
+                lambda one: one.survey(*arguments), self.node_checks
+            ).items():
+                check.facts = facts
+                facts.idle_gpus = check.node.gpus if needs.device == CPU else 0
                 if offered.error:
                     facts.storage = offered
                 elif facts.storage and not facts.storage.error:
-                    confirmed = attempt(token.confirm, visit.node.id)
+                    confirmed = attempt(token.confirm, check.node.id)
                     facts.storage = confirmed if confirmed.error else facts.storage
         finally:
             token.withdraw()
 
     def _judge(self) -> None:
         needs, precedent = self.needs, self._precedent
-        facts = {visit.node.id: visit.facts for visit in self.visits}
+        facts = {check.node.id: check.facts for check in self.node_checks}
         ours = core_versions() | installed_versions(["torch", *needs.packages])
         self.versions = {**standard_versions(facts.values(), ours), **precedent.versions}
         findings = judge(facts, needs, self.versions, precedent.facts)
-        for visit in self.visits:
-            visit.report.findings = findings[visit.node.id]
-            devices = visit.facts.devices
-            visit.report.gpus = {name: one.gpu for name, one in devices.items() if name != CPU}
+        for check in self.node_checks:
+            check.report.findings = findings[check.node.id]
+            devices = check.facts.devices
+            check.report.gpus = {name: one.gpu for name, one in devices.items() if name != CPU}
 
     def _steps(
-        self, rehearsal: Rehearsal, devices: Mapping[Visit, list[str]]
-    ) -> dict[tuple[Visit, str], Outcome]:
+        self, rehearsal: Rehearsal, devices: Mapping[NodeCheck, list[str]]
+    ) -> dict[tuple[NodeCheck, str], Outcome]:
         gpus = [gpu for report in self.reports for gpu in report.good_gpus.values()]
         precision = common_precision(self.needs.precision, gpus)
-        step = rehearsal.limit_s, rehearsal.packed, rehearsal.blocks, precision
-        calls = {v: v.station.call("model_step", own, *step) for v, own in devices.items() if own}
-        # A node that went away meanwhile has not failed the step.
-        gone = Outcome(error="the checks' process is gone", kinds=(KILLED,))
-        return {
-            (visit, device): gone if answer.error else answer.value[device]
-            for visit, answer in answers(calls, rehearsal.limit_s + SLACK_S).items()
-            for device in devices[visit]
-        }
+        step = on_node, "rehearsal", "rehearse", rehearsal.packed, rehearsal.blocks, precision
+        places = [(check, device) for check, own in devices.items() for device in own]
+        return at_once(lambda at: at[0].ask(at[1], rehearsal.limit_s, *step, at[1]), places)
 
 
 def judge_step(outcome: Outcome, works_elsewhere: bool) -> Finding | None:

@@ -3,13 +3,12 @@
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from orchestra.cluster.base import Cluster, Node
-from orchestra.cluster.in_process import in_place, in_thread
+from orchestra.cluster.base import Cluster, Node, in_place, in_thread
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError, NodeCheckError
 from orchestra.nodes.arrivals import await_first_node, expects_nodes, working_nodes
@@ -17,12 +16,12 @@ from orchestra.nodes.check_round import CheckRound, Precedent, Rehearsal
 from orchestra.nodes.facts import CPU, Host, NodeFacts, Rehearsed
 from orchestra.nodes.findings import NodeReport, Status, explain
 from orchestra.nodes.needs import needs_of
-from orchestra.nodes.visit import wait_for_any
 from orchestra.runs.stopping import StopRequest
 from orchestra.storage import Location
 
 log = logging.getLogger(__name__)
 _SECOND_CHANCE_S = 60.0
+PAUSE_S = 0.2
 
 Event = Callable[..., None]
 """Takes an event's name and fields, as `Journal.event` does."""
@@ -35,7 +34,13 @@ def unrecorded(name: str, **fields: Any) -> None:
 class NodeChecker:
     """Checks run on threads of their own, and their results are taken in by `refresh`."""
 
-    def __init__(self, cluster: Cluster, workload: Workload, event: Event = unrecorded) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        workload: Workload,
+        event: Event = unrecorded,
+        collectives: bool = True,
+    ) -> None:
         self._cluster, self._workload, self._event = cluster, workload, event
         self.nodes = working_nodes(cluster)
         """As of the last refresh."""
@@ -44,6 +49,7 @@ class NodeChecker:
         self.rehearsals: dict[tuple[str, str], Rehearsed] = {}
         """By node and device."""
         self.can_prepare = False
+        self._collectives = collectives
         self._needs = needs_of(workload, self.nodes)
         self._packed: Any = None
         self._training = False
@@ -68,6 +74,12 @@ class NodeChecker:
         return {node.id for checks in self._running for node in checks.nodes}
 
     @property
+    def in_use(self) -> set[str]:
+        """The nodes that have jobs of the checks."""
+        rounds = [*self._running, *self._unrehearsed]
+        return {node.id for one in rounds for node in (*one.nodes, one.partner_node) if node}
+
+    @property
     def usable(self) -> set[str]:
         return {report.node for report in self._live_reports() if report.usable}
 
@@ -79,7 +91,11 @@ class NodeChecker:
         return facts.host if (facts := self._facts.get(node)) else None
 
     def check_all(
-        self, training: bool, input_required: bool = True, stop: StopRequest | None = None
+        self,
+        training: bool,
+        input_required: bool = True,
+        stop: StopRequest | None = None,
+        meanwhile: Callable[[], object] = lambda: None,
     ) -> None:
         """The first round. Without `training`, only what preparing data needs is checked."""
         if self.expects_nodes:
@@ -87,7 +103,10 @@ class NodeChecker:
             self.nodes = working_nodes(self._cluster)
             self._needs = needs_of(self._workload, self.nodes)
         self._training = training
-        self._needs = needs = replace(self._needs, input_required=input_required)
+        collectives = self._collectives and self._needs.collectives
+        self._needs = needs = replace(
+            self._needs, input_required=input_required, collectives=collectives
+        )
         if training:
             self._packed = self._cluster.pack(self._workload)
         else:
@@ -98,6 +117,7 @@ class NodeChecker:
         started = time.monotonic()
         self._start(self.nodes, devices=training and (self._cluster.isolated or worth_it))
         self._cluster.warm_up(training)
+        meanwhile()
         while self._running:
             self.pause()
             self._collect()
@@ -135,7 +155,8 @@ class NodeChecker:
         self._direct_tasks(excluded)
 
     def pause(self) -> None:
-        wait_for_any(self._running.values())
+        """Returns soon in any case, so that a signal is noticed whichever thread it reached."""
+        wait([*self._running.values(), Future()], PAUSE_S, FIRST_COMPLETED)
 
     def forget(self, node: str) -> None:
         """It is checked again at the next refresh."""
@@ -153,6 +174,7 @@ class NodeChecker:
         for checks in [*self._running, *self._unrehearsed]:
             checks.close()
         self._running, self._unrehearsed = {}, []
+        self._cluster.keep(())
 
     def _live_reports(self) -> list[NodeReport]:
         return [self.reports[node.id] for node in self.nodes if node.id in self.reports]
@@ -185,7 +207,7 @@ class NodeChecker:
                 self._rehearse(checks, self._rehearsal)
 
     def _rehearses(self, checks: CheckRound) -> bool:
-        has_devices = any(map(checks.devices_of, checks.visits))
+        has_devices = any(map(checks.devices_of, checks.node_checks))
         return self._training and has_devices and not checks.rehearsed
 
     def _rehearse(self, checks: CheckRound, rehearsal: Rehearsal) -> None:
@@ -198,16 +220,16 @@ class NodeChecker:
         self._precedent = Precedent(checks.versions, step_works=works)
         self.rehearsals |= checks.rehearsals
         alive, news = {node.id for node in self._cluster.nodes()}, []
-        for visit in (visit for visit in checks.visits if visit.node.id in alive):
-            report, node = visit.report, visit.node.id
-            self.reports[node], self._facts[node] = report, visit.facts
+        for check in (check for check in checks.node_checks if check.node.id in alive):
+            report, node = check.report, check.node.id
+            self.reports[node], self._facts[node] = report, check.facts
             self._checked_at[node] = time.monotonic()
-            if fresh := visit.take_news():
+            if fresh := check.take_news():
                 news.append(replace(report, findings=fresh))
                 self._journal(report, news[-1])
         for line in explain(news, Status.WARN):
             log.warning("%s", line)
-        if self.usable or checks.has_partner:  # Otherwise the error says it.
+        if self.usable or checks.partner:  # Otherwise the error says it.
             for line in explain(news):
                 log.warning("Leaving out %s", line)
 

@@ -3,9 +3,10 @@
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+from orchestra.cluster.job import CRASHED, HUNG, Outcome
 from orchestra.config.schema import AUTO
 from orchestra.nodes.builds import another_build, describe, judge_driver, judge_kernels
-from orchestra.nodes.facts import CPU, CRASHED, HUNG, DeviceFacts, Gpu, Needs, Outcome
+from orchestra.nodes.facts import CPU, DeviceFacts, Gpu, Needs
 from orchestra.nodes.findings import Finding, Status
 from orchestra.runs.progress import size
 

@@ -2,37 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
+from orchestra.cluster.job import Outcome
 from orchestra.config.schema import AUTO
 from orchestra.storage import Location
-from orchestra.training.messages import kinds_of
 
 CPU = "cpu"
 """The name of a CPU node's one device. A GPU goes by its entry in `CUDA_VISIBLE_DEVICES`."""
-HUNG, CRASHED, KILLED = "Hung", "Crashed", "Killed"
 OPERATORS = ("matmul", "fft", "conv", "gru", "lstm", "attention", "scan")
 _SHORTEST_START_LIMIT_S = 60.0
 # The rest is for fragments, and for what libraries allocate themselves.
 _USABLE_SHARE = 0.8
 
 Version = tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """How a call on a node ended. An error is text, since the object may not survive pickling."""
-
-    value: Any = None
-    error: str = ""
-    kinds: tuple[str, ...] = ()
-    """The names of the error's class and its bases; or `HUNG`, `CRASHED` or `KILLED`."""
-
-    @classmethod
-    def of_error(cls, error: BaseException) -> "Outcome":
-        kinds = kinds_of(error)
-        text = " ".join(str(error).split())[:400]
-        return cls(error=f"{kinds[0]}: {text}" if text else kinds[0], kinds=kinds)
 
 
 @dataclass(frozen=True)
@@ -61,6 +43,8 @@ class Needs:
     input_required: bool = True
     scratch_dir: str | None = None
     many_hosts: bool = False
+    collectives: bool = True
+    """False when no worker will talk to another."""
     limit_s: float = 60.0
     """For one check."""
 
@@ -144,7 +128,6 @@ class NodeFacts:
     """Its value is the free bytes."""
     input: Outcome | None = None
     workload: Outcome | None = None
-    """Its value is False if the workload loads only inside a Ray process."""
     idle_gpus: int = 0
     """GPUs on a node that was checked as a CPU node."""
     devices: dict[str, DeviceFacts] = field(default_factory=dict)

@@ -37,6 +37,7 @@ def needs_of(workload: Workload, nodes: Sequence[Node]) -> Needs:
         operators=_operators(workload),
         checks=_own_checks(workload),
         inputs=sample_input(config.data.path) | sample_input(config.data.valid_path),
+        collectives=config.cluster.workers != 1,
         scratch_dir=config.cluster.scratch_dir,
         limit_s=max(_SHORTEST_LIMIT_S, config.cluster.stall_timeout_s / _LIMITS_PER_STALL),
     )

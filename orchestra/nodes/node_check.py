@@ -1,101 +1,95 @@
-"""The checks' representative on a node. It keeps a child process for each device."""
+"""The checks on one node: a job for each device, asked one thing at a time."""
 
 import importlib
-import os
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+import operator
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeVar
 
-from orchestra.nodes import collective, gather, mounts
-from orchestra.nodes.child import Child, Inline, attempt
-from orchestra.nodes.facts import CPU, Build, DeviceFacts, Needs, NodeFacts, Outcome
-from orchestra.storage import Location
+from orchestra.cluster.base import Cluster, Node, Process, in_thread
+from orchestra.cluster.job import KILLED, Outcome
+from orchestra.nodes import gather, mounts
+from orchestra.nodes.facts import CPU, Build, DeviceFacts, Needs, NodeFacts
+from orchestra.nodes.findings import Finding, NodeReport
 
+K = TypeVar("K")
 T = TypeVar("T")
+# Ray may have to install the job's runtime environment first.
+_ENVIRONMENT_S = 600.0
 
 
-class Agent:
-    """`devices` is how many to check: none on a node that only prepares data."""
+class NodeCheck:
+    def __init__(self, cluster: Cluster, node: Node, needs: Needs, devices: bool) -> None:
+        """Without `devices`, only what preparing data needs is looked at."""
+        self.node, self.facts, self.report = node, NodeFacts(), NodeReport(node.id, node.host)
+        self._cluster, self._needs, self._with_devices = cluster, needs, devices
+        self._processes: dict[str, Process] = {}
+        self._told, self._closed = 0, False
 
-    def __init__(self, needs: Needs, devices: int, isolated: bool) -> None:
-        self._needs = needs
-        visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
-        gpus = visible or [str(index) for index in range(devices)]
-        self._devices = ([CPU] if needs.device == CPU else gpus)[:devices]
+    @property
+    def devices(self) -> list[str]:
+        """Those that have passed so far."""
+        if not self.report.usable:
+            return []
+        return [CPU] if CPU in self.facts.devices else list(self.report.good_gpus)
 
-        def runner(device: str) -> Inline:
-            environment = {"CUDA_VISIBLE_DEVICES": "" if device == CPU else device}
-            return Child(environment, needs.start_limit_s) if isolated else Inline()
+    def take_news(self) -> list[Finding]:
+        """The findings since the last call."""
+        news, self._told = self.report.findings[self._told :], len(self.report.findings)
+        return news
 
-        self._children = {device: runner(device) for device in {*self._devices, CPU}}
+    def ask(
+        self, device: str, limit_s: float, function: Callable[..., Any], *arguments: Any
+    ) -> Outcome:
+        if self._closed:
+            return Outcome(error="the checks were called off", kinds=(KILLED,))
+        if device not in self._processes or self._processes[device].is_lost:
+            gpu = "" if device == CPU else device
+            self._processes[device] = self._cluster.process(self.node.id, gpu, operator.call)
+        return self._processes[device].ask(limit_s, function, *arguments)
 
-    def greet(self) -> None:
-        """Answers once the job's environment is set up on the node."""
+    def ready(self, device: str) -> Outcome:
+        """Start its job if need be, so that no check's clock counts that. Gives torch's build."""
+        return self.ask(device, self._needs.start_limit_s, _ready)
 
-    def survey(self, node: str, token: mounts.Token | None, packed: Any) -> NodeFacts:
-        needs, facts = self._needs, NodeFacts(versions=gather.core_versions())
-        child = self._children[self._devices[0] if self._devices else CPU]
-        if (host := child.ask(needs.limit_s, gather.host, needs)).error:
+    def end(self, device: str) -> None:
+        """Interrupt any check. The next gets a new job."""
+        if process := self._processes.get(device):
+            process.end()
+
+    def close(self) -> None:
+        self._closed = True
+        for device in list(self._processes):
+            self.end(device)
+
+    def survey(self, token: mounts.Token | None, packed: Any) -> NodeFacts:
+        needs = self._needs
+        try:
+            gpus = self._cluster.visible_gpus(self.node.id).result(_ENVIRONMENT_S)
+        except (ConnectionError, TimeoutError) as error:
+            return NodeFacts(unreachable=str(error)[:400] or "the node gave no answer")
+        gpus = (gpus or list(map(str, range(self.node.gpus))))[: self.node.gpus]
+        devices = ([CPU] if needs.device == CPU else gpus) * self._with_devices
+        ask = partial(self.ask, devices[0] if devices else CPU)
+        if (versions := ask(needs.start_limit_s, gather.core_versions)).error:
+            return NodeFacts(unreachable=f"importing Orchestra and torch: {versions.error}")
+        if (host := ask(needs.limit_s, gather.host, needs)).error:
             return NodeFacts(unreachable=host.error)
-        facts.host = host.value
+        facts = NodeFacts(versions=versions.value, host=host.value)
         if token:
-            facts.storage = child.ask(needs.limit_s, token.reply, node)
+            facts.storage = ask(needs.limit_s, token.reply, self.node.id)
         if needs.inputs:
-            facts.input = child.ask(needs.limit_s, mounts.compare_input, needs.inputs)
+            facts.input = ask(needs.limit_s, mounts.compare_input, needs.inputs)
         for name in needs.packages:
-            self._import(child, name, facts)
+            self._import(devices[0] if devices else CPU, name, facts)
         if packed is not None and not facts.import_errors:
-            facts.workload = child.ask(needs.start_limit_s, gather.loads, packed)
-            # One that holds Ray's objects loads here, as in a worker, but not in a child.
-            if "Exception" in facts.workload.kinds and attempt(gather.loads, packed).value:
-                facts.workload = Outcome(False)
+            facts.workload = ask(needs.start_limit_s, gather.loads, packed)
         loaded = packed if facts.workload and facts.workload.value else None
-        facts.devices = _each(self._devices, lambda device: self._device(device, facts, loaded))
+        facts.devices = at_once(lambda device: self._device(device, facts, loaded), devices)
         return facts
 
-    def ready(self, devices: Iterable[str]) -> dict[str, Outcome]:
-        """Start any process that is not running, so that a trial's clock does not count that."""
-        limit_s = self._needs.start_limit_s
-        return _each(devices, lambda device: self._children[device].ask(limit_s, _probe_ready))
-
-    def listen(self, device: str, address: str) -> Outcome:
-        return self._children[device].ask(self._needs.limit_s, collective.listen, address)
-
-    def all_reduce(
-        self, meeting: collective.Meeting, ranks: Mapping[str, int], through: str | None
-    ) -> dict[str, Outcome]:
-        failures: dict[str, Outcome] = {}
-
-        def take_part(device: str) -> Outcome:
-            outcome = self._children[device].ask(
-                meeting.limit_s, collective.all_reduce, meeting, ranks[device], device, through
-            )
-            if outcome.error:
-                failures[device] = outcome
-                self.end(ranks)
-            return outcome
-
-        outcomes = _each(ranks, take_part)
-        # The first error is the cause, and the rest are its echo.
-        return dict(list(failures.items())[:1]) or outcomes
-
-    def model_step(
-        self,
-        devices: Iterable[str],
-        limit_s: float,
-        packed: Any,
-        blocks: Location,
-        precision: str,
-    ) -> dict[str, Outcome]:
-        call = _rehearse, packed, blocks, precision
-        return _each(devices, lambda device: self._children[device].ask(limit_s, *call, device))
-
-    def end(self, devices: Iterable[str] | None = None) -> None:
-        for device in self._children if devices is None else devices:
-            self._children[device].end()
-
-    def _import(self, child: Inline, name: str, facts: NodeFacts) -> bool:
-        outcome = child.ask(self._needs.start_limit_s, gather.imported_version, name)
+    def _import(self, device: str, name: str, facts: NodeFacts) -> bool:
+        outcome = self.ask(device, self._needs.start_limit_s, gather.imported_version, name)
         if outcome.error:
             facts.import_errors[name] = outcome.error
         else:
@@ -103,10 +97,11 @@ class Agent:
         return not outcome.error
 
     def _device(self, device: str, node: NodeFacts, packed: Any) -> DeviceFacts:
-        needs, child, facts = self._needs, self._children[device], DeviceFacts()
-        if not self._import(child, "torch", node):
+        needs, facts = self._needs, DeviceFacts()
+        ask = partial(self.ask, device, needs.limit_s)
+        if not self._import(device, "torch", node):
             return facts
-        if (build := child.ask(needs.start_limit_s, _probe_ready)).error:
+        if (build := self.ready(device)).error:
             node.import_errors["torch"] = build.error
             return facts
         facts.build = build.value
@@ -115,47 +110,42 @@ class Agent:
             if facts.start_error:
                 return facts
         for name in needs.operators:
-            facts.operators[name] = child.ask(needs.limit_s, _probe, "operator", name, device)
+            facts.operators[name] = ask(on_node, "probe", "operator", name, device)
             if facts.operators[name].error:
                 return facts
-        if timing := child.ask(needs.limit_s, _probe, "speed", device).value:
+        if timing := ask(on_node, "probe", "speed", device).value:
             facts.kind, facts.flops = timing
         for index, check in enumerate(needs.checks if packed is not None else ()):
-            facts.checks.append(child.ask(needs.limit_s, gather.own_check, packed, index, device))
+            facts.checks.append(ask(gather.own_check, packed, index, device))
             if facts.checks[-1].error and check.required:
                 break
             if facts.checks[-1].error and device != CPU:
-                child.end()  # It may have spoiled the CUDA context.
-            self.ready([device])
+                self.end(device)  # It may have spoiled the CUDA context.
+            self.ready(device)
         return facts
 
     def _find_gpu(self, device: str, facts: DeviceFacts) -> None:
-        child = self._children[device]
-        started = child.ask(self._needs.start_limit_s, gather.gpu)
+        started = self.ask(device, self._needs.start_limit_s, gather.gpu)
         facts.start_error = started.error
         # NVML numbers GPUs in its own way, so the index serves only when CUDA gives no UUID.
         facts.gpu, name = started.value or (None, device)
-        if seen := child.ask(self._needs.limit_s, gather.nvml, name, facts.gpu).value:
+        if seen := self.ask(device, self._needs.limit_s, gather.nvml, name, facts.gpu).value:
             facts.driver, facts.gpu = seen
 
 
-def _probe_ready() -> Build:
+def on_node(module: str, function: str, *arguments: Any) -> Any:
+    """By name, so that the driver does not import torch."""
+    return getattr(importlib.import_module(f"orchestra.nodes.{module}"), function)(*arguments)
+
+
+def _ready() -> Build:
     importlib.import_module("orchestra.nodes.probe")
     return gather.build()
 
 
-def _probe(function: str, *arguments: Any) -> Any:
-    """By name, so that only the child imports torch."""
-    return getattr(importlib.import_module("orchestra.nodes.probe"), function)(*arguments)
-
-
-def _rehearse(*arguments: Any) -> Any:
-    return importlib.import_module("orchestra.nodes.rehearsal").rehearse(*arguments)
-
-
-def _each(devices: Iterable[str], work: Callable[[str], T]) -> dict[str, T]:
-    names = list(devices)
-    if len(names) <= 1:
-        return {name: work(name) for name in names}
-    with ThreadPoolExecutor(len(names)) as threads:
-        return dict(zip(names, threads.map(work, names), strict=True))
+def at_once(work: Callable[[K], T], items: Iterable[K]) -> dict[K, T]:
+    """A single item is done in the calling thread, where a debugger reaches it."""
+    if len(keys := list(items)) == 1:
+        return {keys[0]: work(keys[0])}
+    running = {key: in_thread(partial(work, key)) for key in keys}
+    return {key: one.result() for key, one in running.items()}

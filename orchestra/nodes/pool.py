@@ -5,13 +5,13 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
 from typing import Self
 
-from orchestra.cluster.base import Cluster, Node, Placement, Shortfall
+from orchestra.cluster.base import Cluster, Node, Placement, Shortfall, StartError
+from orchestra.contract.registry import is_built_in
 from orchestra.contract.workload import Workload
-from orchestra.errors import ConfigError, NodeCheckError
-from orchestra.nodes.checker import Event, NodeChecker, unrecorded
+from orchestra.errors import ConfigError, NodeCheckError, TrainingError
+from orchestra.nodes.checker import PAUSE_S, Event, NodeChecker, unrecorded
 from orchestra.nodes.devices import common_precision
 from orchestra.nodes.facts import CPU, Footprint, Gpu
 from orchestra.nodes.findings import explain
@@ -24,20 +24,29 @@ log = logging.getLogger(__name__)
 _DEFAULT_CPU_WORKERS_PER_NODE = 4
 _MOST_CPUS_PER_WORKER = 4
 _STRIKES, _STRIKE_MEMORY_S = 3, 3600.0
+_SLOW_START_S = 45.0
 _NEWCOMERS_S = 20.0
 """How long a group that could start waits for nodes whose checks would make it larger."""
 
 
 class NodePool:
-    def __init__(self, cluster: Cluster, workload: Workload, event: Event = unrecorded) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        workload: Workload,
+        event: Event = unrecorded,
+        collectives: bool = True,
+    ) -> None:
+        """Without `collectives`, the workers will never talk to each other."""
         self._cluster, self._workload, self._event = cluster, workload, event
         self._settings = workload.config.cluster
         self._fewest = self._settings.fewest_workers if cluster.isolated else 1
-        self._checker = NodeChecker(cluster, workload, event)
+        self._checker = NodeChecker(cluster, workload, event, collectives)
         self._excluded: set[str] = set()
         self._strikes: dict[str, list[float]] = defaultdict(list)
         self._accused: dict[str, tuple[str, set[str]]] = {}
         """Nodes that are being checked again: why, and the GPUs that were bad before."""
+        self._doubted: set[str] = set()
         self._placed: frozenset[str] | None = None
 
     def __enter__(self) -> Self:
@@ -55,7 +64,7 @@ class NodePool:
         waits = self._checker.expects_nodes
         if not waits:
             self._require_room()
-        self._checker.check_all(training=True, input_required=not resumed, stop=stop)
+        self._checker.check_all(True, not resumed, stop, meanwhile=self._start_early)
         if not waits:
             self._require_room()  # `auto` may have fallen back to the CPUs.
         # Data can be prepared while nodes are still to come, but not in the face of failed ones.
@@ -74,20 +83,34 @@ class NodePool:
             self._wait(self._is_enough, 0.0, None)
 
     def place(self, stop: StopRequest) -> Placement | None:
-        """Wait until there is room for enough workers. None if told to stop meanwhile."""
-        started = time.monotonic()
+        """Wait until enough workers are ready. None if told to stop meanwhile."""
+        started = reminded = time.monotonic()
+        failures = 0
 
         def settled() -> bool:
-            if self._accused or not self._is_enough():
+            if self._doubted or not self._is_enough():
                 return False
             grows = self._workers(self._usable(coming=True)) > self._workers(self._usable())
             return not grows or time.monotonic() - started > _NEWCOMERS_S
 
-        if not self._wait(settled, self._settings.patience_s, stop):
-            return None
-        placement = self._placement(self._usable())
-        self._placed = placement.nodes
-        return placement
+        while self._wait(settled, self._settings.patience_s, stop):
+            placement = self._placement(self._usable())
+            try:
+                if self._cluster.reserve(placement, PAUSE_S):
+                    self._placed = placement.nodes
+                    self._cluster.keep(self._checker.in_use)
+                    return placement
+            except StartError as error:
+                failures += not error.is_busy
+                self._allow_another_start(error, placement, failures, time.monotonic() - started)
+            if time.monotonic() - reminded > _SLOW_START_S:
+                reminded = time.monotonic()
+                log.warning(
+                    "Still waiting for Ray to start %d workers; another job may hold their "
+                    "resources.",
+                    placement.workers,
+                )
+        return None
 
     def precision(self) -> str:
         """What `train.precision` comes to on the usable devices."""
@@ -124,7 +147,9 @@ class NodePool:
     def can_grow(self, placement: Placement) -> bool:
         """Asked every second or so during training, so it must not block."""
         self._refresh()
-        return self._workers(self._usable()) > placement.workers
+        if not (grows := self._workers(self._usable()) > placement.workers):
+            self._cluster.keep(self._checker.in_use)
+        return grows
 
     def preempted(self, in_use: Collection[str]) -> list[str]:
         """The driver's own node counts too: its SIGTERM never reaches the driver."""
@@ -141,9 +166,39 @@ class NodePool:
         self._strikes[node] = strikes
         if certain and (report := self._checker.reports.get(node)):
             self._accused[node] = reason, report.bad_gpus
-            self._checker.forget(node)
+            self.check_again([node])
         elif len(strikes) >= _STRIKES:
             self._exclude(node, f"{len(strikes)} faults within an hour; last: {reason}")
+
+    def check_again(self, nodes: Collection[str]) -> None:
+        """Together, and before the next attempt. Only what then fails is left out."""
+        self._doubted.update(nodes)
+        for node in nodes:
+            self._checker.forget(node)
+
+    def _start_early(self) -> None:
+        """Nobody else wants a private Ray's devices, but a user's Ray Dataset may."""
+        nodes, is_ours = (
+            self._checker.nodes,
+            self.device == CPU or is_built_in(type(self._workload)),
+        )
+        if self._cluster.fixed and is_ours and self._capacity(nodes) >= self._fewest:
+            self._cluster.reserve(self._placement(nodes), 0.0)
+
+    def _allow_another_start(
+        self, error: StartError, placement: Placement, failures: int, waited_s: float
+    ) -> None:
+        if not error.is_busy:
+            detail = f"Ray could not run the workers: {error}"
+            self._event("fault", kind="start", detail=detail)
+            if failures > (limit := self._settings.max_restarts):
+                raise TrainingError(f"{detail} cluster.max_restarts={limit} allows no more tries.")
+            log.warning("%s", detail)
+        elif waited_s > self._settings.patience_s:
+            raise TrainingError(
+                f"Ray found no room for {placement.workers} workers in {waited_s:.0f} s. End "
+                "the jobs that hold the cluster, or raise cluster.wait_s; the same command resumes."
+            )
 
     def _exclude(self, node: str, reason: str) -> None:
         if self._capacity([other for other in self._usable() if other.id != node]) >= self._fewest:
@@ -154,6 +209,7 @@ class NodePool:
     def _refresh(self) -> None:
         self._checker.refresh(self._excluded)
         self._cluster.ask_for(self._shortfall())
+        self._doubted &= self._checker.pending
         for node in self._accused.keys() - self._checker.pending:
             reason, bad_before = self._accused.pop(node)
             report = self._checker.reports.get(node)
@@ -178,20 +234,17 @@ class NodePool:
         return checker.expects_nodes and bool(self._settings.wait_s or hopeful)
 
     def _wait(self, done: Callable[[], bool], patience_s: float, stop: StopRequest | None) -> bool:
-        deadline, told, kept = time.monotonic() + patience_s, None, set[str]()
-        with ExitStack() as keeping:
-            while not (stop and (stop.reason or self.preempted(()))):
-                self._refresh()
-                if done():
-                    return True
-                if not self._is_enough():  # An autoscaler takes back a node on which nothing runs.
-                    for node in {node.id for node in self._usable()} - kept:
-                        keeping.callback(self._cluster.station(node, object).close)
-                        kept.add(node)
-                if not self._checker.pending:
-                    told = self._report_shortage(deadline - time.monotonic(), told)
-                    self._checker.forget_old_failures()
-                self._checker.pause()
+        deadline, told = time.monotonic() + patience_s, None
+        while not (stop and (stop.reason or self.preempted(()))):
+            self._refresh()
+            # An autoscaler takes back a node on which nothing runs.
+            self._cluster.keep({*self._checker.in_use, *(node.id for node in self._usable())})
+            if done():
+                return True
+            if not self._checker.pending:
+                told = self._report_shortage(deadline - time.monotonic(), told)
+                self._checker.forget_old_failures()
+            self._checker.pause()
         return False
 
     def _report_shortage(self, left_s: float, told: int | None) -> int:
@@ -266,7 +319,8 @@ class NodePool:
         if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and not _set_by_ray():
             threads = int(chosen)
         ids = frozenset(node.id for node in nodes)
-        bad = frozenset((node, gpu) for node in ids for gpu in self._checker.reports[node].bad_gpus)
+        reports = [report for node, report in self._checker.reports.items() if node in ids]
+        bad = frozenset((report.node, gpu) for report in reports for gpu in report.bad_gpus)
         return Placement(workers, ids, self.device, cpus, max(1, threads), bad)
 
 

@@ -1,20 +1,26 @@
-"""Running things on a device: operators, and a timed multiply."""
+"""Running things on a device: operators, a timed multiply, and an all-reduce."""
 
 import math
+import os
 import time
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
 from orchestra.nodes.facts import CPU
-from orchestra.nodes.gather import processor, torch_device
+from orchestra.nodes.gather import interfaces, processor, torch_device
+from orchestra.training import process_group
+from orchestra.training.messages import Meeting
 
 _WIDTH = 32
 # cuDNN may use TF32, which keeps ten bits.
 _TOLERANCE = 1e-2
 _TIMED_S = 0.05
+_SUMMED = {CPU: 1 << 18, "cuda": 1 << 23}
+_ROUNDS = 3
 
 
 def _fft(x: Tensor, w: Tensor) -> Tensor:
@@ -92,3 +98,28 @@ def speed(device: str) -> tuple[str, float]:
         times.append(time.perf_counter() - started)
     kind = processor() if device == CPU else torch.cuda.get_device_name(0)
     return kind, 2 * side**3 / min(times)
+
+
+def listen(address: str) -> Meeting:
+    return process_group.listen(address)
+
+
+def all_reduce(
+    meeting: Meeting, rank: int, size: int, device: str, limit_s: float, through: str | None
+) -> float:
+    """Raise unless the sum is right. Gives bytes a second. `through` is the address for Gloo."""
+    if names := [name for name, addresses in interfaces().items() if through in addresses]:
+        os.environ["GLOO_SOCKET_IFNAME"] = names[0]
+    target = torch_device(device)
+    process_group.join_group(meeting, rank, size, target, limit_s)
+    expected, times = size * (size + 1) // 2, []
+    for _ in range(_ROUNDS):
+        values = torch.full([_SUMMED[target.type]], rank + 1, dtype=torch.int32, device=target)
+        started = time.perf_counter()
+        dist.all_reduce(values)
+        values[0].item()
+        times.append(time.perf_counter() - started)
+        if wrong := int((values != expected).sum()):
+            raise ArithmeticError(f"{wrong:,} of the sums are not {expected}")
+    dist.destroy_process_group()
+    return values.nbytes / min(times)

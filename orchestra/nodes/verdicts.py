@@ -6,8 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
+from orchestra.cluster.job import Outcome
 from orchestra.nodes.devices import judge_device, judge_idle_gpus
-from orchestra.nodes.facts import CPU, Host, Needs, NodeFacts, Outcome
+from orchestra.nodes.facts import CPU, Host, Needs, NodeFacts
 from orchestra.nodes.findings import Finding, Status
 from orchestra.runs.progress import size
 from orchestra.storage import Location
@@ -57,7 +58,8 @@ def judge(
             return
         yield from _software(facts, standard)
         if facts.host:
-            yield from _host(facts.host, len(facts.devices.keys() - {CPU}), bool(facts.devices))
+            talking = len(facts.devices.keys() - {CPU}) * needs.collectives
+            yield from _host(facts.host, talking, bool(facts.devices) and needs.collectives)
         if facts.storage:
             yield _storage(facts.storage, needs, storage_seen)
         if facts.input:
@@ -104,9 +106,6 @@ def _software(facts: NodeFacts, standard: Mapping[str, str]) -> Iterator[Finding
     if facts.workload and facts.workload.error:
         remedy = f"Install the workload's code and all that it imports {_ENVIRONMENT}."
         yield Finding("workload", Status.FAIL, f"cannot be loaded: {facts.workload.error}", remedy)
-    elif facts.workload and not facts.workload.value:
-        detail = "loads only inside Ray, so its own checks and its trial step are left out"
-        yield Finding("workload", Status.WARN, detail, "Make Ray's objects inside source().")
 
 
 def _host(host: Host, gpus: int, trains: bool) -> Iterator[Finding]:

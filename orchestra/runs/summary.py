@@ -13,7 +13,7 @@ from orchestra.training.checkpoint import Checkpoint
 from orchestra.training.step_file import read_step_file
 
 SUMMARY, REPORT = "summary.json", "report.html"
-_FAULT_FIELDS = ("kind", "step", "rank", "node", "detail")
+_FAULT_FIELDS = ("kind", "step", "rank", "ranks", "node", "detail")
 
 
 def summarize(
@@ -85,6 +85,8 @@ def _faults(events: Sequence[Record]) -> list[Record]:
             if "since" in event:  # It interrupted training.
                 settle(event["since"])
                 unrecovered.append(faults[-1])
+        elif event["event"] == "resumed" and "lost_because" in event and unrecovered:
+            unrecovered[-1].update({key: event[key] for key in ("steps_lost", "lost_because")})
         elif event["event"] in ("recovered", "ended"):
             settle(event["time"])
     return faults

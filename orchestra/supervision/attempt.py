@@ -1,19 +1,15 @@
-"""One group of workers, watched from its start to its end.
+"""One group of jobs, watched from its start to its end.
 
 Every early end is the same: halt all, have the furthest whole state saved, and quit.
 """
 
 import logging
-import os
-import signal
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import wait
-from contextlib import suppress
 from enum import Enum, auto
 
-from orchestra.cluster.base import NO_RANK, Cluster, Placement
+from orchestra.cluster.base import Cluster, Placement
 from orchestra.nodes.pool import NodePool
 from orchestra.runs.claim import ClaimLost
 from orchestra.runs.stopping import StopRequest
@@ -23,6 +19,7 @@ from orchestra.supervision.watchdog import Watchdog
 from orchestra.training.messages import (
     Beat,
     Begin,
+    CopyFailed,
     Evaluated,
     Failed,
     Halt,
@@ -34,13 +31,13 @@ from orchestra.training.messages import (
     Rescue,
     Started,
 )
+from orchestra.training.step_file import read_step_file
 
 log = logging.getLogger(__name__)
 
 _LISTEN_S = 0.4
 _SURVEY_S = 1.0
-_SLOW_START_S = 45.0
-_KILL_S = 60.0
+_DUMP_S = 1.0
 # How long a halted rank may be silent before it counts as gone: less once another can save.
 _SILENCE_S, _SILENCE_WITH_RESCUER_S = 6.0, 2.0
 
@@ -67,15 +64,17 @@ class Attempt:
         self._after_reports = after_reports
         self._cluster, self._placement, self._plan = cluster, placement, plan
         self._pool, self._ledger, self._stop = pool, ledger, stop
-        self._watchdog = Watchdog(plan.workload.config.cluster.stall_timeout_s, plan.compile)
-        self._evidence = Evidence(beats=self._watchdog.beats)
-        self._pids: dict[int, int] = {}
-        self._measured: dict[int, Measured] = {}
-        self._launched = self._listened = self._surveyed = time.monotonic()
         self._group = cluster.launch(placement)
+        timeout_s = plan.workload.config.cluster.stall_timeout_s
+        self._watchdog = Watchdog(timeout_s, plan.compile, placement.workers)
+        self._evidence = Evidence(
+            beats=self._watchdog.beats, nodes=dict(enumerate(self._group.nodes))
+        )
+        self._failed_copies: dict[int, CopyFailed] = {}
+        self._measured: dict[int, Measured] = {}
+        self._listened = self._surveyed = time.monotonic()
 
     def run(self) -> Ending | Fault:
-        self._group.send(Begin(self._plan))
         return self._group.attend(self._watch)
 
     def _watch(self) -> Ending | Fault:
@@ -99,7 +98,8 @@ class Attempt:
         evidence.since = time.time()
         if evidence.failures or evidence.lost:
             # A node that is cut off falls silent long before Ray gives it up.
-            evidence.since -= max(map(self._watchdog.silence_s, evidence.beats), default=0.0)
+            silence_s = max(map(self._watchdog.silence_s, evidence.beats), default=0.0)
+            evidence.since -= silence_s * (silence_s > _SILENCE_WITH_RESCUER_S)
             return Ending.FAULT
         if not self._cluster.isolated:
             return None
@@ -122,12 +122,6 @@ class Attempt:
     def _survey(self) -> Ending | None:
         """Look for nodes that are leaving or have come."""
         self._surveyed = time.monotonic()
-        if not self._pids and self._surveyed - self._launched > _SLOW_START_S:
-            self._launched = self._surveyed
-            log.warning(
-                "Still waiting for Ray to start %d workers; another job may hold their resources.",
-                self._placement.workers,
-            )
         self._evidence.preempted = self._pool.preempted(self._evidence.nodes.values())
         if self._evidence.preempted:
             return Ending.FAULT
@@ -144,8 +138,10 @@ class Attempt:
                 case Beat(step):
                     self._watchdog.hear(rank, report)
                     self._ledger.reach(step)
-                case Started(pid, node):
-                    self._pids[rank], self._evidence.nodes[rank] = pid, node
+                case Started(meeting=meeting) if rank == 0:
+                    self._group.send(Begin(self._plan, meeting))
+                case CopyFailed():
+                    self._failed_copies[rank] = report
                 case Measured():
                     self._measured[rank] = report
                 case Failed():
@@ -153,44 +149,39 @@ class Attempt:
                 case Halted(step):
                     self._evidence.halts[rank] = report
                     self._ledger.reach(step)
-                case Lost(detail):
-                    self._evidence.lost[rank] = detail
+                case Lost():
+                    self._evidence.lost[rank] = report
         self._after_reports()
 
     def _wind_down(self) -> None:
-        halts = self._evidence.halts
+        evidence, halts = self._evidence, self._evidence.halts
         try:
             if isinstance(sys.exception(), ClaimLost):  # The checkpoints are another driver's now.
                 return
             self._group.send(Halt())
-            self._listen_until(lambda: all(r in halts or self._is_gone(r) for r in self._pids))
-            for rank in sorted(halts, key=lambda rank: (-halts[rank].step, rank)):
-                if halts[rank].can_save and halts[rank].step > self._ledger.saved_step:
-                    self._rescue(rank)
+            self._listen_until(lambda: all(r in halts or self._is_gone(r) for r in evidence.nodes))
+            frozen = [rank for rank in evidence.stuck or () if rank not in halts]
+            for rank in frozen:
+                self._group.dump_and_kill(rank)
+            self._rescue()
+            deadline = time.monotonic() + _DUMP_S
+            self._listen_until(lambda: {*frozen} <= {*evidence.lost} or time.monotonic() > deadline)
         finally:
             self._group.send(Quit())
-        if self._cluster.isolated:
-            self._end_the_silent()
+        # The file is ahead of the beats.
+        evidence.step = max(self._ledger.step, read_step_file(self._plan.run))
+        self._ledger.why_lost = self._why_unsaved()
 
-    def _end_the_silent(self) -> None:
-        """A frozen process never hears Quit, and Ray would wait half a minute for it.
+    def _rescue(self) -> None:
+        """The furthest first. Behind one blocked copy, the others would be blocked too."""
+        ledger, halts = self._ledger, self._evidence.halts
+        for rank in sorted(halts, key=lambda rank: (-halts[rank].step, rank)):
+            if halts[rank].can_save and halts[rank].step > ledger.saved_step:
+                self._save_through(rank)
+            if any(failure.blocked for failure in self._failed_copies.values()):
+                break
 
-        Where the whole node is gone, the call fails once Ray has noticed that too; until then the
-        next group would be placed on it.
-        """
-        nodes, halts, lost = self._evidence.nodes, self._evidence.halts, self._evidence.lost
-        answering = {nodes[rank] for rank in halts if rank in nodes}
-        calls = [
-            self._cluster.run_on(nodes[rank], _kill, pid)
-            for rank, pid in self._pids.items()
-            if rank not in halts and not (rank in lost and nodes[rank] in answering)
-        ]
-        deadline = time.monotonic() + _KILL_S
-        while wait(calls, _LISTEN_S).not_done and time.monotonic() < deadline:
-            if self._stop.reason:
-                return
-
-    def _rescue(self, rank: int) -> None:
+    def _save_through(self, rank: int) -> None:
         ledger, step = self._ledger, self._evidence.halts[rank].step
         errors, deadline = len(ledger.save_errors), time.monotonic() + self._watchdog.long_s
         self._group.send(Rescue(rank))
@@ -198,24 +189,26 @@ class Attempt:
             lambda: (
                 ledger.saved_step >= step
                 or len(ledger.save_errors) > errors
+                or rank in self._failed_copies
                 or self._is_gone(rank, self._watchdog.silence_limit_s)
                 or time.monotonic() > deadline
             )
         )
 
+    def _why_unsaved(self) -> str:
+        halts = self._evidence.halts
+        for rank, failure in self._failed_copies.items():
+            return f"rank {rank} could not save: {failure.error}"
+        if any(halt.can_save for halt in halts.values()):
+            return "the survivors' save did not end"
+        return "no survivor had a whole state" if halts else "no worker survived"
+
     def _is_gone(self, rank: int, silence_s: float | None = None) -> bool:
         if silence_s is None:
             rescuer = any(halt.can_save for halt in self._evidence.halts.values())
             silence_s = _SILENCE_WITH_RESCUER_S if rescuer else _SILENCE_S
-        lost = self._evidence.lost
-        return rank in lost or NO_RANK in lost or self._watchdog.silence_s(rank) > silence_s
+        return rank in self._evidence.lost or self._watchdog.silence_s(rank) > silence_s
 
     def _listen_until(self, done: Callable[[], bool]) -> None:
-        self._listen()
         while not done():
             self._listen()
-
-
-def _kill(pid: int) -> None:
-    with suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGKILL)

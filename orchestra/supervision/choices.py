@@ -1,7 +1,7 @@
 """What each `auto` comes to: by the hardware and the work to be done, never by a timing."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,13 +66,8 @@ def choose(
     return choices
 
 
-def blames_compiler(fault: Fault, earlier_events: Iterable[Mapping[str, Any]]) -> bool:
-    """For a compiled step. In a run's first step any error or crash may be the compiler's.
-
-    Ray does not say how a worker died, so a crash is told from a kill by coming a second time.
-    """
+def blames_compiler(fault: Fault) -> bool:
+    """For a compiled step. In a run's first step any error or crash may be the compiler's."""
     if fault.failure and not _COMPILER_ERRORS.isdisjoint(fault.failure.kinds):
         return fault.kind is not Kind.OUT_OF_MEMORY
-    if fault.step == 1 and fault.kind is Kind.WORKER_DIED:
-        return any((e.get("kind"), e.get("step")) == (fault.kind, 1) for e in earlier_events)
-    return fault.step == 1 and fault.kind is Kind.ERROR
+    return fault.step == 1 and (fault.kind is Kind.ERROR or fault.crashed)

@@ -54,6 +54,8 @@ class RunProgress:
         self.save_errors: list[str] = []
         """Since the last good save."""
         self.cannot_save = False
+        self.why_lost = "the last command ended without a save"
+        """If the next `rewind` finds that steps are."""
         self.steps = steps
         self._run, self._workload, self._journal, self._progress = run, workload, journal, progress
         self._config = workload.config
@@ -67,7 +69,8 @@ class RunProgress:
         Checkpoint.remove_unfinished(self._run)
         self._peak = 0
         known = (self.step, self._journal.last_step("train"), read_step_file(self._run))
-        reached = max(*known, *(found.step for found in Checkpoint.all_of(self._run)))
+        saved = max((found.step for found in Checkpoint.all_of(self._run)), default=0)
+        reached = max(*known, saved)
         checkpoint = checkpoint_to_resume(self._run, self._journal)
         self.step = self.saved_step = checkpoint.step if checkpoint else 0
         self._journal.rewind(self.step)
@@ -75,8 +78,11 @@ class RunProgress:
             self._catch_up(checkpoint)
         if reached:
             lost = reached - self.step
-            self._journal.event("resumed", step=self.step, steps_lost=lost)
-            log.info("Resuming after step %d; steps lost: %d", self.step, lost)
+            cause = "a checkpoint was damaged" if self.step < saved else self.why_lost
+            why = {"lost_because": cause} if lost else {}
+            self._journal.event("resumed", step=self.step, steps_lost=lost, **why)
+            note = f", since {cause}" if lost else ""
+            log.info("Resuming after step %d; steps lost: %d%s", self.step, lost, note)
         reset_step_file(self._run)
         if any(event["event"] == "group_started" for event in self._journal.events):
             self._to_pass = max(reached, self._to_pass or 0)

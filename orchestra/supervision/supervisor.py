@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 
@@ -23,7 +22,7 @@ from orchestra.supervision.choices import Hardware, blames_compiler, choose
 from orchestra.supervision.faults import Fault
 from orchestra.supervision.run_progress import RunProgress
 from orchestra.training.checkpoint import Checkpoint
-from orchestra.training.failures import Kind
+from orchestra.training.failures import Kind, may_be_device
 from orchestra.training.memory import may_have_run_out
 from orchestra.training.messages import Plan, Stage
 
@@ -31,7 +30,6 @@ log = logging.getLogger(__name__)
 FINISHED, STOPPED, FAILED = "finished", "stopped", "failed"
 _FINAL_ERRORS = (ConfigError, InputError, TrainingError)
 _NODE_FAULTS = (Kind.WORKER_DIED, Kind.HANG, Kind.DEVICE)
-_BUSY_CLUSTER = "startup timed out"
 _ROWS_SHOWN = 64
 
 
@@ -61,7 +59,6 @@ class Supervisor:
         self._errors: set[tuple[str, int, Stage]] = set()
         self._fruitless = self._furthest = 0
         self._repaired: set[str] = set()
-        self._busy_s = 0.0
         self._halved_on_suspicion = False
         self._eager_trial: int | None = None
         """The step that failed when compiled, until it has been completed eagerly."""
@@ -78,7 +75,7 @@ class Supervisor:
                 return FINISHED
             if (placement := self._pool.place(stop)) is None:
                 return STOPPED
-            plan, launched = self._plan(placement, checkpoint), time.monotonic()
+            plan = self._plan(placement, checkpoint)
             ending = Attempt(
                 self._cluster,
                 placement,
@@ -98,8 +95,6 @@ class Supervisor:
                     log.info("There is room for more workers; saved at step %d", self._ledger.step)
                 case Ending.UNSAVED if self._ledger.save_errors:
                     raise StorageError(self._ledger.save_errors[-1])
-                case Fault(Kind.START, detail) if _BUSY_CLUSTER in detail:
-                    self._wait_for_resources(placement, time.monotonic() - launched)
                 case Fault() as fault:
                     self._respond(fault, plan, placement)
 
@@ -164,7 +159,7 @@ class Supervisor:
         """Make ready for another group, or raise."""
         fault = self._suspect_memory(fault, plan)
         optional = plan.compile and self._config.train.compile == AUTO
-        gives_up = optional and blames_compiler(fault, self._journal.events)
+        gives_up = optional and blames_compiler(fault)
         self._journal.event("fault", **fault.fields())
         if fault.kind is Kind.ERROR and not gives_up:
             self._allow_one_retry(fault)
@@ -178,13 +173,26 @@ class Supervisor:
         elif block:
             if block in self._repaired:
                 self._spend_restart(fault)
-            self._cluster.disband()  # Or Ray Data might find no CPU free.
+            self._cluster.release()  # Or Ray Data might find no CPU free.
             self._repair(block)
             self._repaired.add(block)
         elif fault.kind is not Kind.PREEMPTED:
             self._spend_restart(fault)
         if fault.node and fault.kind in _NODE_FAULTS and not gives_up:
             self._pool.blame(fault.node, fault.detail, certain=fault.kind is Kind.DEVICE)
+        elif (
+            fault.node
+            and fault.kind is Kind.ERROR
+            and fault.failure
+            and may_be_device(fault.failure)
+        ):
+            self._pool.check_again([fault.node])
+        elif fault.kind is Kind.NETWORK and (
+            placement.device == "cuda" or fault.stage is Stage.CONNECT
+        ):
+            # A rank whose kernel hangs looks like those that wait for it. And a node that came
+            # late has not yet tried NCCL with the others.
+            self._pool.check_again(placement.nodes)
         self._journal.event("restart", step=self._ledger.saved_step, workers=placement.workers)
 
     def _suspect_memory(self, fault: Fault, plan: Plan) -> Fault:
@@ -238,7 +246,6 @@ class Supervisor:
         self._fruitless += 1
         if self._fruitless > (limit := self._config.cluster.max_restarts):
             hint = {
-                Kind.WORKER_DIED: " If it was killed for memory, lower train.micro_batch_size.",
                 Kind.HANG: " If a step really takes that long, raise cluster.stall_timeout_s.",
             }.get(fault.kind, "")
             hint += f" See {self._run / 'ray.log'}." * self._cluster.isolated
@@ -246,14 +253,6 @@ class Supervisor:
                 f"{fault.detail.rstrip('.')}, at step {fault.step}, and cluster.max_restarts="
                 f"{limit} allows no more restarts without progress.{hint} "
                 "The same command resumes." + (f"\n{fault.stack}" if fault.stack else "")
-            )
-
-    def _wait_for_resources(self, placement: Placement, waited_s: float) -> None:
-        self._busy_s += waited_s
-        if self._busy_s > self._config.cluster.patience_s:
-            raise TrainingError(
-                f"Ray found no room for {placement.workers} workers in {self._busy_s:.0f} s. End "
-                "the jobs that hold the cluster, or raise cluster.wait_s; the same command resumes."
             )
 
 

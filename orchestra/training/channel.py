@@ -1,4 +1,4 @@
-"""A worker's line to the driver. It has its own thread, so it works while training is stuck."""
+"""A worker's line to the driver. It has threads of its own, so it works while training is stuck."""
 
 import queue
 import sys
@@ -21,9 +21,7 @@ from orchestra.training.messages import (
 
 # With the driver's own wait for reports, this keeps the journals current within a second.
 _BEAT_S = 0.4
-_EAGER_BEAT_S = 0.02
 
-Exchange = Callable[[list[Report]], list[Command]]
 C = TypeVar("C", bound=Command)
 
 
@@ -40,9 +38,11 @@ class Rescuable(Protocol):
 
 
 class DriverChannel:
-    """Make it on the training thread. `on_quit` may end the process."""
+    """Make it on the training thread."""
 
-    def __init__(self, rank: int, exchange: Exchange, on_quit: Callable[[], object]) -> None:
+    def __init__(
+        self, rank: int, send: Callable[[list[Report]], object], receive: Callable[[], Command]
+    ) -> None:
         self.rank = rank
         self.step = 0
         self.stage = Stage.SETUP
@@ -50,15 +50,17 @@ class DriverChannel:
         self.rows: Any = None
         """The ids of the rows in hand, for the report of an error."""
         self.rescuable: Rescuable | None = None
-        self._exchange, self._on_quit = exchange, on_quit
+        self._send, self._receive = send, receive
         self._trainer = threading.get_ident()
         self._ticks = 0
         self._outbox: deque[Report] = deque()
-        self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
-        self._halted = self._expecting = self._closing = False
+        self._inbox: queue.SimpleQueue[Command | Exception] = queue.SimpleQueue()
+        self._halted = self._closing = False
         self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._pump, name="orchestra-channel", daemon=True)
-        self._thread.start()
+        self._reporter = threading.Thread(target=self._report, daemon=True)
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._reporter.start()
+        self._listener.start()
 
     def mark(self, stage: Stage) -> None:
         """Tell the watchdog that training moves."""
@@ -91,41 +93,41 @@ class DriverChannel:
     def expect(self, kind: type[C]) -> C:
         """Wait for the driver's word."""
         self.proceed(Stage.WAIT)
-        self._expecting = True
-        self._wake.set()
-        command = self._inbox.get()
-        self._expecting = False
+        if isinstance(command := self._inbox.get(), Exception):
+            raise command
         if not isinstance(command, kind):
             raise Halting
         return command
 
     def stand_by(self) -> None:
         """Stay alive, and able to save, until the driver says to quit."""
-        self._expecting = True
-        self._thread.join()
+        self._listener.join()
 
     def close(self) -> None:
         self._closing = True
         self._wake.set()
-        self._thread.join()
+        self._reporter.join()
 
-    def _pump(self) -> None:
-        while True:
+    def _report(self) -> None:
+        closing = False
+        while not closing:
+            self._wake.wait(_BEAT_S)
             self._wake.clear()
             closing = self._closing
             reports = [self._outbox.popleft() for _ in range(len(self._outbox))]
-            beat = Beat(self.step, self._ticks, self.stage, self.warm)
+            self._send([*reports, Beat(self.step, self._ticks, self.stage, self.warm)])
+
+    def _listen(self) -> None:
+        command: Command | None = None
+        while not isinstance(command, Quit):
             try:
-                commands = self._exchange([*reports, beat])
-            except Exception:  # The driver is gone.
-                commands = [Quit()]
-            if closing:
-                return
-            for command in commands:
-                self._obey(command)
-                if isinstance(command, Quit):
-                    return
-            self._wake.wait(_EAGER_BEAT_S if self._expecting or self._halted else _BEAT_S)
+                command = self._receive()
+            except EOFError:
+                command = Quit()
+            except Exception as error:  # The plan has the user's objects, which may not load.
+                self._inbox.put(error)
+                continue
+            self._obey(command)
 
     def _obey(self, command: Command) -> None:
         # Freezing and saving may take long, and the beats must go on meanwhile.
@@ -135,8 +137,6 @@ class DriverChannel:
             threading.Thread(target=self.rescuable.rescue, daemon=True).start()
         self._halted |= isinstance(command, Halt | Quit)
         self._inbox.put(command)
-        if isinstance(command, Quit):
-            self._on_quit()
 
     def _answer_halt(self, stack: str) -> None:
         step = self.rescuable.freeze() if self.rescuable else None

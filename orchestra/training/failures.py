@@ -29,6 +29,12 @@ _FRAGMENTS = {
         "failed to initialize nvml",
         "uncorrectable ecc error",
         "uncorrectable nvlink error",
+        "peer gpu memory over nvlink",
+        "unspecified launch failure",
+        "cuda error: unknown error",
+        "cuda unknown error",
+        "the launch timed out",
+        "busy or unavailable",
         "error while creating shared memory segment",
         "insufficient shared memory",
         "unable to allocate shared memory",
@@ -66,3 +72,10 @@ def classify(failure: Failed) -> Kind:
             if any(fragment in text for fragment in fragments):
                 return kind
     return Kind.ERROR
+
+
+def may_be_device(failure: Failed) -> bool:
+    """Any error of CUDA's may come of a broken GPU, except an assertion of the kernel's own."""
+    text = failure.message.lower()
+    is_cudas = any(name in text for name in ("cuda error", "cublas_", "cudnn_", "cufft_"))
+    return "RuntimeError" in failure.kinds and is_cudas and "device-side assert" not in text

@@ -8,8 +8,19 @@ import torch
 
 from orchestra.errors import users_traceback
 from orchestra.storage import cache
-from orchestra.training.channel import DriverChannel, Exchange, Halting
-from orchestra.training.messages import Begin, Evaluated, Failed, Plan, Stage, Started, kinds_of
+from orchestra.training.channel import DriverChannel, Halting
+from orchestra.training.messages import (
+    Begin,
+    Command,
+    Evaluated,
+    Failed,
+    Plan,
+    Report,
+    Stage,
+    Started,
+    kinds_of,
+)
+from orchestra.training.process_group import join_group, listen
 from orchestra.training.recorder import DATA_WAIT, SAVE_WAIT
 from orchestra.training.replica import Replica
 from orchestra.training.step_file import StepFile
@@ -19,21 +30,24 @@ from orchestra.training.tracing import Tracer
 def work(
     rank: int,
     workers: int,
-    device: torch.device,
+    device_type: str,
     node: str,
-    exchange: Exchange,
-    meet: Callable[[], object] = lambda: None,
-    on_quit: Callable[[], object] = lambda: None,
+    send: Callable[[list[Report]], object],
+    receive: Callable[[], Command],
+    address: str | None = None,
 ) -> None:
-    """`meet` forms the process group, if that has not been done."""
-    channel = DriverChannel(rank, exchange, on_quit)
-    channel.send(Started(os.getpid(), node))
+    """Given its node's `address`, it forms the process group too."""
+    channel = DriverChannel(rank, send, receive)
+    device = torch.device("cuda:0" if device_type == "cuda" else "cpu")
     try:
-        plan = channel.expect(Begin).plan
+        channel.send(Started(os.getpid(), node, listen(address) if address and not rank else None))
+        begin = channel.expect(Begin)
+        if begin.meeting:
+            channel.mark(Stage.CONNECT)
+            join_group(begin.meeting, rank, workers, device)
         channel.mark(Stage.SETUP)
-        cache.configure(plan.workload.config.cluster)
-        meet()
-        train(plan, channel, Replica(plan, channel, workers, device))
+        cache.configure(begin.plan.workload.config.cluster)
+        train(begin.plan, channel, Replica(begin.plan, channel, workers, device))
     except Halting:
         pass
     except (Exception, SystemExit) as error:
@@ -43,6 +57,7 @@ def work(
         return
     # Outside the handler, so that the failed step's memory is free for the rescue.
     channel.stand_by()
+    channel.close()
 
 
 def _describe(error: BaseException, channel: DriverChannel) -> Failed:

@@ -8,6 +8,9 @@ from orchestra.contract.metrics import MetricState
 from orchestra.contract.workload import Workload
 from orchestra.storage import Location
 
+# Otherwise NCCL's watchdog would end the survivors before they could save, or report an error.
+NCCL_SETTINGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -33,11 +36,16 @@ class Plan:
 
 class Stage(StrEnum):
     SETUP = "setting up"
+    CONNECT = "connecting to its peers"
     DATA = "reading data"
     COMPUTE = "computing"
     WAIT = "waiting for its peers"
     SAVE = "saving"
     EVALUATE = "evaluating"
+
+
+Meeting = tuple[str, int]
+"""The address and port at which the ranks find each other."""
 
 
 class Report:
@@ -48,6 +56,8 @@ class Report:
 class Started(Report):
     pid: int
     node: str
+    meeting: Meeting | None = None
+    """From rank 0, unless the job is the caller's own process."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +113,14 @@ class SaveFailed(Report):
 
 
 @dataclass(frozen=True)
+class CopyFailed(Report):
+    """A rescuer could not get the state off its device. Storage is not to blame."""
+
+    error: str
+    blocked: bool = False
+
+
+@dataclass(frozen=True)
 class Measured(Report):
     """A worker's share of an evaluation."""
 
@@ -139,9 +157,13 @@ class Halted(Report):
 
 @dataclass(frozen=True)
 class Lost(Report):
-    """Said by the cluster, for a worker that is gone or could not be started."""
+    """Said by the cluster, for a job that is gone."""
 
-    detail: str
+    how: str
+    out_of_memory: bool = False
+    crashed: bool = False
+    """It was not ended from outside."""
+    output: str = ""
 
 
 class Command:
@@ -151,6 +173,7 @@ class Command:
 @dataclass(frozen=True)
 class Begin(Command):
     plan: Plan
+    meeting: Meeting | None = None
 
 
 @dataclass(frozen=True)

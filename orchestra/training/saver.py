@@ -4,18 +4,20 @@ import errno
 import os
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
 from orchestra.errors import StorageError
 from orchestra.training.channel import DriverChannel
 from orchestra.training.checkpoint import LONGEST_INTERVAL_S, SHORTEST_INTERVAL_S, Checkpoint
-from orchestra.training.messages import Notice, Plan, Saved, SaveFailed, Stage
+from orchestra.training.messages import CopyFailed, Notice, Plan, Saved, SaveFailed, Stage
 from orchestra.training.state import Snapshot, TrainingState
 
 _COST_SHARE = 0.01
 _FREEZE_TIMEOUT_S = 30.0
+_COPY_S, _SLOWEST_COPY_BYTES_PER_S = 10.0, 2e8
 _LOOK_FOR_SPACE_S = 0.5
 _NO_SPACE = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
 
@@ -66,15 +68,33 @@ class Saver:
 
     def rescue(self) -> None:
         threading.Thread(target=_abort_collectives, daemon=True).start()
-        with self._copying:
-            if self._writer:
-                self._writer.join()
-            self._saved_at = time.monotonic()
-            try:
-                if self._saved_step != self._state.step:
-                    self._write(self._state.snapshot())
-            except Exception as error:  # A lost device fails in many ways.
-                self._channel.send(SaveFailed(self._state.step, str(error)))
+        with self._copy_limit():
+            self._copying.acquire()  # For good: the state is frozen.
+        if self._writer:
+            self._writer.join()
+        if self._saved_step == self._state.step:
+            return
+        self._saved_at = time.monotonic()
+        try:
+            with self._copy_limit():
+                snapshot = self._state.snapshot()
+        except Exception as error:  # A lost device fails in many ways.
+            self._channel.send(CopyFailed(" ".join(str(error).split())[:200]))
+        else:
+            self._write(snapshot)
+
+    @contextmanager
+    def _copy_limit(self) -> Iterator[None]:
+        """A copy from a stuck device cannot be interrupted, but the driver can be told."""
+        limit_s = _COPY_S + self._state.size() / _SLOWEST_COPY_BYTES_PER_S
+        blocked = CopyFailed(f"the copy from its device was blocked for {limit_s:.0f} s", True)
+        timer = threading.Timer(limit_s, self._channel.send, [blocked])
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def _write(self, snapshot: Snapshot) -> None:
         try:

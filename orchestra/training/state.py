@@ -72,6 +72,10 @@ class TrainingState:
         self._lock.release()
         return None if self._torn else self.step
 
+    def size(self) -> int:
+        """Roughly, in bytes: the weights and two moments."""
+        return 3 * sum(one.nbytes for one in self.model.parameters())
+
     def snapshot(self) -> Snapshot:
         moments: dict[str, Any] = {}
         rest = {

@@ -1,20 +1,15 @@
 """Facts as GPU nodes would give them, and a cluster that plays them back."""
 
 import copy
+import threading
 from concurrent.futures import Future
 
-from orchestra.cluster.base import Cluster, Node, Station
-from orchestra.cluster.in_process import in_thread
-from orchestra.nodes.facts import (
-    CPU,
-    Build,
-    DeviceFacts,
-    Driver,
-    Gpu,
-    Host,
-    NodeFacts,
-    Outcome,
-)
+import pytest
+
+from orchestra.cluster.base import Cluster, Node, Process
+from orchestra.cluster.job import Outcome
+from orchestra.nodes.facts import CPU, Build, DeviceFacts, Driver, Gpu, Host, NodeFacts
+from orchestra.nodes.node_check import NodeCheck
 
 GIB = 2**30
 HOST = Host(64 * GIB, "/tmp", 100 * GIB, True, 65536)
@@ -51,9 +46,9 @@ class RecordedCluster(Cluster):
     """`spoils` says whether an all-reduce of these (node, device) ranks fails."""
 
     def __init__(self, **facts):
-        self.facts, self.surveyed, self.stations = facts, [], []
+        self.facts, self.surveyed, self.processes = facts, [], []
         self.steps, self.held, self.spoils = {}, {}, lambda ranks: False
-        self.meetings = {}
+        self.arriving = threading.Lock()
 
     def nodes(self):
         return [
@@ -61,50 +56,53 @@ class RecordedCluster(Cluster):
             for name, facts in self.facts.items()
         ]
 
-    def station(self, node, make, *arguments):
-        self.stations.append(_Playback(self, node))
-        return self.stations[-1]
+    def process(self, node, gpu, function):
+        self.processes.append(_Playback(self, node, gpu or CPU))
+        return self.processes[-1]
+
+    def survey(self, node, token):
+        if hold := self.held.get(node):
+            hold.wait()
+        self.surveyed.append(node)
+        token.reply(node)
+        return copy.deepcopy(self.facts[node])
 
     run_on = map = launch = None
 
 
-class _Playback(Station):
-    def __init__(self, cluster, node):
-        self.cluster, self.node, self.closed = cluster, node, False
+@pytest.fixture(autouse=True)
+def recorded_facts(monkeypatch):
+    """In the modules that import it, a node's facts are its cluster's recorded ones."""
 
-    def call(self, method, *arguments):
-        return in_thread(lambda: getattr(self, method)(*arguments))
+    def survey(check, token, packed):
+        return check._cluster.survey(check.node.id, token)
 
-    def close(self):
-        self.closed = True
+    monkeypatch.setattr(NodeCheck, "survey", survey)
 
-    def greet(self):
-        pass
 
-    def survey(self, node, token, packed):
-        if hold := self.cluster.held.get(node):
-            hold.wait()
-        self.cluster.surveyed.append(node)
-        token.reply(node)
-        return copy.deepcopy(self.cluster.facts[node])
+class _Playback(Process):
+    def __init__(self, cluster, node, device):
+        self.cluster, self.place, self.ended = cluster, (node, device), False
 
-    def ready(self, devices):
-        return dict.fromkeys(devices, Outcome())
+    def ask(self, limit_s, function, module=None, name=None, *arguments):
+        self.ended = False
+        return getattr(self, name)(*arguments) if name else Outcome()
 
-    end = ready
+    def end(self):
+        self.ended = True
 
-    def listen(self, device, address):
-        port = Future()
-        self.cluster.meetings[id(port)] = port, []
-        return Outcome(id(port))
+    def listen(self, address):
+        return Outcome((Future(), []))
 
-    def all_reduce(self, meeting, ranks, through):
-        complete, arrived = self.cluster.meetings[meeting.port]
-        arrived += [(self.node, device) for device in ranks]
-        if len(arrived) == meeting.size and not complete.done():
-            complete.set_result(set(arrived))
-        failed = self.cluster.spoils(complete.result())
-        return dict.fromkeys(ranks, Outcome(error="timed out") if failed else Outcome(GIB))
+    def all_reduce(self, meeting, rank, size, *_):
+        complete, arrived = meeting
+        with self.cluster.arriving:
+            arrived.append(self.place)
+            if len(arrived) == size:
+                complete.set_result(set(arrived))
+        return (
+            Outcome(error="timed out") if self.cluster.spoils(complete.result()) else Outcome(GIB)
+        )
 
-    def model_step(self, devices, *_):
-        return {name: self.cluster.steps.get((self.node, name), Outcome()) for name in devices}
+    def rehearse(self, *_):
+        return self.cluster.steps.get(self.place, Outcome())

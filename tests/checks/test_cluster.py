@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import pytest
 
 import orchestra
+from orchestra.cluster.base import Placement
 from orchestra.cluster.connect import open_cluster
-from orchestra.cluster.fence import Fence
 from orchestra.nodes.pool import NodePool
 from orchestra.runs.journal import Journal
 from orchestra.runs.settings import configure
@@ -97,7 +97,9 @@ def test_a_node_that_spoils_the_all_reduce_is_found(nodes, settings):
     # Only in the checks' own processes: Ray's may outlive this test.
     wrong_interface = (
         "import os, sys\n"
-        "if 'orchestra.nodes.child' in sys.orig_argv: os.environ['GLOO_SOCKET_IFNAME'] = 'ib7'"
+        "if 'orchestra.cluster.fork_server' in sys.orig_argv:\n"
+        "    update = os.environ.update\n"
+        "    os.environ.update = lambda given: update(given, GLOO_SOCKET_IFNAME='ib7')"
     )
     with nodes.odd_file("sitecustomize.py", wrong_interface):
         ((node, (failure,)),) = failures(orchestra.doctor(Toy, settings)["nodes"]).items()
@@ -147,17 +149,16 @@ def gpu_node():
         yield {"cluster.address": cluster.address}
 
 
-def test_ray_gives_out_every_gpu_but_a_fenced_one(gpu_node, tmp_path):
-    import ray
-
+def test_each_job_sees_a_gpu_of_its_own_and_none_a_bad_one(gpu_node, tmp_path):
+    bad = "4"  # Ray gives out the first that is free.
     settings = configure(Toy, gpu_node).config.cluster
     with open_cluster(settings, Location.of(tmp_path / "ray.log")) as cluster:
-        node, fence = cluster.nodes()[0].id, Fence()
-        fence.hold(frozenset({(node, "6")}), {node: 3})
-        given = ray.remote(num_cpus=0, num_gpus=2)(lambda: os.environ["CUDA_VISIBLE_DEVICES"])
-        assert sorted(ray.get(given.remote(), timeout=120).split(",")) == ["4", "7"]
-        fence.close()
-        assert len(ray.get(given.options(num_gpus=3).remote(), timeout=120).split(",")) == 3
+        node = cluster.nodes()[0].id
+        placement = Placement(2, frozenset({node}), "cuda", 1, 1, frozenset({(node, bad)}))
+        wait_until(lambda: cluster.reserve(placement, 1))
+        jobs = cluster.processes(placement, os.getenv)
+        seen = {job.ask(120, "CUDA_VISIBLE_DEVICES").value for job in jobs}
+    assert seen == {"4", "6", "7"} - {bad}
 
 
 def test_under_a_cpu_build_auto_warns_and_cuda_refuses_each_gpu(gpu_node):

@@ -1,58 +1,14 @@
-"""What runs on a node: the child process, the operators, and the look at storage and input."""
+"""What runs on a node: the operators, and the look at storage and input."""
 
 import os
-import signal
-import subprocess
-import sys
-import time
 
-import psutil
 import pytest
 import torch
 
 from orchestra.nodes import mounts, probe
-from orchestra.nodes.child import Child
-from orchestra.nodes.facts import CPU, CRASHED, HUNG, OPERATORS
+from orchestra.nodes.facts import CPU, OPERATORS
 from orchestra.nodes.needs import sample_input
 from orchestra.storage import Location
-from tests.support import ROOT, wait_until
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def test_an_error_a_crash_and_a_hang_are_answers():
-    child = Child({}, 120)
-    first = child.ask(60, os.getpid).value
-    assert child.ask(60, int, "x").error.startswith("ValueError: invalid literal")
-    assert child.ask(60, os.getpid).value == first
-    crash = child.ask(60, signal.raise_signal, signal.SIGSEGV)
-    assert (crash.kinds, "Segmentation fault" in crash.error) == ((CRASHED,), True)
-    second = child.ask(60, os.getpid).value
-    assert child.ask(0.2, time.sleep, 600).kinds == (HUNG,)
-    assert is_gone(second)
-    assert child.ask(60, abs, -1).value == 1
-    child.end()
-
-
-def test_a_child_that_holds_the_interpreter_dies_with_its_parent(tmp_path):
-    stuck = f"open({str(tmp_path / 'stuck')!r}, 'w'); import ctypes; ctypes.PyDLL(None).sleep(600)"
-    script = (
-        "import os; from orchestra.nodes.child import Child; child = Child({}, 120); "
-        f"print(child.ask(60, os.getpid).value, flush=True); child.ask(600, exec, {stuck!r})"
-    )
-    with subprocess.Popen(
-        [sys.executable, "-c", script], stdout=subprocess.PIPE, cwd=ROOT
-    ) as parent:
-        pid = int(parent.stdout.readline())
-        wait_until((tmp_path / "stuck").exists)
-        time.sleep(0.3)
-        parent.kill()
-    wait_until(lambda: is_gone(pid), 30)
 
 
 @pytest.mark.parametrize("name", OPERATORS)

@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from orchestra.cluster.job import Outcome
 from orchestra.errors import StorageError
 from orchestra.nodes.builds import PUBLISHED
 from orchestra.nodes.devices import common_precision
-from orchestra.nodes.facts import CPU, Build, DeviceFacts, Needs, Outcome, OwnCheck
+from orchestra.nodes.facts import CPU, Build, DeviceFacts, Needs, OwnCheck
 from orchestra.nodes.findings import NodeReport, Status, explain, fold
 from orchestra.nodes.mounts import OtherStorageError
 from orchestra.nodes.verdicts import judge, standard_versions

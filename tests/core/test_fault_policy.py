@@ -3,8 +3,8 @@ import pytest
 from orchestra.supervision.choices import blames_compiler
 from orchestra.supervision.faults import Evidence, Fault, diagnose
 from orchestra.supervision.watchdog import Watchdog
-from orchestra.training.failures import Kind, classify
-from orchestra.training.messages import Beat, Failed, Halted, Stage
+from orchestra.training.failures import Kind, classify, may_be_device
+from orchestra.training.messages import Beat, Failed, Halted, Lost, Stage
 
 
 def failure(message, kind="RuntimeError"):
@@ -57,6 +57,11 @@ def test_a_pause_of_the_driver_is_not_held_against_a_rank():
         ("CUDA error: no kernel image is available for execution on the device", "device"),
         ("NCCL watchdog: CUDA error: uncorrectable ECC error encountered", "device"),
         ("NCCL watchdog: CUDA error: device-side assert triggered", "error"),
+        ("CUDA error: unspecified launch failure", "device"),
+        ("CUDA error: unknown error", "device"),
+        ("CUDA error: the launch timed out and was terminated", "device"),
+        ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", "device"),
+        ("CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error", "device"),
         ("NCCL error: ncclRemoteError", "network"),
         ("[gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:1", "network"),
         ("mat1 and mat2 shapes cannot be multiplied", "error"),
@@ -70,16 +75,39 @@ def test_a_users_own_error_is_not_taken_for_the_networks():
     assert classify(failure("Connection closed by peer", "ValueError")) == "error"
 
 
-def test_only_a_second_death_in_the_first_step_is_held_against_the_compiler():
-    death, notice, later = (
-        Fault(kind, "", step, 0.0)
-        for kind, step in [(Kind.WORKER_DIED, 1), (Kind.PREEMPTED, 1), (Kind.WORKER_DIED, 2)]
-    )
-    assert not blames_compiler(death, [])
-    assert not blames_compiler(death, [notice.fields()])
-    assert blames_compiler(death, [death.fields()])
-    assert not blames_compiler(notice, [notice.fields(), death.fields()])
-    assert not blames_compiler(later, [death.fields(), later.fields()])
+def test_a_crash_in_the_first_step_is_held_against_the_compiler_but_not_a_kill():
+    def death(step, crashed):
+        return diagnose(Evidence(lost={0: Lost("", crashed=crashed)}, step=step - 1))
+
+    assert blames_compiler(death(1, crashed=True))
+    assert not blames_compiler(death(1, crashed=False))
+    assert not blames_compiler(death(2, crashed=True))
+    assert not blames_compiler(Fault(Kind.PREEMPTED, "", 1, 0.0))
+
+
+def test_the_first_collective_has_a_short_limit_once_every_rank_is_there():
+    assert watch([Stage.CONNECT, Stage.CONNECT], 15, warm=False) == []
+    assert watch([Stage.CONNECT, Stage.SETUP], 90, warm=False) is None
+    assert watch([Stage.CONNECT, Stage.SETUP], 110, warm=False) == [1]
+
+
+def test_a_lone_rank_that_waits_is_waiting_for_its_device():
+    assert watch([Stage.WAIT], 15) == [0]
+
+
+def test_every_dead_rank_is_named_with_how_the_first_died():
+    crash = Lost("Segmentation fault", crashed=True, output="loading\nbad pointer\n")
+    nodes, halts = dict(enumerate("abcd")), {0: Halted(4, True, "")}
+    fault = diagnose(Evidence(lost={2: crash, 1: Lost("Killed")}, halts=halts, nodes=nodes, step=4))
+    assert (fault.rank, fault.node, fault.ranks, fault.step) == (2, "c", [1, 2, 3], 5)
+    assert fault.detail == "Rank 2 died (Segmentation fault: bad pointer), and so did rank 1, 3"
+
+
+def test_any_error_of_cudas_but_an_assertion_casts_doubt_on_the_gpu():
+    assert may_be_device(failure("CUDA error: an illegal memory access was encountered"))
+    assert may_be_device(failure("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED"))
+    assert not may_be_device(failure("CUDA error: device-side assert triggered"))
+    assert not may_be_device(failure("mat1 and mat2 shapes cannot be multiplied"))
 
 
 def test_blame_goes_to_the_cause_and_not_to_its_echo():

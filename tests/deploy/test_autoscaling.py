@@ -9,15 +9,16 @@ import pytest
 from orchestra import NodeCheckError
 from orchestra.cluster.base import Shortfall
 from orchestra.cluster.connect import open_cluster
+from orchestra.cluster.job import Outcome
 from orchestra.nodes.arrivals import await_first_node, working_nodes
-from orchestra.nodes.facts import Outcome
 from orchestra.nodes.pool import NodePool
 from orchestra.runs.journal import Journal
 from orchestra.runs.settings import configure
 from orchestra.runs.stopping import StopRequest
 from orchestra.storage import Location
 from tests.checks.recorded import RecordedCluster, device, node
-from tests.checks.test_roster import BUSY
+from tests.checks.recorded import recorded_facts as recorded_facts
+from tests.checks.test_pool import BUSY
 from tests.deploy.clusters import Head
 from tests.support import ROOT, journal, wait_until
 from tests.workloads import Toy
@@ -153,13 +154,10 @@ def test_rays_autoscaler_brings_gpus_keeps_them_and_takes_them_back(tmp_path, mo
 
 
 def _play_back_checks(cluster, monkeypatch):
-    recorded, real = RecordedCluster(), cluster.station
+    recorded = RecordedCluster()
     recorded.facts = defaultdict(lambda: node(device((8, 0))))
-    monkeypatch.setattr(
-        cluster,
-        "station",
-        lambda on, make, *more: (real if make is object else recorded.station)(on, make, *more),
-    )
+    monkeypatch.setattr(cluster, "process", recorded.process)
+    monkeypatch.setattr(cluster, "survey", recorded.survey, raising=False)
 
 
 class _WhileWatching:

@@ -17,12 +17,13 @@ from orchestra.cluster.base import Placement
 from orchestra.cluster.connect import open_cluster
 from orchestra.config.schema import ClusterSettings
 from orchestra.inference.pooling import NOT_FINITE, pooled
+from orchestra.inference.sharing import shared_out
 from orchestra.storage import Location
 from orchestra.training.exported import EXPORT_RECORD
 from tests.audio import sounds
 from tests.results import own
 from tests.results.small_runs import HERE, MODELS, bases, column, embedded, fasta, vectors
-from tests.support import tree_bytes
+from tests.support import tree_bytes, wait_until
 
 
 @pytest.fixture
@@ -75,13 +76,15 @@ def test_the_task_of_a_hung_worker_goes_to_another_but_not_for_ever(tmp_path, ra
 
     settings = ClusterSettings(address=ray_address)
     with open_cluster(settings, Location.of(tmp_path / "ray.log")) as cluster:
-        from orchestra.cluster.pool import pooled_map
-
         placement = Placement(1, frozenset({cluster.nodes()[0].id}), "cpu", 1, 1)
-        assert list(pooled_map(work, ["once", "b"], placement, settings, {}, 2)) == ["once", "b"]
-        settings.max_restarts = 0
+
+        def start():
+            wait_until(lambda: cluster.reserve(placement, 1))
+            return cluster.processes(placement, work)
+
+        assert list(shared_out(["once", "b"], start, 2, 1)) == ["once", "b"]
         with pytest.raises(orchestra.OrchestraError, match=r"no answer in 0 s.*stall_timeout_s"):
-            list(pooled_map(work, ["always"], placement, settings, {}, 0))
+            list(shared_out(["always"], start, 0, 0))
 
 
 def test_the_command_writes_the_documented_columns(small_run, out, capsys):

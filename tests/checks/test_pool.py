@@ -2,18 +2,21 @@
 
 import threading
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 
 from orchestra import ConfigError, NodeCheckError
+from orchestra.cluster.job import KILLED, Outcome
 from orchestra.nodes import checker
-from orchestra.nodes.facts import CPU, KILLED, Footprint, Outcome, Rehearsed
+from orchestra.nodes.facts import CPU, Footprint, Rehearsed
 from orchestra.nodes.pool import NodePool
 from orchestra.runs.journal import Journal
 from orchestra.runs.settings import configure
 from orchestra.runs.stopping import StopRequest
 from orchestra.storage import Location
-from tests.checks.recorded import CU130, GIB, NO_KERNEL, RecordedCluster, device, node
+from tests.checks.recorded import CU130, GIB, HOST, NO_KERNEL, RecordedCluster, device, node
+from tests.checks.recorded import recorded_facts as recorded_facts
 from tests.support import journal, wait_until
 from tests.workloads import Toy
 
@@ -48,7 +51,8 @@ def test_a_bad_node_gets_neither_workers_nor_tasks(admitted, tmp_path):
     assert admitted(cluster).place(GO_ON).nodes == cluster.task_nodes == {"a", "c"}
     assert nodes_of(tmp_path, "node_checked") == ["a", "b", "c"]
     assert nodes_of(tmp_path, "node_excluded") == ["b"]
-    assert all(station.closed for station in cluster.stations)
+    assert cluster.processes
+    assert all(process.ended for process in cluster.processes)
 
 
 def test_all_nodes_are_checked_at_once(admitted):
@@ -220,3 +224,21 @@ def test_the_tightest_usable_gpu_decides_how_many_rows_fit(admitted):
         cluster.steps[place] = Outcome(Rehearsed(Footprint(10 * GIB, GIB, room * GIB)))
     pool = admitted(cluster)
     assert pool.tightest_memory(pool.place(GO_ON))[0] == 30
+
+
+def test_one_worker_needs_no_link_between_gpus(admitted):
+    cluster = RecordedCluster(a=node(A100, A100, host=replace(HOST, shared_memory=2**26)))
+    cluster.spoils = lambda ranks: len(ranks) > 1
+    placement = admitted(cluster, {"cluster.workers": 1}).place(GO_ON)
+    assert (placement.workers, placement.bad_gpus) == (1, set())
+    with pytest.raises(NodeCheckError, match="/dev/shm"):
+        admitted(cluster, {"cluster.workers": 2})
+
+
+def test_nodes_in_doubt_are_checked_together_and_only_a_failure_counts(admitted):
+    pool = admitted(cluster := RecordedCluster(a=node(A100), b=node(A100), c=node(A100)))
+    pool.check_again("abc")
+    assert (pool.place(GO_ON).nodes, len(cluster.surveyed)) == (set("abc"), 6)
+    cluster.spoils = lambda ranks: ("c", "0") in ranks and len(ranks) > 1
+    pool.check_again("abc")
+    assert pool.place(GO_ON).nodes == set("ab")
