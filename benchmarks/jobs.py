@@ -67,14 +67,13 @@ class Job:
     def pause(self):
         self._signal(signal.SIGSTOP)
 
-    def resume(self, pids=None):
-        self._signal(signal.SIGCONT, pids)
+    def resume(self):
+        self._signal(signal.SIGCONT)
 
-    def _signal(self, number, pids=None):
+    def _signal(self, number):
         for process in self.processes():
             with suppress(psutil.Error):
-                if pids is None or process.pid in pids:
-                    process.send_signal(number)
+                process.send_signal(number)
 
 
 def orchestra_job(*arguments, settings):

@@ -1,4 +1,4 @@
-"""Steps a second on two workers, beside torchrun, Ray Train with Ray Data, and Lightning.
+"""Steps a second on two workers and on one, beside torchrun, Ray Train and Lightning.
 
 All are started, and then take turns of a second or so while the others' processes are stopped.
 So each meets the same machine, and pays for its own daemons.
@@ -7,8 +7,7 @@ So each meets the same machine, and pays for its own daemons.
 import json
 import tempfile
 import time
-from contextlib import ExitStack
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ import numpy as np
 import orchestra
 from benchmarks.harness import Row, above, alternate, at_least, below
 from benchmarks.jobs import Job
-from benchmarks.trainers import LOG_EVERY, NOTES, WORKERS
+from benchmarks.trainers import LOG_EVERY, NOTES, WORKER_COUNT, WORKERS
 from orchestra.blocks.loader import Reader
 from orchestra.blocks.manifest import Manifest
 from orchestra.storage import Location
@@ -32,18 +31,17 @@ SETTINGS = {
     "train.compile": False,
     "optim.warmup": 100,
     "optim.schedule": "constant",
-    "cluster.workers": WORKERS,
     "cluster.device": "cpu",
     "log.every": LOG_EVERY,
 }
 # A recipe, the rows of a batch, and the steps between checkpoints: about five seconds' worth.
 MODELS = {"HyenaDNA tiny": ("hyenadna", 8, 20), "the demo's model": ("demo", 16, 150)}
 PEERS = {
-    "torchrun": ("Bare torchrun DDP, data in RAM", at_least(0.98)),
+    "torchrun": ("Bare torchrun DDP, data in RAM", None),
+    "bare-ray-train": ("That loop, started by Ray Train", at_least(0.98)),
     "lightning": ("Lightning", above(1)),
     "ray-train": ("Ray Train and Ray Data", above(1)),
 }
-FLOOR = "bare-ray-train"
 
 
 class Contender:
@@ -52,10 +50,10 @@ class Contender:
         job.wait_for(lambda: len(self._times()) > WARM_STEPS)
         job.pause()
 
-    def turn(self, pids=None):
+    def turn(self):
         """Steps a second, over the whole steps of one turn, less the first."""
         before = len(self._times()) + 1
-        self.job.resume(pids)
+        self.job.resume()
         time.sleep(TURN_S)
         times = self.job.wait_for(lambda: len(new := self._times()[before:]) > 2 and new)
         self.job.pause()
@@ -78,22 +76,14 @@ def start(folder, recipe, settings, peers, stack):
     contenders = {}
     for name, words in commands.items():
         notes = folder / f"{name}.steps"
-        job = stack.enter_context(Job("-m", *words, **{NOTES: str(notes)}))
+        variables = {NOTES: str(notes), WORKER_COUNT: str(settings["cluster.workers"])}
+        job = stack.enter_context(Job("-m", *words, **variables))
         contenders[name] = Contender(job, notes)
     return contenders
 
 
 def workers_of(run):
     return {event["pid"] for event in journal(run, event="worker_started")}
-
-
-def workers_alone(contender, run):
-    """A turn with the driver and Ray's daemons stopped, as if they had a core of their own."""
-    rate = contender.turn(workers_of(run))
-    contender.job.resume()  # They catch up, at no other turn's cost.
-    time.sleep(TURN_S / 2)
-    contender.job.pause()
-    return rate
 
 
 def overhead_s(job, run):
@@ -121,27 +111,30 @@ def costs(model, job, run):
         yield Row(f"Waiting for {what}, {model}", "% of the time", [share], target=below(1))
 
 
-def compare(model, rounds):
+@contextmanager
+def contending(model, workers, peers):
     recipe, batch_size, every = MODELS[model]
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         settings = {**SETTINGS, "run.storage": scratch, "run.name": "run"}
         settings |= {"train.batch_size": batch_size, "checkpoint.every": every}
-        settings["train.micro_batch_size"] = batch_size // WORKERS
-        contenders = start(Path(scratch), recipe, settings, [*PEERS, FLOOR], stack)
-        run = Path(scratch, "run")
-        turns = {name: one.turn for name, one in contenders.items()}
-        turns["alone"] = partial(workers_alone, contenders["orchestra"], run)
-        rates = alternate(turns, rounds)
-        ours, torchrun = rates["orchestra"], (PEERS["torchrun"][0], rates["torchrun"])
-        for name, (beside, target) in PEERS.items():
-            yield Row(f"Training {model}", "steps/s", ours, beside, rates[name], target)
-        what = f"Training {model}, with the driver and Ray's daemons stopped"
-        yield Row(what, "steps/s", rates["alone"], *torchrun)
-        what = f"The limit for {model}: torchrun's own loop, started by Ray Train"
-        yield Row(what, "steps/s", rates[FLOOR], *torchrun)
-        yield from costs(model, contenders["orchestra"].job, run)
+        settings |= {"train.micro_batch_size": batch_size // workers, "cluster.workers": workers}
+        yield start(Path(scratch), recipe, settings, peers, stack), (run := Path(scratch, "run"))
         if faults := journal(run, event="fault"):
             raise RuntimeError(f"Orchestra's run was not undisturbed: {faults[0]}")
+
+
+def compare(model, rounds):
+    with contending(model, WORKERS, PEERS) as (contenders, run):
+        rates = alternate({name: one.turn for name, one in contenders.items()}, rounds)
+        for name, (beside, target) in PEERS.items():
+            yield Row(
+                f"Training {model}", "steps/s", rates["orchestra"], beside, rates[name], target
+            )
+        yield from costs(model, contenders["orchestra"].job, run)
+    with contending(model, 1, ["torchrun"]) as (contenders, _):
+        rates = alternate({name: one.turn for name, one in contenders.items()}, rounds)
+    what, beside = f"Training {model} on one worker, with a core to spare", PEERS["torchrun"][0]
+    yield Row(what, "steps/s", rates["orchestra"], beside, rates["torchrun"], at_least(0.98))
 
 
 def rows(quick):

@@ -1,12 +1,15 @@
-"""One small DDP job under three launchers, for `benchmarks.restart`.
+"""One small DDP job under four launchers, for `benchmarks.restart`.
 
-`python -m benchmarks.restart_launchers orchestra|ray-train|torchrun DIRECTORY`
+`python -m benchmarks.restart_launchers orchestra|ray-train|torchrun|torchft DIRECTORY`
 """
 
 import os
+import subprocess
 import sys
 import tempfile
+import threading
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -103,7 +106,54 @@ def under_torchrun(directory):
     usual_loop(directory, path.exists() and path, save)
 
 
-LAUNCHERS = {"orchestra": under_orchestra, "ray-train": under_ray_train, "torchrun": under_torchrun}
+def under_torchft(directory):
+    """Each worker is a replica group, and is started again as soon as it dies."""
+    import torchft
+    from torchft.coordination import LighthouseServer
+
+    if "REPLICA" not in os.environ:
+        lighthouse = LighthouseServer("127.0.0.1:0", min_replicas=1, join_timeout_ms=100)
+        address = f"http://127.0.0.1:{lighthouse.address().rpartition(':')[2]}"
+
+        def keep_running(replica):
+            variables = {"REPLICA": str(replica), "TORCHFT_LIGHTHOUSE": address}
+            while True:
+                subprocess.run(sys.orig_argv, env=os.environ | variables)
+
+        threading.Thread(target=keep_running, args=[1]).start()
+        keep_running(0)
+    model, store = (
+        make_model(),
+        dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False),
+    )
+    inner = torch.optim.AdamW(model.parameters())
+    manager = torchft.Manager(
+        torchft.ProcessGroupGloo(timedelta(seconds=5)),
+        lambda state: (model.load_state_dict(state[0]), inner.load_state_dict(state[1])),
+        lambda: (model.state_dict(), inner.state_dict()),
+        min_replica_size=1,
+        rank=0,
+        world_size=1,
+        store_addr="127.0.0.1",
+        store_port=store.port,
+        hostname="127.0.0.1",
+        replica_id=os.environ["REPLICA"],
+    )
+    ddp = torchft.DistributedDataParallel(manager, model)
+    optimizer = torchft.Optimizer(manager, inner)
+    while True:
+        optimizer.zero_grad()
+        rows = torch.randn(BATCH // WORKERS, 64)
+        squared_error(ddp, rows, manager.current_step(), directory).mean().backward()
+        optimizer.step()
+
+
+LAUNCHERS = {
+    "orchestra": under_orchestra,
+    "ray-train": under_ray_train,
+    "torchrun": under_torchrun,
+    "torchft": under_torchft,
+}
 
 if __name__ == "__main__":
     LAUNCHERS[sys.argv[1]](sys.argv[2])

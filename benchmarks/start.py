@@ -38,6 +38,6 @@ def rows(quick):
         }
         times = alternate(contenders, 1 if quick else 3)
     what = "Command to first step of `demo`, checks on"
-    yield Row(what, "s", times["ours"], "A minimal Ray Train script", times["peer"], at_most(1))
+    yield Row(what, "s", times["ours"], "A minimal Ray Train script", times["peer"], at_most(0.6))
     added = [on - off for on, off in zip(times["ours"], times["unchecked"], strict=True)]
     yield Row("What the node checks add to that", "s", added, target=at_most(5))

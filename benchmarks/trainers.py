@@ -22,7 +22,8 @@ from orchestra.runs.settings import configure
 from orchestra.training.tuning import keep_freed_memory
 from orchestra.workloads.genome.workload import Genome
 
-WORKERS = 2
+WORKER_COUNT = "ORCHESTRA_BENCHMARK_WORKERS"
+WORKERS = int(os.environ.get(WORKER_COUNT, "2"))
 LOG_EVERY = 10
 NOTES = "ORCHESTRA_BENCHMARK_NOTES"
 """The variable that names the file in which rank 0 notes the time of each step."""

@@ -10,9 +10,12 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from orchestra.cluster.job import HUNG, Outcome, attempt
+from orchestra.errors import ConfigError, InputError, OrchestraError
 from orchestra.training.messages import Command, Report
 
 T = TypeVar("T")
+RAY_DIED = "The private Ray died; ray.log may say why. Run the same command again."
+_NOTICE_S = 0.6
 
 
 class StartError(Exception):
@@ -123,6 +126,18 @@ class Cluster(ABC):
     @abstractmethod
     def nodes(self) -> list[Node]:
         """The live nodes."""
+
+    def has_died(self, within_s: float = 0.0) -> bool:
+        """Whether a private Ray is gone. Another could be started."""
+        return False
+
+    def require_alive(self) -> None:
+        if self.has_died():
+            raise OrchestraError(RAY_DIED)
+
+    def explains(self, error: Exception) -> bool:
+        """Whether the error is only the echo of Ray's death, which takes a moment to notice."""
+        return not isinstance(error, ConfigError | InputError) and self.has_died(_NOTICE_S)
 
     def driver_node(self) -> str | None:
         return None

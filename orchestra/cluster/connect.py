@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from orchestra.cluster.base import Cluster
+from orchestra.cluster.base import RAY_DIED, Cluster
 from orchestra.cluster.in_process import InProcessCluster
 from orchestra.cluster.job_stop import lengthen_job_stop
 from orchestra.cluster.private import PrivateRay, usable_cores
@@ -16,7 +16,7 @@ from orchestra.cluster.quiet import ray_output_to
 from orchestra.config.schema import NO_CLUSTER, ClusterSettings
 from orchestra.contract.registry import is_built_in
 from orchestra.contract.workload import Workload
-from orchestra.errors import ConfigError, StorageError
+from orchestra.errors import ConfigError, OrchestraError, StorageError
 from orchestra.storage import Location
 
 PRIVATE = "local"
@@ -26,6 +26,7 @@ _RAY_DEFAULTS = {
     "RAY_COLOR_PREFIX": "0",
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_METRICS_ENABLED": "0",  # They would be of the hosts, which only wait.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # The driver watches instead.
 }
 
@@ -71,7 +72,12 @@ def open_cluster(
         lengthen_job_stop(connected=True)
         cluster = RayCluster(private, modules)
         stack.callback(cluster.close)
-        yield cluster
+        try:
+            yield cluster
+        except Exception as error:
+            if cluster.explains(error):
+                raise OrchestraError(RAY_DIED) from None
+            raise
 
 
 def _modules_for(workload: Workload) -> list[str]:

@@ -154,10 +154,11 @@ class Hosts:
                 self._enter(Exited(job.number, how, out_of_memory=by_ray))
             self.changed.notify_all()
 
-    def close(self) -> None:
+    def close(self, ray_died: bool) -> None:
         """Every host ends with the mailbox. No thread may wait in Ray when that is shut down."""
         self._closed, self.failure = True, self.failure or "the cluster has been closed"
-        ray.kill(self.mailbox)
+        if not ray_died:
+            ray.kill(self.mailbox)
         self._thread.join()
 
     def _ended(self, host: Host, served: Future[None]) -> None:

@@ -1,7 +1,8 @@
 """The process that owns a private Ray instance: `python -m ... DIRECTORY CPUS SERVER MODULE...`.
 
 It prints Ray's address, and then waits for input, or for its end, which comes even when
-the driver is killed. Ray's own shutdown leaves agents behind, so it kills every descendant.
+the driver is killed. It also ends if Ray dies. Ray's own shutdown leaves agents behind, so it
+kills every descendant.
 """
 
 import ctypes
@@ -20,6 +21,7 @@ import psutil
 from orchestra.cluster.fork_server import ForkServer
 
 _PR_SET_CHILD_SUBREAPER = 36
+_VITAL, _WATCH_S = ("raylet", "gcs_server"), 0.5
 
 
 def main(directory: str, cpus: int, server: str, modules: list[str]) -> None:
@@ -43,10 +45,13 @@ def main(directory: str, cpus: int, server: str, modules: list[str]) -> None:
                 _temp_dir=os.path.join(directory, "ray"),
             )
             print(ray.get_runtime_context().gcs_address, file=answer, flush=True)
-            done.wait()  # Ray's processes die with the thread that started them.
+            # This thread must stay, because Ray's processes die with it.
+            vital = [one for one in psutil.Process().children() if one.name() in _VITAL]
+            while all(one.status() != psutil.STATUS_ZOMBIE for one in vital):
+                time.sleep(_WATCH_S)
         except BaseException:
             traceback.print_exc()
-            done.set()
+        done.set()
 
     def watch_driver() -> None:
         os.read(0, 1)
@@ -56,6 +61,7 @@ def main(directory: str, cpus: int, server: str, modules: list[str]) -> None:
     for job in (start, watch_driver):
         threading.Thread(target=job, daemon=True).start()
     done.wait()
+    answer.close()  # The driver hears of it before anything else fails.
     forks.close()
     _kill_descendants()
     shutil.rmtree(directory, ignore_errors=True)

@@ -3,6 +3,7 @@
 import math
 import os
 import secrets
+import select
 import subprocess
 import sys
 import tempfile
@@ -88,6 +89,10 @@ class PrivateRay:
             f"Ray did not start: {reason} See {self._log_file}, "
             "or set cluster.address=none to run without it."
         )
+
+    def has_died(self, within_s: float = 0.0) -> bool:
+        """Once it has given its address."""
+        return bool(select.select([self._keeper.stdout], [], [], within_s)[0])
 
     def __enter__(self) -> Self:
         return self

@@ -12,8 +12,6 @@ from typing import Any, TextIO, cast
 _LOGGERS = ("ray", "ray.data", "ray.train")
 _THREAD_PREFIX = "ray_"
 _RELAYED = re.compile(r"(\x1b\[\d+m)*\(\w+ pid=\d+")
-# Said every second on a cluster without a dashboard.
-_HARMLESS = "Failed to query Ray Train Controller actor state"
 
 
 @contextmanager
@@ -42,7 +40,7 @@ class _ByThread:
         self._relayed = bool(_RELAYED.match(text)) or (self._relayed and text == "\n")
         if not self._relayed and not threading.current_thread().name.startswith(_THREAD_PREFIX):
             return self._stream.write(text)
-        if text.strip() and _HARMLESS not in text:
+        if text.strip():
             with suppress(OSError, ValueError):
                 self._file.write(text.rstrip("\n") + "\n")
         return len(text)

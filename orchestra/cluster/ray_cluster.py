@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -72,7 +72,7 @@ def connection(target: PrivateRay | str) -> Iterator[None]:
 class RayCluster(Cluster):
     def __init__(self, private: PrivateRay | None, modules: Sequence[str]) -> None:
         """Every job starts with `modules` imported."""
-        self.fixed = private is not None
+        self.fixed, self._private = private is not None, private
         server = private.fork_server if private else secrets.token_hex(8)
         self._server = partial(server_of_node, server, modules, not private)
         self._autoscaler = Autoscaler()
@@ -86,10 +86,22 @@ class RayCluster(Cluster):
     def _hosts(self) -> Hosts:
         with self._renewing:
             if self._all_hosts[-1].is_broken:
+                self.require_alive()
                 self._all_hosts.append(Hosts(self._server))
             return self._all_hosts[-1]
 
+    def has_died(self, within_s: float = 0.0) -> bool:
+        return self._private is not None and self._private.has_died(within_s)
+
     def nodes(self) -> list[Node]:
+        # A dead Ray would never answer.
+        return self._fixed_nodes if self.fixed else self._live_nodes()
+
+    @cached_property
+    def _fixed_nodes(self) -> list[Node]:
+        return self._live_nodes()
+
+    def _live_nodes(self) -> list[Node]:
         # Ray Train's public notice is a barrier among workers, and knows nothing of idle nodes.
         draining = ray_state.get_draining_nodes()
         return [
@@ -144,6 +156,7 @@ class RayCluster(Cluster):
         return ordered_map(function, items, self.task_nodes)
 
     def reserve(self, placement: Placement, timeout_s: float) -> bool:
+        self.require_alive()
         group = self._group
         if group is None or not group.suits(placement):
             group = self._replace_group(placement, placement.workers)
@@ -178,11 +191,12 @@ class RayCluster(Cluster):
         return [RemoteProcess(hosts, host, function, environment) for host in self._workers]
 
     def close(self) -> None:
+        has_died = self.has_died()
         self.ask_for(None)
-        if self._group:
+        if self._group and not has_died:
             self._group.finish()
         for hosts in self._all_hosts:
-            hosts.close()
+            hosts.close(has_died)
         for group in self._all_groups:
             group.join()
 

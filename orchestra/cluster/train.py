@@ -16,6 +16,9 @@ from typing import Any
 import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.execution.callback import WorkerGroupCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from orchestra.cluster.base import Placement, StartError, among, in_thread
@@ -122,7 +125,7 @@ class TrainGroup:
         # A private Ray's CPUs stay free for Ray Data. A worker must reserve something.
         reserved = {"CPU": 0, "memory": 1 << 20} if private else {"CPU": cpus}
         work = partial(_work, mailbox, self._hosts.server, self._name)
-        return DataParallelTrainer(
+        return _Trainer(
             lambda: work(),
             backend_config=_HostsConfig(),
             scaling_config=train.ScalingConfig(
@@ -140,6 +143,23 @@ class TrainGroup:
                 callbacks=[_HoldController(mailbox, self._name)],
             ),
         )
+
+
+class _Trainer(DataParallelTrainer):
+    """Without two helper actors, which cost seconds to start and have nothing to do here.
+
+    One shards datasets. The other frees a reservation that ends with its controller anyway.
+    """
+
+    def _create_default_callbacks(self) -> list[Any]:
+        idle = DatasetsCallback, PlacementGroupCleanerCallback
+        kept = [one for one in super()._create_default_callbacks() if not isinstance(one, idle)]
+        return [*kept, _NoDatasets()]
+
+
+class _NoDatasets(WorkerGroupCallback):
+    def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
+        return {"dataset_shard_provider": [None] * len(workers)}
 
 
 class _Hosts(Backend):

@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +16,7 @@ from orchestra.cluster.shipping import require_picklable
 from orchestra.commands.report import report
 from orchestra.config.schema import NO_CLUSTER
 from orchestra.contract.workload import Workload
-from orchestra.errors import OrchestraError, StorageError
+from orchestra.errors import OrchestraError, StorageError, TrainingError
 from orchestra.nodes.arrivals import working_nodes
 from orchestra.nodes.pool import NodePool
 from orchestra.preparation import resume
@@ -42,6 +44,7 @@ from orchestra.storage import Location
 from orchestra.supervision.run_progress import RunProgress
 from orchestra.supervision.supervisor import FAILED, FINISHED, STOPPED, Supervisor
 from orchestra.training.checkpoint import Checkpoint
+from orchestra.training.failures import Kind
 from orchestra.training.step_file import read_step_file
 
 log = logging.getLogger(__name__)
@@ -113,12 +116,15 @@ def _run(
         journal = Journal(run)
         _note_start(run, journal, since)
         tell_followers = running.enter_context(followed(run, journal, config))
+
+        def work_on(cluster: Cluster, pool: NodePool) -> str:
+            earlier = begun_record(run)
+            pool.admit(resumed=earlier is not None, stop=stop)
+            manifest, record = _begin(workload, found, earlier, version, cluster, progress, stop)
+            return _train(workload, run, record, manifest, cluster, pool, journal, progress, stop)
+
         try:
-            cluster = running.enter_context(open_cluster(config.cluster, run / "ray.log", workload))
-            pool = running.enter_context(NodePool(cluster, workload, journal.event))
-            pool.admit(resumed=record is not None, stop=stop)
-            manifest, record = _begin(workload, found, record, version, cluster, progress, stop)
-            status = _train(workload, run, record, manifest, cluster, pool, journal, progress, stop)
+            status = _on_cluster(work_on, workload, run, journal, running)
         except KeyboardInterrupt:
             status = STOPPED
         except Exception as error:
@@ -130,6 +136,39 @@ def _run(
         # Before the cluster is let go: whoever stopped the run may not wait for that.
         tell_followers(summary := _conclude(run, journal, status))
         return summary
+
+
+def _on_cluster(
+    work: Callable[[Cluster, NodePool], str],
+    workload: Workload,
+    run: Location,
+    journal: Journal,
+    running: ExitStack,
+) -> str:
+    """The cluster stays open in `running`. If a private Ray dies, the work goes on in another."""
+    settings, deaths = workload.config.cluster, Counter[int]()
+    while True:
+        held = running.enter_context(ExitStack())
+        cluster = held.enter_context(open_cluster(settings, run / "ray.log", workload))
+        try:
+            return work(cluster, held.enter_context(NodePool(cluster, workload, journal.event)))
+        except Exception as error:
+            if not cluster.explains(error):
+                raise
+        deaths[step := _last_saved(run)] += 1
+        detail = "The private Ray died"
+        reached = max(step, read_step_file(run))
+        journal.event(
+            "fault", kind=Kind.RAY_DIED, step=reached + 1, detail=detail, since=time.time()
+        )
+        if deaths[step] > settings.max_restarts:
+            raise TrainingError(
+                f"{detail}, and cluster.max_restarts={settings.max_restarts} allows no more "
+                f"restarts without progress. See {run / 'ray.log'}. The same command resumes."
+            )
+        log.warning("%s. Starting another.", detail)
+        journal.event("restart", step=step)
+        held.close()
 
 
 def _begin(

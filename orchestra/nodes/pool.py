@@ -18,6 +18,7 @@ from orchestra.nodes.findings import explain
 from orchestra.nodes.gather import installed_versions
 from orchestra.runs.stopping import StopRequest
 from orchestra.storage import Location
+from orchestra.training.failures import Kind
 
 log = logging.getLogger(__name__)
 
@@ -190,7 +191,7 @@ class NodePool:
     ) -> None:
         if not error.is_busy:
             detail = f"Ray could not run the workers: {error}"
-            self._event("fault", kind="start", detail=detail)
+            self._event("fault", kind=Kind.START, detail=detail)
             if failures > (limit := self._settings.max_restarts):
                 raise TrainingError(f"{detail} cluster.max_restarts={limit} allows no more tries.")
             log.warning("%s", detail)

@@ -16,6 +16,7 @@ from orchestra.runs.journal import Journal
 from orchestra.runs.progress import Progress
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
+from orchestra.training.failures import Kind
 from orchestra.training.guards import NON_FINITE
 from orchestra.training.messages import (
     Built,
@@ -54,7 +55,9 @@ class RunProgress:
         self.save_errors: list[str] = []
         """Since the last good save."""
         self.cannot_save = False
-        self.why_lost = "the last command ended without a save"
+        kinds = [event["kind"] for event in journal.events if event["event"] == "fault"]
+        by_ray = kinds[-1:] == [Kind.RAY_DIED]
+        self.why_lost = "every worker ended with Ray" if by_ray else "the last command did not save"
         """If the next `rewind` finds that steps are."""
         self.steps = steps
         self._run, self._workload, self._journal, self._progress = run, workload, journal, progress

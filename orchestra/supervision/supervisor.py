@@ -86,6 +86,8 @@ class Supervisor:
                 self._judge_trial,
             ).run()
             self._judge_trial()
+            if isinstance(ending, Fault):
+                self._cluster.require_alive()
             match ending:
                 case Ending.FINISHED:
                     return FINISHED

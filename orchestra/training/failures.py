@@ -16,6 +16,7 @@ class Kind(StrEnum):
     STORAGE = "storage"
     DAMAGED_BLOCK = "damaged_block"
     START = "start"
+    RAY_DIED = "ray_died"
     ERROR = "error"
 
 

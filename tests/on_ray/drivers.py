@@ -49,7 +49,7 @@ def undisturbed_weights(storage, workers, settings=None):
 
 
 class Driver:
-    def __init__(self, storage, settings, workload=Paced, env=None):
+    def __init__(self, storage, settings, workload=Paced, env=None, preexec_fn=None):
         self.run = storage / "run"
         self._slow, self._errors = storage / "slow", storage / "stderr"
         name = f"{workload.__module__}:{workload.__name__}"
@@ -62,6 +62,7 @@ class Driver:
         }
         self._command = command_line("pretrain", "--json", settings=given)
         self._environment = {**os.environ, **(env or {})}
+        self._preexec_fn = preexec_fn
         self._slow.touch()
         self.start()
 
@@ -74,6 +75,7 @@ class Driver:
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 start_new_session=True,
+                preexec_fn=self._preexec_fn,
             )
 
     @property

@@ -1,10 +1,12 @@
 """Real signals to real workers. Every run must end with the weights of an undisturbed one."""
 
+import ctypes
 import json
 import os
 import signal
 import subprocess
 import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -22,7 +24,7 @@ from tests.on_ray.drivers import (
     undisturbed_weights,
 )
 from tests.ray_nodes import RAY, Nodes, kill_marked
-from tests.support import final_weights, require, run_cli
+from tests.support import final_weights, require, run_cli, wait_until
 from tests.workloads import traced_rows
 
 
@@ -70,6 +72,8 @@ def test_every_other_fault_leaves_the_same_weights(ray_address, tmp_path):
         workers = driver.training(5)
         fallback = driver.events("resumed")[-1]
         assert fallback["step"] + fallback["steps_lost"] == reached
+        last = driver.events("fault")[-1]
+        assert (last["ranks"], last["step"]) == ([0, 1], reached + 1)
         driver.kill_driver()
         assert not psutil.wait_procs(_existing(workers), timeout=60)[1]
         newest = Checkpoint.all_of(Location.of(driver.run))[-1]
@@ -192,3 +196,75 @@ def test_rays_memory_monitor_halves_the_micro_batch(tmp_path):
         summary = driver.finish()
     assert [fault["kind"] for fault in summary["faults"]] == ["out_of_memory"]
     assert [event["micro_batch_size"] for event in driver.events("group_started")] == [32, 16]
+
+
+@contextmanager
+def memory_cgroup(limit):
+    """One inside this process's own. Gives a function by which a process enters it."""
+    paths = dict(line.split(":")[1:] for line in Path("/proc/self/cgroup").read_text().split())
+    root, file = ("/memory", "memory.limit_in_bytes") if "memory" in paths else ("", "memory.max")
+    group = Path(f"/sys/fs/cgroup{root}{paths[root[1:]]}/orchestra-{os.getpid()}")
+    with suppress(OSError):
+        group.mkdir()
+    try:
+        require((group / file).exists(), "needs a memory cgroup of its own")
+        (group / file).write_text(str(limit))
+        yield lambda: (group / "cgroup.procs").write_text("0")
+    finally:
+        if group.exists():
+            wait_until(lambda: not (group / "cgroup.procs").read_text())
+            group.rmdir()
+
+
+@pytest.mark.slow
+def test_a_kill_by_the_kernel_halves_the_micro_batch_and_no_other_kill_does(tmp_path):
+    settings = {"cluster.workers": 1, "train.steps": 100, "checkpoint.every": 2}
+    quiet = {"RAY_memory_monitor_refresh_ms": "0"}
+    with (
+        memory_cgroup(3 << 30) as enter,
+        Driver(tmp_path, settings, Greedy, quiet, enter) as driver,
+    ):
+        kill(*driver.training(2, steps=30))
+        summary = driver.finish()
+    assert [fault["kind"] for fault in summary["faults"]] == ["out_of_memory", "worker_died"]
+    assert [event["micro_batch_size"] for event in driver.events("group_started")] == [32, 16, 16]
+
+
+class Stubborn(Paced):
+    """At step 4 the last rank holds the interpreter, and no rescuer can copy its state. At step 7
+    the same rank dies, and every copy blocks. Each happens once."""
+
+    def step(self, model, batch):
+        import torch.distributed as dist
+
+        from orchestra.training import saver
+        from orchestra.training.state import TrainingState
+
+        done = Path(self.config.run.storage, f"done-{batch.step}")
+        if batch.step in (4, 7) and not done.exists():
+            saver._COPY_S = 0.5
+            TrainingState.snapshot = _lost_device if batch.step == 4 else lambda _: time.sleep(3600)
+            dist.barrier()
+            if dist.get_rank() == dist.get_world_size() - 1:
+                done.touch()
+                time.sleep(0.5)
+                ctypes.PyDLL(None).sleep(3600) if batch.step == 4 else os.abort()
+        return super().step(model, batch)
+
+
+def _lost_device(state):
+    raise RuntimeError("CUDA error: unspecified launch failure")
+
+
+@pytest.mark.slow
+def test_rescues_that_fail_or_block_go_back_to_the_checkpoint(tmp_path):
+    settings = {"cluster.workers": 6, "cluster.stall_timeout_s": 3, "train.steps": 8}
+    settings |= {"checkpoint.every": 5, "train.batch_size": 12}
+    with Driver(tmp_path, settings, Stubborn) as driver:
+        frozen, crashed = driver.finish()["faults"]
+    assert [frozen[key] for key in ("kind", "rank", "step", "steps_lost")] == ["hang", 5, 4, 3]
+    assert "could not save: CUDA error" in frozen["lost_because"]
+    assert "test_faults.py" in driver.events("fault")[0]["stack"]
+    assert [crashed[key] for key in ("ranks", "step", "steps_lost")] == [[5], 7, 1]
+    assert "(Aborted" in crashed["detail"]
+    assert crashed["lost_because"].startswith("rank 0 could not save: the copy")

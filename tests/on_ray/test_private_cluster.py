@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.on_ray.drivers import Driver, logged_steps, undisturbed_weights
+from tests.on_ray.drivers import STEPS, Driver, logged_steps, undisturbed_weights
 from tests.ray_nodes import RAY, marked_processes
 from tests.support import final_weights, run_cli, tree_bytes, wait_until
 
@@ -93,3 +93,20 @@ def test_more_workers_than_the_cluster_can_hold_are_refused_at_once(ray_address,
     assert done.returncode == 2
     assert "needs 9 workers, but the cluster can hold 4" in done.stderr
     assert not (tmp_path / "blocks").exists()
+
+
+@pytest.mark.slow
+def test_when_it_dies_another_is_started(tmp_path):
+    mark = secrets.token_hex(8)
+    settings = {"cluster.workers": 2, "checkpoint.every": 5}
+    with Driver(tmp_path, settings, env={"MARK": mark, "SPT_NOENV": "1"}) as driver:
+        for attempt, name in enumerate(["raylet", "gcs_server"], 1):
+            driver.training(attempt, steps=7)
+            next(one for one in marked_processes("MARK", mark) if one.name() == name).kill()
+        driver.training(3)
+        summary = driver.finish()
+    assert [fault["kind"] for fault in summary["faults"]] == ["ray_died"] * 2
+    assert driver.errors.count("The private Ray died. Starting another.") == 2
+    assert logged_steps(driver.run) == list(range(1, STEPS + 1))
+    assert final_weights(driver.run) == undisturbed_weights(tmp_path, 2)
+    assert not marked_processes("MARK", mark)

@@ -32,6 +32,7 @@ def incidents(events: Sequence[Record], faults: Sequence[Record], clock: Timelin
             if found and found[-1]["what"] == "driver died":  # It could not say where it was.
                 found[-1]["step"] = step + event["steps_lost"]
             what, detail = name, f"Steps lost: {event['steps_lost']:,}"
+            detail += f", since {event['lost_because']}" if "lost_because" in event else ""
         elif name in ("node_excluded", "gpu_excluded"):
             what, detail = name, f"Node {event['node'][:8]}: {event.get('reason', '')}"
         elif name == "ended" and event["status"] != "finished":
