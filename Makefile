@@ -15,7 +15,7 @@ demo: $(VENV)/.core
 	$(BIN)/orchestra pretrain demo
 
 test: install
-	$(BIN)/pytest -m 'not slow' $(TESTS)
+	$(BIN)/pytest -m 'not slow' --numprocesses=2 --dist=loadfile $(TESTS)
 
 test-slow: install
 	$(BIN)/pytest -m slow $(TESTS)

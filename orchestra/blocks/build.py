@@ -1,6 +1,7 @@
 """From a source to a directory of blocks, with whatever runs the tasks."""
 
 import json
+import logging
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -8,13 +9,16 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError
 
 from orchestra.blocks.fingerprint import digest
-from orchestra.blocks.format import SPLITS, Block
+from orchestra.blocks.format import SPLITS, Block, Column, batch_columns, open_block
 from orchestra.blocks.manifest import MANIFEST, Manifest
 from orchestra.blocks.piece import Receipt, read_piece
 from orchestra.blocks.trees import add_into, pack, unpack
+from orchestra.contract.copies import SPLIT_BY_CONTENT, hashes_of_long_rows
 from orchestra.contract.dataset import Dataset
 from orchestra.contract.registry import name_of
 from orchestra.contract.source import Source
@@ -22,6 +26,7 @@ from orchestra.errors import InputError
 from orchestra.storage import Location
 from orchestra.storage.documents import conform
 
+log = logging.getLogger(__name__)
 TaskMap = Callable[[str, Callable[[Any], Any], list[Any]], Iterable[Any]]
 """Takes a label, a function and items; gives the function's results in the items' order."""
 
@@ -44,10 +49,12 @@ def build(
         metadata = source.metadata(_statistics(source, pieces, tasks))
     # As it will be when read back, so that a block made again comes out the same.
     metadata = unpack(*pack(metadata, "metadata"))
-    total = Receipt()
-    write = partial(_write_piece, source, metadata, directory)
-    for receipt in tasks("Preparing", write, list(enumerate(pieces))):
-        total.add(receipt)
+    total, leaks = _write_pieces(source, metadata, directory, pieces, tasks, by_content=False)
+    if leaks:
+        log.info("Some held-out rows have copies, so rows are split again, by their content.")
+        for folder in ("pieces", *SPLITS):
+            (directory / folder).remove()
+        total, _ = _write_pieces(source, metadata, directory, pieces, tasks, by_content=True)
     blocks = {split: [b for b in total.blocks if b.file.startswith(split)] for split in SPLITS}
     dataset = _describe(total, blocks, metadata)
     name, kind = fingerprint or digest(total.blocks, dataset), name_of(type(source))
@@ -70,7 +77,8 @@ def rebuild(source: Source, manifest: Manifest, pieces: set[int], tasks: TaskMap
     for block in (b for blocks in manifest.blocks.values() for b in blocks if b.piece in pieces):
         expected[block.piece].add(block)
     items = [(i, piece, expected[i]) for i, piece in enumerate(source.pieces()) if i in pieces]
-    rewrite = partial(_rewrite_piece, source, manifest.dataset.metadata, manifest.directory)
+    metadata, by_content = manifest.dataset.metadata, SPLIT_BY_CONTENT in manifest.dataset.totals
+    rewrite = partial(_rewrite_piece, source, metadata, manifest.directory, by_content)
     list(tasks("Repairing", rewrite, items))
 
 
@@ -78,10 +86,12 @@ def _rewrite_piece(
     source: Source,
     metadata: Mapping[str, Any],
     directory: Location,
+    by_content: bool,
     item: tuple[int, Any, set[Block]],
 ) -> None:
     index, piece, expected = item
-    read_piece(source, metadata, index, piece, partial(_store_if_expected, directory, expected))
+    store = partial(_store_if_expected, directory, expected)
+    read_piece(source, metadata, index, piece, store, by_content)
 
 
 def _statistics(source: Source, pieces: list[Any], tasks: TaskMap) -> dict[str, Any]:
@@ -92,16 +102,49 @@ def _statistics(source: Source, pieces: list[Any], tasks: TaskMap) -> dict[str, 
     return sums
 
 
+def _write_pieces(
+    source: Source,
+    metadata: Mapping[str, Any],
+    directory: Location,
+    pieces: list[Any],
+    tasks: TaskMap,
+    by_content: bool,
+) -> tuple[Receipt, bool]:
+    """All that came of them, and whether a row held out by its position is trained on too."""
+    total, held = Receipt(), [np.empty(0, np.uint64)]
+    write = partial(_write_piece, source, metadata, directory, by_content)
+    for receipt in tasks("Preparing", write, list(enumerate(pieces))):
+        total.add(receipt)
+        held += [] if receipt.held_by_position is None else [receipt.held_by_position]
+    if not len(hashes := np.unique(np.concatenate(held))):
+        return total, False
+    trained = [block for block in total.blocks if block.file.startswith("train")]
+    has_copy = partial(_has_any, directory, total.columns, hashes)
+    return total, any(list(tasks("Looking for copies", has_copy, trained)))
+
+
+def _has_any(
+    directory: Location, columns: list[Column], sought: NDArray[np.uint64], block: Block
+) -> bool:
+    hashes = hashes_of_long_rows(batch_columns(open_block(directory, block), columns, directory))
+    assert hashes is not None
+    return bool((sought[np.searchsorted(sought, hashes) % len(sought)] == hashes).any())
+
+
 def _write_piece(
-    source: Source, metadata: Mapping[str, Any], directory: Location, item: tuple[int, Any]
+    source: Source,
+    metadata: Mapping[str, Any],
+    directory: Location,
+    by_content: bool,
+    item: tuple[int, Any],
 ) -> Receipt:
     index, piece = item
-    note = directory / f"pieces/{index:06d}"
+    note = directory / f"pieces/{index:06d}{'-by-content' * by_content}"
     with suppress(FileNotFoundError, KeyError, SafetensorError, ValueError):
         receipt = _decode_receipt(note.read_bytes())
         if all((directory / block.file).size() == block.size for block in receipt.blocks):
             return receipt
-    receipt = read_piece(source, metadata, index, piece, partial(_store, directory))
+    receipt = read_piece(source, metadata, index, piece, partial(_store, directory), by_content)
     tree, arrays = pack(asdict(receipt), "totals")
     note.write_bytes(json.dumps(tree).encode() + b"\n" + arrays, durable=False)
     return receipt

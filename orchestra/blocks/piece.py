@@ -13,7 +13,9 @@ from orchestra.blocks import format as block_format
 from orchestra.blocks.format import SPLITS, Block, Column, checksum, encode
 from orchestra.blocks.trees import add_into
 from orchestra.contract.columns import numeric_column
+from orchestra.contract.copies import SPLIT_BY_CONTENT, hashes_of_long_rows
 from orchestra.contract.documents import DOCUMENT, by_document
+from orchestra.contract.registry import is_built_in
 from orchestra.contract.source import Rows, Skipped, Source, Totals
 from orchestra.contract.splits import held_out_by_position
 from orchestra.errors import InputError
@@ -33,6 +35,8 @@ class Receipt:
     skipped: dict[str, float] = field(default_factory=dict)
     skipped_names: dict[str, list[str]] = field(default_factory=dict)
     totals: dict[str, Any] = field(default_factory=dict)
+    held_by_position: Any = None
+    """Of one piece: the hashes of the long rows that nothing but their position has held out."""
 
     def add(self, other: "Receipt") -> None:
         self.expect(other.columns)
@@ -59,12 +63,18 @@ class Receipt:
 
 
 def read_piece(
-    source: Source, metadata: Mapping[str, Any], index: int, piece: Any, store: Store
+    source: Source,
+    metadata: Mapping[str, Any],
+    index: int,
+    piece: Any,
+    store: Store,
+    by_content: bool = False,
 ) -> Receipt:
-    receipt = Receipt()
+    """With `by_content`, a row that is given no split goes where all of its copies do."""
+    receipt, fraction, held = Receipt(), source.workspace.valid_fraction, []
     cutters = {split: _Cutter(split, index, store) for split in SPLITS}
     position = index << 32
-    for item in _split_documents(source.read(piece, metadata), source.workspace.valid_fraction):
+    for item in _split_documents(source.read(piece, metadata), fraction):
         if isinstance(item, Skipped):
             receipt.skip(item)
         elif isinstance(item, Totals):
@@ -80,13 +90,23 @@ def read_piece(
                 continue
             origin = {name: origin_column(name, item.origin[name], count) for name in item.origin}
             receipt.expect(_describe(columns, origin))
-            valid = _held_out(item.split, position, count, source.workspace.valid_fraction)
+            valid = _held_out(item.split, position, count, fraction)
+            is_decided = item.split is not None or is_built_in(type(source))
+            if not is_decided and (hashes := hashes_of_long_rows(columns)) is not None:
+                if by_content:
+                    # Blank rows may be so many that they would swamp the held-out ones.
+                    filled = [one.reshape(count, -1).any(axis=1) for one in columns.values()]
+                    valid = (hashes < fraction * 2.0**64) & np.any(filled, axis=0)
+                    add_into(receipt.totals, {SPLIT_BY_CONTENT: count})
+                else:
+                    held.append(hashes[valid])
             cutters["train"].add(columns, origin, ~valid)
             cutters["valid"].add(columns, origin, valid)
             position += count
     for cutter in cutters.values():
         cutter.flush()
         receipt.blocks += cutter.blocks
+    receipt.held_by_position = np.concatenate(held) if held else None
     return receipt
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 FEWEST_BYTES = 16
 """Shorter rows are equal by chance."""
 MOVED_COPIES = "rows put on the side of their first copy"
+SPLIT_BY_CONTENT = "rows split by their content"
 _MANY_COPIES = 16
 
 
@@ -22,6 +23,11 @@ def row_hashes(columns: Iterable[NDArray[Any]]) -> NDArray[np.uint64]:
     flat = [np.ascontiguousarray(c).reshape(len(c), -1).view(np.uint8) for c in columns]
     rows = flat[0] if len(flat) == 1 else np.hstack(flat)
     return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64, len(rows))
+
+
+def hashes_of_long_rows(columns: Mapping[str, NDArray[Any]]) -> NDArray[np.uint64] | None:
+    is_long = sum(values[:1].nbytes for values in columns.values()) >= FEWEST_BYTES
+    return row_hashes(columns[name] for name in sorted(columns)) if is_long else None
 
 
 def held_out_with_copies(hashes: NDArray[np.uint64], fraction: float) -> NDArray[np.bool_] | None:

@@ -18,7 +18,7 @@ class Rows:
     """Numeric arrays, which enter batches in the type they have here."""
     split: Any = None
     """`"train"`, `"valid"`, or booleans that are true for held-out rows. With None, the share
-    `data.valid_fraction` is held out by position."""
+    `data.valid_fraction` is held out by position, or by content if that would part equal rows."""
     origin: Mapping[str, Any] = field(default_factory=dict)
     """Where the rows came from, as text or numbers; a single value stands for all of them.
     These columns never enter a batch. `embed` averages the rows of one item if `window_number`

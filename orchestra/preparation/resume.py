@@ -11,7 +11,7 @@ from orchestra.cluster.base import Cluster
 from orchestra.config.identity import forbidden_changes
 from orchestra.config.merge import flat_settings
 from orchestra.config.schema import Config
-from orchestra.contract.copies import MOVED_COPIES
+from orchestra.contract.copies import MOVED_COPIES, SPLIT_BY_CONTENT
 from orchestra.contract.dataset import Dataset
 from orchestra.contract.documents import SPLIT_BY_DOCUMENT
 from orchestra.contract.workload import Workload
@@ -121,7 +121,7 @@ def rows_differ(record: RunRecord, manifest: Manifest) -> bool:
     # The first release split these otherwise.
     if SPLIT_BY_DOCUMENT in manifest.dataset.totals:
         return False
-    if MOVED_COPIES in manifest.dataset.totals:
+    if not {MOVED_COPIES, SPLIT_BY_CONTENT}.isdisjoint(manifest.dataset.totals):
         return sum(manifest.dataset.rows.values()) != sum(record.dataset.rows.values())
     if (own := manifest.directory.parent / record.blocks / MANIFEST).exists():
         return Manifest.read(own.parent).blocks != manifest.blocks
