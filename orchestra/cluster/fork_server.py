@@ -19,7 +19,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import NamedTuple
 
 _IMPORT_LIMIT_S = 900
@@ -50,7 +50,7 @@ class ForkServer:
         """The job's pid, and a socket from which `read_number` gets its exit status."""
         for _ in range(_TRIES):
             with self._lock:
-                if select.select([self._hold], [], [], 0)[0]:  # The server has gone.
+                if wait([self._hold], 0):  # The server has gone.
                     self._hold.close()
                     self._hold = self._connect()
                 request = self._connect()
@@ -193,7 +193,7 @@ def _die_with_host(lifeline: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    if select.select([lifeline], [], [], 0)[0]:
+    if wait([lifeline], 0):
         os._exit(1)
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from orchestra.cluster.base import in_thread
 from orchestra.cluster.fork_server import ForkServer
 from orchestra.cluster.host import serve
 from orchestra.cluster.mailbox import (
@@ -35,7 +36,7 @@ from orchestra.cluster.shipping import dumps
 
 # With a job's own pause between beats, this keeps the journals current within a second.
 _LISTEN_S = 0.4
-_FROZEN_S = 5.0
+_FROZEN_S = _RETRY_S = 5.0
 _MEMORY_MONITOR = "running low on memory"
 Listener = Callable[[Message | Exited], None]
 
@@ -45,6 +46,7 @@ class Host:
     name: str
     node: str
     hello: Future[Hello] = field(default_factory=Future)
+    since: float = field(default_factory=time.monotonic)
     loss: str | None = None
     """Why it is gone."""
     asked_at: float | None = None
@@ -97,13 +99,15 @@ class Hosts:
                 return host
             recipe = pickle.dumps(partial(serve, name=host.name, server=self.server))
             served = _serve.options(**_on(node)).remote(recipe, [self.mailbox]).future()
-        served.add_done_callback(partial(self._ended, host))
+        # Ray's own thread must not wait for a lock whose holder may be waiting for Ray.
+        served.add_done_callback(lambda _: in_thread(partial(self._ended, host, served)))
         return host
 
     def keep(self, nodes: Collection[str]) -> None:
         """An autoscaler takes back only a node on which nothing runs."""
         for node in nodes:
-            self.of_node(node)
+            if not (host := self._of_nodes.get(node)) or time.monotonic() - host.since > _RETRY_S:
+                self.of_node(node)
         with self.changed:
             idle = [self._of_nodes.pop(node) for node in self._of_nodes.keys() - set(nodes)]
         self.post((host.name, Close()) for host in idle)

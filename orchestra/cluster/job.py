@@ -49,7 +49,7 @@ class Line:
     def send(self, message: object, urgent: bool = True) -> None:
         try:
             data = pickle.dumps(message)
-        except (pickle.PicklingError, AttributeError):  # Of a class from a script or a notebook.
+        except (pickle.PicklingError, AttributeError, TypeError):  # A class from a script, say.
             data = dumps_whole(message)
         self._connection.send_bytes(bytes([urgent]) + data)
 

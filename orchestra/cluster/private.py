@@ -3,12 +3,12 @@
 import math
 import os
 import secrets
-import select
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Self
 
@@ -92,7 +92,7 @@ class PrivateRay:
 
     def has_died(self, within_s: float = 0.0) -> bool:
         """Once it has given its address."""
-        return bool(select.select([self._keeper.stdout], [], [], within_s)[0])
+        return bool(self._keeper.stdout and wait([self._keeper.stdout.fileno()], within_s))
 
     def __enter__(self) -> Self:
         return self

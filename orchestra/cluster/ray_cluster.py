@@ -142,7 +142,7 @@ class RayCluster(Cluster):
         return RemoteProcess(hosts, hosts.of_node(node), function, environment)
 
     def keep(self, nodes: Collection[str]) -> None:
-        self._hosts.keep({*nodes, *(host.node for host in self._workers if not host.loss)})
+        self._all_hosts[-1].keep({*nodes, *(host.node for host in self._workers if not host.loss)})
 
     def pack(self, workload: object) -> Any:
         return require_picklable(workload)

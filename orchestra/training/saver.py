@@ -69,7 +69,13 @@ class Saver:
     def rescue(self) -> None:
         threading.Thread(target=_abort_collectives, daemon=True).start()
         with self._copy_limit():
-            self._copying.acquire()  # For good: the state is frozen.
+            self._copying.acquire()
+        try:
+            self._save_frozen()
+        finally:
+            self._copying.release()
+
+    def _save_frozen(self) -> None:
         if self._writer:
             self._writer.join()
         if self._saved_step == self._state.step:

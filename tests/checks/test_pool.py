@@ -242,3 +242,15 @@ def test_nodes_in_doubt_are_checked_together_and_only_a_failure_counts(admitted)
     cluster.spoils = lambda ranks: ("c", "0") in ranks and len(ranks) > 1
     pool.check_again("abc")
     assert pool.place(GO_ON).nodes == set("ab")
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_only_a_private_rays_gpus_are_reserved_before_the_data_is_prepared(tmp_path, private):
+    cluster, reserved = RecordedCluster(a=node(A100, A100)), []
+    cluster.fixed, cluster.reserve = (
+        private,
+        lambda placement, _: reserved.append(placement.workers),
+    )
+    with NodePool(cluster, configure("demo", {"run.storage": str(tmp_path)})) as pool:
+        pool.admit()
+    assert reserved == [2] * private

@@ -43,6 +43,7 @@ def test_logs_over_size_factors_give_the_bins_of_their_counts(prepare, tmp_path,
         ["__no_feature", "__alignment_not_unique", "N_unmapped"],
         ["CD3_TotalSeqB", "HTO-A", "Hashtag1", "ADT_CD19"],
         ["age", "library_size", "label", "viability"],
+        ["x", "y"],
     ],
 )
 @pytest.mark.parametrize("turn", [pd.DataFrame.copy, pd.DataFrame.transpose])

@@ -159,6 +159,8 @@ def test_another_code_page_is_refused(saved, word, encoding):
             ("c", 2, 9, "", "", ""),
         ),
         ("GeneID\tChr\tStart\tEnd\tStrand\np\tc\t3\t9\t+\n", ("c", 2, 9, "", "p", "+")),
+        ("seqnames,start,end\nc,3,9\n", ("c", 2, 9, "", "", "")),
+        ("#PeakID\tchr\tstart\tend\tstrand\np\tc\t3\t9\t+\n", ("c", 2, 9, "", "p", "+")),
         (",0,1,2\n0,1,2,9\n", ("1", 2, 9, "", "", "")),
         ("V1 V2 V3\n1 1 2 9\n", ("1", 2, 9, "", "", "")),
         ("0,1,2\nc,2,9\n", ("c", 2, 9, "", "", "")),
@@ -173,7 +175,7 @@ def test_another_code_page_is_refused(saved, word, encoding):
             ("c", 2, 9, "", "", ""),
         ),
     ],
-    ids=range(18),
+    ids=range(20),
 )
 def test_kinds_of_intervals(saved, text, expected):
     (found,) = listed_intervals(file_at(saved(text)))
@@ -285,6 +287,10 @@ def test_two_readings_are_refused(saved, read, text, message):
 @pytest.mark.parametrize("tokens", [{"CD4": 2, "<pad>": 0, "TP53": 1}, ["[CLS]", "TP53", "CD4"]])
 def test_a_vocabulary_in_json(saved, tokens):
     assert formats.gene_list(saved(json.dumps(tokens, indent=1))) == ["TP53", "CD4"]
+
+
+def test_a_list_of_genes_may_have_a_models_tokens_too(saved):
+    assert formats.gene_list(saved("<pad>\n[MASK]\nTP53\nCD4\n")) == ["TP53", "CD4"]
 
 
 @pytest.mark.parametrize(

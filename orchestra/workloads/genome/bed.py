@@ -30,6 +30,7 @@ _FROM_ONE = (
     {"GeneID", "Chr", "Start", "End", "Strand"},
     {"chromosome_name", "start_position"},
     {"Chromosome/scaffold name"},
+    {"seqnames"},
 )
 _TRAINED = {"train", "training"}
 _FORM = "Each line needs a contig, a start and an end, in that order or under a header."
@@ -179,13 +180,14 @@ def _require_one_column(table: Table, name: str, place: int, width: int) -> None
 
 
 def _counts_from_one(table: Table, first: list[str]) -> bool:
-    """Picard's lists, SAF and BioMart's tables do, and so do those whose widths show it."""
+    """Picard's lists, SAF, BioMart, GRanges and HOMER do, and tables whose widths show it."""
     at = table.columns
     if at.keys() >= {"start", "end", "size"}:
         start, end, size = (position(first[at[name]]) or 0 for name in ("start", "end", "size"))
         return size == end - start + 1
     is_picard = re.match(r'"?@(HD|SQ)\b', next(filter(str.strip, table.file.lines())), re.I)
     is_headed_so = any(headings <= set(table.header) for headings in _FROM_ONE)
+    is_headed_so |= bool(re.match(r"#?PeakID\b", "".join(table.header[:1])))
     return bool(is_picard or is_headed_so or ".interval_list" in table.file.name.lower())
 
 

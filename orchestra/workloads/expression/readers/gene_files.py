@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain, islice
 
@@ -47,16 +47,13 @@ def read_gene_list(file: InputFile) -> list[str]:
 
 
 def _from_json(file: InputFile) -> list[tuple[str, str]]:
-    """A list of genes, or each gene's token. Tokens such as `<pad>` are left out."""
+    """A list of genes, or each gene's token."""
     try:
         found = json.loads("\n".join(file.lines(max_bytes=MAX_LINE_BYTES)))
         names = (
             sorted(found, key=lambda name: found[name] + 0) if isinstance(found, dict) else found
         )
-        special = re.compile(r"<.*>|\[.*\]")
-        return [
-            (f"entry {n}", name) for n, name in enumerate(names, 1) if not special.fullmatch(name)
-        ]
+        return _without_tokens((f"entry {n}", name) for n, name in enumerate(names, 1))
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(
             f"{file} is no JSON list of genes, nor an object of genes and their numbers ({error}). "
@@ -92,7 +89,12 @@ def _listed(file: InputFile) -> list[tuple[str, str]]:
                 f"{file}, {place}: {name[:60]!r} is no gene's name. Keep one gene on each line, "
                 "and begin any other line with #."
             )
-    return names
+    return _without_tokens(names)
+
+
+def _without_tokens(entries: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """A model's vocabulary may list such as `<pad>` among its genes."""
+    return [(place, name) for place, name in entries if not re.fullmatch(r"<.*>|\[.*\]", name)]
 
 
 def _is_word(name: str) -> bool:

@@ -32,6 +32,7 @@ _ID = re.compile(r"ids?$|entrez|ncbi", re.IGNORECASE)
 _LONG_COLUMNS, _LONG_VALUES = 12, 4
 _NUMBER = re.compile(r"[-+]?[\d.,' \xa0\u202f]*\d[.,]?([eE][-+]?\d+)?")
 _MISSING = {"", "na", "nan", "n/a", "#n/a", "null"}
+_WORD = r"[a-z][a-z_. ]{3,}|[xyz]"
 _TOTALS = {"total", "totals", "grand total", "sum"}
 # What scanpy, Seurat and featureCounts write beside the counts. None is a gene's symbol.
 _ANNOTATION = re.compile(
@@ -101,7 +102,7 @@ def _unheaded_long(file: InputFile) -> InputError:
 
 def _kinds(names: list[str], vocabulary: Collection[str]) -> list[str]:
     """Among genes that begin with a capital, a lower-case word is an annotation."""
-    words = {name for name in names if re.fullmatch(r"[a-z][a-z_. ]{3,}", name)} - {*vocabulary}
+    words = {name for name in names if re.fullmatch(_WORD, name)} - {*vocabulary}
     lower = sum(name[:1].islower() for name in names) - len(words)
     apart = 20 * lower <= len(names) > 2 * len(words)
     return [ANNOTATION if apart and name in words else "" for name in names]
