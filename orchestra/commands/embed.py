@@ -22,8 +22,10 @@ from orchestra.inference.listing import REASON
 from orchestra.inference.load import GivenWorkload
 from orchestra.inference.pooling import Items
 from orchestra.inference.predictor import open_predictor
+from orchestra.inference.resume import kept_work
 from orchestra.inference.settings import as_layer
 from orchestra.inference.tasks import PRETRAINED
+from orchestra.preparation.input import blocks_root
 from orchestra.runs.progress import Progress, notices_shown
 from orchestra.runs.settings import Overrides
 from orchestra.storage import Location
@@ -47,6 +49,7 @@ def embed(
 
     `input` takes the forms of `data.path`; None suits a workload that finds its own data.
     Returns the counts of what was written, as `orchestra embed --json` prints them.
+    After an interruption, the same call goes on from the rows that were finished.
     """
     layers = [Layer({"data.path": input}), as_layer(settings)]
     with notices_shown():
@@ -76,10 +79,12 @@ def run_embed(
         early = is_built_in(type(workload))
         predictor = None if early else stack.enter_context(open_predictor(saved, size, progress))
         source = ItemInput(saved)
+        kept = stack.enter_context(kept_work(blocks_root(workload), target))
         file = stack.enter_context(output_file(out, [*source.files, *_named_files(workload)]))
+        kept.note_draft(file)
         write = _writer(workload, target)
         predictor = predictor or stack.enter_context(open_predictor(saved, size, progress))
-        staged = stack.enter_context(source.staged(predictor))
+        staged = stack.enter_context(source.staged(predictor, kept))
         items = stack.enter_context(closing(staged.items((PRETRAINED,), windows)))
         try:
             write(file, _tables(items, result))

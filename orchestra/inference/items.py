@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -18,8 +19,9 @@ from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError, users_code
 from orchestra.inference.listing import REASON, Listing
 from orchestra.inference.load import GivenWorkload, Saved, open_saved
-from orchestra.inference.pooling import Items, pooled
+from orchestra.inference.pooling import Items, Vectors, count_rows, pooled
 from orchestra.inference.predictor import Predictor, temporary_directory
+from orchestra.inference.resume import KeptWork
 from orchestra.inference.settings import reconfigure, require_input_is_read
 from orchestra.inference.tasks import Embedding
 from orchestra.preparation.input import as_source, blocks_root, piece_tasks
@@ -65,14 +67,15 @@ class ItemInput:
             self.files = list(self._source.files())
 
     @contextmanager
-    def staged(self, predictor: Predictor) -> Iterator["Staged"]:
-        with temporary_directory(self._root) as directory:
+    def staged(self, predictor: Predictor, kept: KeptWork | None = None) -> Iterator["Staged"]:
+        """With `kept`, finished vectors outlast an interruption."""
+        with temporary_directory(kept.directory if kept else self._root) as directory:
             source, listing = self._source, Listing(self._source, directory)
             with piece_tasks(
                 source, self._config, directory, predictor.cluster, predictor.progress
             ) as tasks:
                 manifest = build(listing, directory, "temporary", tasks, self._metadata)
-            yield Staged(predictor, manifest, listing, _distinct_names(self.files))
+            yield Staged(predictor, manifest, listing, _distinct_names(self.files), kept)
 
 
 @dataclass(frozen=True)
@@ -81,19 +84,32 @@ class Staged:
     manifest: Manifest
     listing: Listing
     file_names: dict[str, str]
+    kept: KeptWork | None
 
     def tables(self) -> Iterator[pa.Table]:
         """The items alone, which takes no model."""
         return (items.table for items in self._placed(pooled(self.listing.tables(), (), False)))
 
     def items(self, kinds: tuple[str, ...], windows: bool = False) -> Generator[Items]:
-        rows = range(self.manifest.dataset.rows["train"])
-
-        def cut(size: int) -> list[Embedding]:
-            return [Embedding(rows[first : first + size], kinds) for first in rows[::size]]
-
-        with closing(self.predictor.map("Embedding", self.manifest, len(rows), cut)) as vectors:
+        compute = partial(self._vectors, kinds)
+        if self.kept:
+            vectors = self.kept.vectors(self.predictor, self.manifest, kinds, compute)
+        else:
+            vectors = compute(range(self.manifest.dataset.rows["train"]))
+        with closing(vectors):
             yield from self._placed(pooled(self.listing.tables(), vectors, windows))
+
+    def _vectors(self, kinds: tuple[str, ...], rows: range) -> Generator[Vectors]:
+        def cut(size: int) -> list[Embedding]:
+            return [Embedding(rows[at : at + size], kinds) for at in range(0, len(rows), size)]
+
+        left = len(rows)
+        with closing(self.predictor.map("Embedding", self.manifest, left, cut)) as results:
+            for vectors in results:
+                yield vectors
+                left -= count_rows(vectors)
+                if left and self.kept and self.predictor._stop.reason:  # The time limit.
+                    raise KeyboardInterrupt
 
     def _placed(self, stream: Iterable[Items]) -> Iterator[Items]:
         """With `file`, `name`, `start` and `end` first. Items with no name are numbered."""

@@ -1,6 +1,6 @@
 """From a stream of rows' vectors to one for each item, which may have many rows or none."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -51,6 +51,19 @@ def pooled(entries: Iterable[pa.Table], rows: Iterable[Vectors], windows: bool) 
         yield _finished(open_item)
 
 
+def count_rows(vectors: Vectors) -> int:
+    return len(next(iter(vectors.values())))
+
+
+def joined_vectors(parts: Sequence[Vectors]) -> Vectors:
+    for name in parts[0]:
+        if len(widths := {part[name].shape[1] for part in parts}) > 1:
+            raise ConfigError(
+                f"The workload's vectors have widths {sorted(widths)}. Give all one width."
+            )
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
 class _Supply:
     """Hands out any number of rows from results of any size."""
 
@@ -64,12 +77,7 @@ class _Supply:
         while kind and missing > 0:
             parts.append(next(self._results))
             missing -= len(parts[-1][kind])
-        for name in self._held:
-            if len(widths := {part[name].shape[1] for part in parts}) > 1:
-                raise ConfigError(
-                    f"The workload's vectors have widths {sorted(widths)}. Give all one width."
-                )
-        joined = {name: np.concatenate([part[name] for part in parts]) for name in self._held}
+        joined = joined_vectors(parts)
         self._held = {name: vectors[count:] for name, vectors in joined.items()}
         return {name: vectors[:count] for name, vectors in joined.items()}
 
