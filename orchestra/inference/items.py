@@ -19,7 +19,7 @@ from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError, users_code
 from orchestra.inference.listing import REASON, Listing
 from orchestra.inference.load import GivenWorkload, Saved, open_saved
-from orchestra.inference.pooling import Items, Vectors, count_rows, pooled
+from orchestra.inference.pooling import Items, Vectors, pooled
 from orchestra.inference.predictor import Predictor, temporary_directory
 from orchestra.inference.resume import KeptWork
 from orchestra.inference.settings import reconfigure, require_input_is_read
@@ -103,13 +103,7 @@ class Staged:
         def cut(size: int) -> list[Embedding]:
             return [Embedding(rows[at : at + size], kinds) for at in range(0, len(rows), size)]
 
-        left = len(rows)
-        with closing(self.predictor.map("Embedding", self.manifest, left, cut)) as results:
-            for vectors in results:
-                yield vectors
-                left -= count_rows(vectors)
-                if left and self.kept and self.predictor._stop.reason:  # The time limit.
-                    raise KeyboardInterrupt
+        return self.predictor.map("Embedding", self.manifest, len(rows), cut)
 
     def _placed(self, stream: Iterable[Items]) -> Iterator[Items]:
         """With `file`, `name`, `start` and `end` first. Items with no name are numbered."""

@@ -31,9 +31,9 @@ _MOST_BATCHES, _TASKS_PER_WORKER = 32, 4
 class Predictor:
     cluster: Cluster
     progress: Progress
-    _saved: Saved
-    _weights: Location
-    _pool: NodePool
+    saved: Saved
+    weights: Location
+    pool: NodePool
     _stop: StopRequest
     _batch_size: int
 
@@ -43,25 +43,25 @@ class Predictor:
         """The result of each task, in order. `cut` makes tasks of about so many of the rows."""
         from orchestra.inference.worker import Inference
 
-        workload, size = self._saved.workload, self._batch_size
-        if (placement := self._pool.place(self._stop)) is None:
+        workload, size = self.saved.workload, self._batch_size
+        if (placement := self.pool.place(self._stop)) is None:
             raise KeyboardInterrupt
         batches = rows // (size * placement.workers * _TASKS_PER_WORKER)
         tasks = cut(size * max(1, min(batches, _MOST_BATCHES)))
         inference = Inference(
             workload,
-            self._weights,
-            self._saved.step or 0,
+            self.weights,
+            self.saved.step or 0,
             manifest.directory,
             placement.device,
             placement.threads,
-            self._pool.precision(),
+            self.pool.precision(),
             size,
         )
         settings = workload.config.cluster
 
         def workers() -> list[Process]:
-            if (placed := self._pool.place(self._stop)) is None:
+            if (placed := self.pool.place(self._stop)) is None:
                 raise KeyboardInterrupt
             return self.cluster.processes(placed, inference)
 
@@ -71,6 +71,8 @@ class Predictor:
                 for done, result in enumerate(results, 1):
                     self.progress.advance(label, rows * done // len(tasks), rows, "rows")
                     yield result
+                    if done < len(tasks) and self._stop.reason:  # The time limit.
+                        raise KeyboardInterrupt
         finally:
             self.cluster.release()
 

@@ -24,7 +24,7 @@ from orchestra.config.schema import AUTO
 from orchestra.errors import ConfigError, InputError, StorageError
 from orchestra.inference.pooling import Vectors, count_rows, joined_vectors
 from orchestra.inference.predictor import Predictor
-from orchestra.runs.claim import _LOCK, claim
+from orchestra.runs.claim import LOCK, TakenError, claim
 from orchestra.storage import Location
 from orchestra.storage.store import PARTIAL
 from orchestra.training.exported import needs_importing, weight_files
@@ -56,14 +56,12 @@ def kept_work(root: Location, output: Location) -> Iterator["KeptWork"]:
             stack.callback(_remove_if_empty, home)
         try:
             stack.enter_context(claim(home))
-        except ConfigError as error:
-            if not str(error).startswith("Another driver"):
-                raise
+        except TakenError:
             raise ConfigError(
                 f"Another command is already writing {output}. Wait for it or stop it, or give "
                 "the output another name."
             ) from None
-        stack.callback((home / _LOCK).remove)  # The claim's note holds it for what remains.
+        stack.callback((home / LOCK).remove)  # The claim's note holds it for what remains.
         work.clear(keep=_VECTORS)
         try:
             yield work
@@ -101,7 +99,7 @@ class KeptWork:
         self, predictor: Predictor, manifest: Manifest, kinds: tuple[str, ...], compute: Compute
     ) -> Generator[Vectors]:
         """Those of all rows, in order. `compute` is given the ranges that were not kept."""
-        rows, workload = range(manifest.dataset.rows["train"]), predictor._saved.workload
+        rows, workload = range(manifest.dataset.rows["train"]), predictor.saved.workload
         state = workload_state(workload)
         doubts = [f"{part} cannot be pickled by value" for part in state.unknown]
         if workload.config.train.precision == AUTO:
@@ -121,14 +119,14 @@ class KeptWork:
 
 def _key(predictor: Predictor, manifest: Manifest, kinds: tuple[str, ...], code: str) -> str:
     """Of all that decides the vectors. The blocks' checksums stand for the input."""
-    saved, weights = predictor._saved, predictor._weights
+    saved, weights = predictor.saved, predictor.weights
     settings = flat_settings(saved.workload.config)
     hasher = xxhash.xxh3_128()
     for file in weight_files(weights):
         for start in range(0, file.size(), _READ_BYTES):
             hasher.update(file.read_range(start, _READ_BYTES))
     return digest(
-        (code, __version__, version("torch"), predictor._pool.device),
+        (code, __version__, version("torch"), predictor.pool.device),
         (hasher.hexdigest(), needs_importing(weights), saved.step, saved.workload.dataset),
         {key: value for key, value in settings.items() if not key.startswith(_FREE_SETTINGS)},
         (manifest.blocks, manifest.columns, kinds),

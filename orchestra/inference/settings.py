@@ -26,6 +26,7 @@ _OPEN_GROUPS = ("data.", "objective.", "cluster.")
 _OPEN_KEYS = (
     "run.storage",
     "run.seed",
+    "run.time_limit",
     "eval.max_rows",
     "train.batch_size",
     "train.micro_batch_size",

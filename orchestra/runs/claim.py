@@ -25,7 +25,11 @@ from orchestra.storage import Location, json_bytes
 
 BEAT_S = 1.0
 _WATCH_S = 5.0
-_NOTE, _LOCK = ".driver", ".lock"
+_NOTE, LOCK = ".driver", ".lock"
+
+
+class TakenError(ConfigError):
+    """Another driver has the claim."""
 
 
 class ClaimLost(BaseException):
@@ -135,7 +139,7 @@ class _Holder:
 def _lock(run: Location) -> Iterator[None]:
     try:
         run.local().mkdir(parents=True, exist_ok=True)
-        lock = (run / _LOCK).local().open("a")
+        lock = (run / LOCK).local().open("a")
     except OSError as error:
         raise ConfigError(
             f"Cannot write to {run}: {error.strerror}. Set run.storage to a writable directory."
@@ -189,8 +193,8 @@ def _who(note: dict[str, Any]) -> str:
     return f" (process {note.get('pid')} on {note.get('host')})" if note else ""
 
 
-def _taken(run: Location, note: dict[str, Any]) -> ConfigError:
-    return ConfigError(
+def _taken(run: Location, note: dict[str, Any]) -> TakenError:
+    return TakenError(
         f"Another driver{_who(note)} is already running {run}. "
         "Wait for it or stop it, or choose another run.name."
     )
