@@ -18,7 +18,7 @@ test: install
 	$(BIN)/pytest -m 'not slow' --numprocesses=2 --dist=loadfile $(TESTS)
 
 test-slow: install
-	$(BIN)/pytest -m slow $(TESTS)
+	$(BIN)/pytest -m slow --numprocesses=2 --dist=loadfile $(TESTS)
 
 lint: install
 	$(BIN)/ruff check .

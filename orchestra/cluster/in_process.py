@@ -4,16 +4,17 @@ import os
 import queue
 import socket
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from orchestra.cluster.base import Cluster, Group, Node, Placement, drain, in_thread
 from orchestra.cluster.private import usable_cores
 from orchestra.config.schema import ClusterSettings
-from orchestra.training.messages import Command, Quit, Report
+from orchestra.training.messages import Command, Lost, Quit, Report
 
 T = TypeVar("T")
 NODE_ID = "local"
+_WATCHER_S = 2.0
 
 
 class InProcessCluster(Cluster):
@@ -65,6 +66,10 @@ class _InProcessGroup(Group):
         threads = torch.get_num_threads()
         try:
             work(0, 1, self._device, NODE_ID, self._reports.put, self._commands.get)
+        except BaseException:  # A second Ctrl-C, say. The watcher must not outlive the call.
+            self._reports.put([Lost("it was interrupted")])
+            wait([watching], _WATCHER_S)
+            raise
         finally:
             self.send(Quit())
             torch.set_num_threads(threads)

@@ -37,8 +37,17 @@ def work(
     address: str | None = None,
 ) -> None:
     """Given its node's `address`, it forms the process group too."""
-    channel = DriverChannel(rank, send, receive)
     device = torch.device("cuda:0" if device_type == "cuda" else "cpu")
+    with closing(DriverChannel(rank, send, receive)) as channel:
+        if not _completes(channel, workers, device, node, address):
+            # Not in the error's handler, so that the failed step's memory is free for the rescue.
+            channel.stand_by()
+
+
+def _completes(
+    channel: DriverChannel, workers: int, device: torch.device, node: str, address: str | None
+) -> bool:
+    rank = channel.rank
     try:
         channel.send(Started(os.getpid(), node, listen(address) if address and not rank else None))
         begin = channel.expect(Begin)
@@ -49,15 +58,11 @@ def work(
         cache.configure(begin.plan.workload.config.cluster)
         train(begin.plan, channel, Replica(begin.plan, channel, workers, device))
     except Halting:
-        pass
+        return False
     except (Exception, SystemExit) as error:
         channel.send(_describe(error, channel))
-    else:
-        channel.close()
-        return
-    # Outside the handler, so that the failed step's memory is free for the rescue.
-    channel.stand_by()
-    channel.close()
+        return False
+    return True
 
 
 def _describe(error: BaseException, channel: DriverChannel) -> Failed:

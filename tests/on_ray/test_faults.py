@@ -178,7 +178,7 @@ def test_the_group_shrinks_and_grows_with_the_cluster(tmp_path):
 class Greedy(Paced):
     def step(self, model, batch):
         if batch.step == 5 and len(batch.ids) > 16:
-            hoard = b"x" * (6 << 30)
+            hoard = b"x" * (8 << 30)
             time.sleep(60)
             del hoard
         return super().step(model, batch)
@@ -188,7 +188,7 @@ class Greedy(Paced):
 def test_rays_memory_monitor_halves_the_micro_batch(tmp_path):
     memory = psutil.virtual_memory()
     require(memory.available > 12 << 30, "needs 12 GB of free memory")
-    threshold = (memory.total - memory.available + (5 << 30)) / memory.total
+    threshold = (memory.total - memory.available + (4 << 30)) / memory.total
     settings = {"cluster.workers": 1, "train.steps": 20, "checkpoint.every": 2}
     with Driver(
         tmp_path, settings, Greedy, {"RAY_memory_usage_threshold": str(threshold)}
