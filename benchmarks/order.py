@@ -11,7 +11,7 @@ from orchestra.blocks.format import Block, Column
 from orchestra.blocks.loader import training_order
 from orchestra.blocks.manifest import Manifest
 from orchestra.blocks.order import Order, share
-from orchestra.contract.dataset import Dataset
+from orchestra.contract.source import Dataset
 from orchestra.storage import Location
 from tests.storage.simulate import fetched_share
 

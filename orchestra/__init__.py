@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from orchestra.contract.arrays import ArraySource as ArraySource
     from orchestra.contract.batch import Batch as Batch
     from orchestra.contract.columns import token_rows as token_rows
-    from orchestra.contract.dataset import Dataset as Dataset
     from orchestra.contract.hdf5 import check_hdf5 as check_hdf5
     from orchestra.contract.inputs import InputFile as InputFile
     from orchestra.contract.inputs import find_files as find_files
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
     from orchestra.contract.metrics import MetricState as MetricState
     from orchestra.contract.outputs import escape_formula as escape_formula
     from orchestra.contract.outputs import output_file as output_file
+    from orchestra.contract.source import Dataset as Dataset
     from orchestra.contract.source import Rows as Rows
     from orchestra.contract.source import Skipped as Skipped
     from orchestra.contract.source import Source as Source
@@ -62,7 +62,7 @@ _HOMES = {
     "ConfigError": "errors",
     "Confusion": "contract.metrics",
     "DataSettings": "config.schema",
-    "Dataset": "contract.dataset",
+    "Dataset": "contract.source",
     "InputError": "errors",
     "InputFile": "contract.inputs",
     "Mean": "contract.metrics",

@@ -19,9 +19,8 @@ from orchestra.blocks.manifest import MANIFEST, Manifest
 from orchestra.blocks.piece import Receipt, read_piece
 from orchestra.blocks.trees import add_into, pack, unpack
 from orchestra.contract.copies import SPLIT_BY_CONTENT, hashes_of_long_rows
-from orchestra.contract.dataset import Dataset
 from orchestra.contract.registry import name_of
-from orchestra.contract.source import Source
+from orchestra.contract.source import Dataset, Source
 from orchestra.errors import InputError
 from orchestra.storage import Location
 from orchestra.storage.documents import conform

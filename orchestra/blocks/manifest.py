@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 
 from orchestra.blocks.format import SPLITS, Block, Column
 from orchestra.blocks.trees import pack, unpack
-from orchestra.contract.dataset import Dataset
+from orchestra.contract.source import Dataset
 from orchestra.errors import DamagedBlockError, InputError
 from orchestra.storage import Location
 from orchestra.storage.documents import MisfitError, Name, conform, document

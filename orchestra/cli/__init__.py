@@ -7,29 +7,29 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from importlib import import_module
 from typing import Any, TextIO
 
 from orchestra import __version__
+from orchestra.cli import models, stored, training
 from orchestra.cli.command import STOPPED_STATUS, Command, Result, printable
 from orchestra.cli.workload_commands import commands_of, workloads_with_commands
 from orchestra.errors import OrchestraError
-from orchestra.runs.terminal import closable, output_may_close
+from orchestra.runs.progress import closable, output_may_close
 
-_VERBS = (
-    "pretrain",
-    "estimate",
-    "prepare",
-    "doctor",
-    "inspect",
-    "recipes",
-    "status",
-    "report",
-    "evaluate",
-    "embed",
-    "probe",
-    "export",
-)
+_VERBS = {
+    "pretrain": training.PRETRAIN,
+    "estimate": training.ESTIMATE,
+    "prepare": training.PREPARE,
+    "doctor": training.DOCTOR,
+    "inspect": stored.INSPECT,
+    "recipes": training.RECIPES,
+    "status": stored.STATUS,
+    "report": stored.REPORT,
+    "evaluate": models.EVALUATE,
+    "embed": models.EMBED,
+    "probe": models.PROBE,
+    "export": models.EXPORT,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -69,7 +69,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     )
     parser.add_argument("--version", action="version", version=f"orchestra {__version__}")
     verbs = _subcommands(parser)
-    _add_verbs(verbs, {name: import_module(f"orchestra.cli.{name}").COMMAND for name in _VERBS})
+    _add_verbs(verbs, _VERBS)
     for name, commands in workloads_with_commands().items():
         verbs.add_parser(name, help=f"the {name} workload's own commands: {', '.join(commands)}")
     return parser, dict(verbs.choices)

@@ -13,8 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestra.cli.command import printable
-from orchestra.runs.progress import Progress, number
-from orchestra.runs.terminal import output_may_close
+from orchestra.runs.progress import Progress, number, output_may_close
 
 _PIPED_WIDTH = 200
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from orchestra.blocks.manifest import Manifest
 from orchestra.cluster.connect import open_cluster
-from orchestra.contract.dataset import Dataset
 from orchestra.contract.registry import is_built_in
+from orchestra.contract.source import Dataset
 from orchestra.contract.workload import Workload
 from orchestra.nodes.checker import NodeChecker
 from orchestra.preparation.input import Input, blocks_root

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     import torch
 
     from orchestra.contract.batch import Batch
-    from orchestra.contract.dataset import Dataset
     from orchestra.contract.metrics import MetricState
+    from orchestra.contract.source import Dataset
 
 
 @dataclass(frozen=True)

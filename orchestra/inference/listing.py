@@ -8,8 +8,7 @@ import pyarrow as pa
 
 from orchestra.blocks.piece import origin_column
 from orchestra.contract.columns import numeric_column
-from orchestra.contract.dataset import Dataset
-from orchestra.contract.source import Rows, Skipped, Source
+from orchestra.contract.source import Dataset, Rows, Skipped, Source
 from orchestra.storage import Location
 
 REASON = "reason"

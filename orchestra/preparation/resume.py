@@ -12,8 +12,8 @@ from orchestra.config.identity import forbidden_changes
 from orchestra.config.merge import flat_settings
 from orchestra.config.schema import Config
 from orchestra.contract.copies import MOVED_COPIES, SPLIT_BY_CONTENT
-from orchestra.contract.dataset import Dataset
 from orchestra.contract.documents import SPLIT_BY_DOCUMENT
+from orchestra.contract.source import Dataset
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError, InputError, StorageError
 from orchestra.preparation.input import Input, blocks_root

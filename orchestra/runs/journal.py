@@ -7,14 +7,14 @@ what its readers rely on is an error.
 import io
 import json
 import math
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from orchestra.errors import StorageError
 from orchestra.runs.entries import EVENT_FIELDS, AnyEvent, Figures
 from orchestra.runs.lines import open_lines, stored_lines
-from orchestra.runs.scalars import SPLITS
 from orchestra.storage import Location
 from orchestra.storage.documents import LONGEST_S, MisfitError, conform
 
@@ -147,3 +147,21 @@ def valid_losses(records: Iterable[Record]) -> dict[int, float]:
 
 def _line(record: Record) -> bytes:
     return json.dumps(record).encode() + b"\n"
+
+
+SPLITS = ("train", "valid")
+_LARGEST = sys.float_info.max
+
+
+def is_number(value: Any) -> TypeGuard[float]:
+    return type(value) in (int, float) and abs(value) <= _LARGEST
+
+
+def scalars(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """A nested one is named by its path, such as `baselines/markov`."""
+    for name, value in record.items():
+        if is_number(value):
+            if prefix or name not in ("step", "time"):
+                yield prefix + name, value
+        elif isinstance(value, dict):
+            yield from scalars(value, f"{prefix}{name}/")

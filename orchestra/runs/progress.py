@@ -1,13 +1,16 @@
-"""Telling the user how it goes, in plain lines. The command line draws bars instead."""
+"""Telling the user how it goes, in plain lines, and outliving a terminal that is closed."""
 
+import errno
 import logging
+import os
+import signal
+import sys
+import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from datetime import timedelta
-from typing import Any
-
-from orchestra.runs.terminal import output_may_close
+from typing import Any, TextIO, cast
 
 log = logging.getLogger(__name__)
 _LINE_S = 5.0
@@ -68,3 +71,45 @@ def notices_shown() -> Iterator[None]:
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logger.level or logging.INFO)
         yield
+
+
+@contextmanager
+def output_may_close() -> Iterator[None]:
+    with ExitStack() as stack:
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)  # As under nohup, for children too.
+            stack.callback(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+        for redirect, stream in ((redirect_stdout, sys.stdout), (redirect_stderr, sys.stderr)):
+            if stream is not None:
+                stack.callback(stack.enter_context(redirect(closable(stream))).flush)
+        yield
+
+
+def closable(stream: TextIO) -> TextIO:
+    return cast(TextIO, _Closable(stream))
+
+
+class _Closable:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._attempt(lambda: self._stream.write(text))
+        return len(text)
+
+    def flush(self) -> None:
+        if not self._stream.closed:
+            self._attempt(self._stream.flush)
+
+    def _attempt(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO, errno.ECONNRESET):
+                raise
+            with open(os.devnull, "wb") as nowhere:  # For C code and the last flush as well.
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

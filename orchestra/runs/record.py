@@ -9,7 +9,7 @@ from orchestra import __version__
 from orchestra.blocks.format import SPLITS
 from orchestra.blocks.manifest import read_dataset, write_dataset
 from orchestra.blocks.order import ORDER_VERSION
-from orchestra.contract.dataset import Dataset
+from orchestra.contract.source import Dataset
 from orchestra.errors import InputError
 from orchestra.runs.journal import METRICS
 from orchestra.storage import Location

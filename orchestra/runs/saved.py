@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from orchestra.contract.dataset import Dataset
 from orchestra.contract.registry import built_in_names, import_workload, instantiate, name_of
+from orchestra.contract.source import Dataset
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError, InputError, users_code
 from orchestra.runs.checkpoints import checkpoint_to_load

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
-from orchestra.errors import ConfigError
-from orchestra.masking import masked
+from orchestra.errors import ConfigError, masked
 from orchestra.storage.client import Client
 
 _SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")

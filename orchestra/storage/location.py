@@ -14,8 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from orchestra.errors import ConfigError, StorageError
-from orchestra.masking import masked
+from orchestra.errors import ConfigError, StorageError, masked
 from orchestra.storage.buckets import Buckets
 from orchestra.storage.client import Listed
 from orchestra.storage.disk import Disk

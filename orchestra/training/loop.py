@@ -21,10 +21,9 @@ from orchestra.training.messages import (
     kinds_of,
 )
 from orchestra.training.process_group import join_group, listen
-from orchestra.training.recorder import DATA_WAIT, SAVE_WAIT
+from orchestra.training.recorder import DATA_WAIT, SAVE_WAIT, Tracer
 from orchestra.training.replica import Replica
 from orchestra.training.step_file import StepFile
-from orchestra.training.tracing import Tracer
 
 
 def work(

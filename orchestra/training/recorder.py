@@ -1,16 +1,19 @@
-"""What a worker tells the driver of its steps: how fast they go, and which were skipped."""
+"""What a worker records of its steps: how fast they go, which were skipped, and any traces."""
 
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from orchestra.contract.dataset import Dataset
-from orchestra.errors import TrainingError
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from orchestra.contract.source import Dataset
+from orchestra.errors import StorageError, TrainingError
 from orchestra.training.channel import DriverChannel
 from orchestra.training.guards import NON_FINITE, SPIKE
 from orchestra.training.memory import peak_bytes
-from orchestra.training.messages import Notice, PeakMemory, Plan, Trained, UpdateSkipped
+from orchestra.training.messages import Notice, PeakMemory, Plan, Stage, Trained, UpdateSkipped
 from orchestra.training.state import TrainingState
 from orchestra.training.step import Outcome
 
@@ -129,4 +132,38 @@ class Recorder:
                     f"The {guards.no_target_streak} batches up to step {step} had no target, so "
                     "they changed no weight. Check the data, and the count that is given to Mean."
                 )
+            )
+
+
+class Tracer:
+    """`log.profile`: a torch profiler trace of chosen steps, from each rank."""
+
+    def __init__(self, plan: Plan, channel: DriverChannel, device: torch.device) -> None:
+        self._run, self._channel = plan.run, channel
+        self._steps = set(plan.workload.config.log.profile)
+        self._activities = [ProfilerActivity.CPU]
+        if device.type == "cuda":
+            self._activities.append(ProfilerActivity.CUDA)
+        if channel.rank == 0 and (
+            late := sorted(step for step in self._steps if step > plan.steps)
+        ):
+            channel.send(Notice(f"log.profile has {late}, but the run ends at step {plan.steps}."))
+
+    def around(self, step: int) -> AbstractContextManager[None]:
+        return self._traced(step) if step in self._steps else nullcontext()
+
+    @contextmanager
+    def _traced(self, step: int) -> Iterator[None]:
+        """A trace that cannot be written costs a notice, not the run."""
+        channel = self._channel
+        channel.mark(Stage.SETUP)  # The profiler may take seconds to start, and to stop.
+        with profile(activities=self._activities, record_shapes=True, acc_events=True) as profiler:
+            yield
+            channel.mark(Stage.SAVE)
+        try:
+            with (self._run / f"profiles/step-{step}-rank-{channel.rank}.json").staged() as path:
+                profiler.export_chrome_trace(str(path))
+        except (StorageError, OSError, RuntimeError) as error:
+            channel.send(
+                Notice(f"Rank {channel.rank} could not write its trace of step {step}. {error}")
             )

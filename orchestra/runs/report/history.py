@@ -4,9 +4,8 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from orchestra.runs.journal import Record
+from orchestra.runs.journal import SPLITS, Record, is_number, scalars
 from orchestra.runs.report.curve import Curve, Point
-from orchestra.runs.scalars import SPLITS, is_number, scalars
 
 BASELINE = "baselines/"
 _TRAINING_CURVES = ("loss", "lr", "grad_norm", "rows_per_s", "tokens_per_s", "mfu")

@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from orchestra.contract.dataset import Dataset
-from orchestra.runs.journal import Record
+from orchestra.contract.source import Dataset
+from orchestra.runs.journal import Record, is_number
 from orchestra.runs.report.timeline import Timeline
 from orchestra.runs.report.wording import NOTHING, duration, figure, text
-from orchestra.runs.scalars import is_number
 
 _MOST_ROWS = 100
 _MOST_TRACES = 10

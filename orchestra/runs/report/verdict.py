@@ -2,9 +2,9 @@
 
 from typing import Literal, NamedTuple
 
+from orchestra.runs.journal import is_number, scalars
 from orchestra.runs.report.history import BASELINE, History
 from orchestra.runs.report.wording import figure
-from orchestra.runs.scalars import is_number, scalars
 
 _NOTABLE_RISE = 0.02
 

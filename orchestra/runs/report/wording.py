@@ -4,7 +4,7 @@ import json
 from datetime import UTC, datetime
 from typing import Any
 
-from orchestra.runs.scalars import is_number
+from orchestra.runs.journal import is_number
 
 NOTHING = "–"
 _LONGEST_TEXT = 1500

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from orchestra.runs.journal import Record
-from orchestra.runs.scalars import SPLITS, scalars
+from orchestra.runs.journal import SPLITS, Record, scalars
 from orchestra.storage import Location
 from orchestra.storage.documents import Name, conform, document
 

@@ -16,7 +16,7 @@ from contextlib import suppress
 from importlib import import_module
 from itertools import islice
 
-from orchestra.masking import masked
+from orchestra.errors import masked
 from orchestra.runs.feed import BEHIND
 from orchestra.runs.journal import Record, read_metrics
 from orchestra.runs.trackers.base import Bookmark, Client

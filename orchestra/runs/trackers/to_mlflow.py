@@ -9,8 +9,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.tracking import MlflowClient
 
-from orchestra.runs.journal import Record
-from orchestra.runs.scalars import SPLITS
+from orchestra.runs.journal import SPLITS, Record
 from orchestra.runs.trackers.base import Client, named_scalars
 
 _STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}

@@ -7,8 +7,7 @@ from typing import Literal
 
 import wandb
 
-from orchestra.runs.journal import Record
-from orchestra.runs.scalars import SPLITS
+from orchestra.runs.journal import SPLITS, Record
 from orchestra.runs.trackers.base import Client, named_scalars
 
 
