@@ -21,6 +21,9 @@ _NOTICE_S = 0.6
 class StartError(Exception):
     """Ray could not start the workers."""
 
+    def __str__(self) -> str:
+        return " ".join(super().__str__().split())[:500]
+
     @property
     def is_busy(self) -> bool:
         return "startup timed out" in str(self)
@@ -182,6 +185,9 @@ class Cluster(ABC):
     def reserve(self, placement: Placement, timeout_s: float) -> bool:
         """Have workers started, or keep those that there are. True once they are ready."""
         return True
+
+    def await_idle(self) -> None:  # noqa: B027
+        """Until the workers' killed jobs have let go of their devices, or for half a minute."""
 
     def release(self) -> None:  # noqa: B027
         """Give back the CPUs that the workers have reserved."""

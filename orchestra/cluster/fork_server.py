@@ -20,6 +20,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import NamedTuple
 
 _IMPORT_LIMIT_S = 900
@@ -199,6 +200,8 @@ def _die_with_host(lifeline: int) -> None:
 
 def _become_job(descriptors: Descriptors) -> None:
     _die_with_host(descriptors.lifeline)
+    with suppress(OSError):  # Ray gives this to its workers, which would then be killed first.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     os.dup2(descriptors.output, 1)

@@ -164,6 +164,10 @@ class _Job:
                 sources.remove(self._line)
             if self._output in ready and not self._relay_output():
                 sources.remove(self._output)
+            if sources == [self._output] and status is None and self._pid:
+                with suppress(ProcessLookupError):  # The server would have, had it lived.
+                    os.killpg(self._pid, signal.SIGKILL)
+                break
         return status
 
     def _relay_message(self) -> bool:

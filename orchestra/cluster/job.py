@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -62,6 +63,8 @@ def run(connection: Connection) -> NoReturn:
     status = 0
     try:
         function, arguments = (line := Line(connection)).receive()
+        if (threads := int(os.environ["OMP_NUM_THREADS"])) > 1:  # The server's libraries have one.
+            import_module("threadpoolctl").threadpool_limits(threads)
         function(line, *arguments)
     except BaseException:
         traceback.print_exc()

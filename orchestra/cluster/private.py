@@ -27,6 +27,8 @@ _FRUGAL = {
     "RAY_event_stats": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
     "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    # It sees only the hosts, so would end them all. The kernel ends just the largest job.
+    "RAY_memory_monitor_refresh_ms": "0",
     # Look for new log files twice a second, not ten times.
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
 }

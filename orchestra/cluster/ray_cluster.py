@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from orchestra.cluster.train import TrainGroup
 
 T = TypeVar("T")
+_EXIT_S = 30.0
 
 
 @contextmanager
@@ -179,6 +180,13 @@ class RayCluster(Cluster):
         self._workers = good[: placement.workers]
         return True
 
+    def await_idle(self) -> None:
+        hosts = self._all_hosts[-1]
+        with hosts.changed:
+            hosts.changed.wait_for(
+                lambda: all(host.loss or hosts.is_idle(host) for host in self._workers), _EXIT_S
+            )
+
     def release(self) -> None:
         if not self.fixed:
             self._end_group()
@@ -192,13 +200,14 @@ class RayCluster(Cluster):
 
     def close(self) -> None:
         has_died = self.has_died()
-        self.ask_for(None)
-        if self._group and not has_died:
-            self._group.finish()
-        for hosts in self._all_hosts:
-            hosts.close(has_died)
-        for group in self._all_groups:
-            group.join()
+        with ExitStack() as closing:
+            for group in self._all_groups:
+                closing.callback(group.join)
+            for hosts in self._all_hosts:
+                closing.callback(hosts.close, has_died)
+            self.ask_for(None)
+            if self._group and not has_died:
+                self._group.finish()
 
     def _replace_group(self, placement: Placement, size: int) -> "TrainGroup":
         from orchestra.cluster.train import TrainGroup

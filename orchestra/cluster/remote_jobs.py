@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from orchestra.cluster import job as inside
@@ -13,7 +14,8 @@ from orchestra.cluster.base import Group, Process, drain
 from orchestra.cluster.hosts import Host, Hosts, Job
 from orchestra.cluster.job import CRASHED, KILLED, Outcome, attempt
 from orchestra.cluster.mailbox import Exited, Message
-from orchestra.training.messages import NCCL_SETTINGS, Command, Lost, Quit, Report
+from orchestra.cluster.shipping import dumps
+from orchestra.training.messages import NCCL_SETTINGS, Begin, Command, Lost, Quit, Report
 
 T = TypeVar("T")
 
@@ -81,8 +83,14 @@ class RemoteGroup(Group):
 
         def start(rank: int, host: Host) -> Job:
             place = rank, len(members), device, host.node, host.hello.result().address
+            own = {
+                **environment,
+                "RANK": str(rank),
+                "WORLD_SIZE": str(len(members)),
+                "LOCAL_RANK": "0",
+            }
             return hosts.start(
-                host, lambda news: self._inbox.put((rank, news)), environment, inside.train, *place
+                host, lambda news: self._inbox.put((rank, news)), own, inside.train, *place
             )
 
         self._jobs = [start(rank, host) for rank, host in enumerate(members)]
@@ -104,6 +112,8 @@ class RemoteGroup(Group):
         if isinstance(command, Quit):  # A job that is stuck in a collective can only be killed.
             jobs, self._jobs = self._jobs, []
             self._hosts.kill(jobs)
+        elif isinstance(command, Begin):
+            self._hosts.send(self._jobs, replace(command, plan=dumps(command.plan)))
         else:
             self._hosts.send(self._jobs, command)
 

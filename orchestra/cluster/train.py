@@ -30,6 +30,7 @@ from orchestra.cluster.mailbox import DRIVER, Broken, Close
 # Ray picks its Train API when it is imported, and type checkers see the older one.
 train: Any = ray.train
 _FINISH_S = 3.0
+_MOST_BREAKS = 3
 _TEARDOWN_S = 90.0  # Longer than Ray Train tries to place a group.
 
 
@@ -42,6 +43,8 @@ class TrainGroup:
         self._name = f"orchestra-{secrets.token_hex(6)}"
         self._members: dict[int, Host] = {}
         self._reservation: Any = None
+        self._breaks: list[str] = []
+        """Ray's errors since the group was last ready."""
         self._started = self._held = self._ended = False
         # Ray Train wants a place for its own notes. Checkpoints do not go there.
         self._notes = os.path.join(tempfile.gettempdir(), self._name)
@@ -64,11 +67,14 @@ class TrainGroup:
             )
             held, self._held = self._held, False
             if self._is_ready():
+                self._breaks = []
                 return [self._members[rank] for rank in range(self.size)]
+        if len(self._breaks) > _MOST_BREAKS:
+            raise StartError(self._breaks[-1])
         if held:
             self._hosts.post([(self._name, True)])
         elif self._fit.done() and not self._started:
-            raise StartError(" ".join(str(self._fit.exception()).split())[:500])
+            raise StartError(self._fit.exception())
         return None
 
     def end(self) -> None:
@@ -98,6 +104,7 @@ class TrainGroup:
     def _hear(self, news: Host | Broken) -> None:
         if isinstance(news, Broken):
             self._held = True
+            self._breaks.append(next(iter(news.errors.values())))
             for rank in news.errors.keys() & self._members.keys():
                 self._hosts.lose([self._members[rank]], news.errors[rank])
             return

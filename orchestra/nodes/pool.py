@@ -173,6 +173,7 @@ class NodePool:
 
     def check_again(self, nodes: Collection[str]) -> None:
         """Together, and before the next attempt. Only what then fails is left out."""
+        self._cluster.await_idle()  # Or their memory would seem taken.
         self._doubted.update(nodes)
         for node in nodes:
             self._checker.forget(node)

@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 _LISTEN_S = 0.4
 _SURVEY_S = 1.0
 _DUMP_S = 1.0
+_HALT_S = 45.0  # Longer than a rank waits for its own update to end.
 # How long a halted rank may be silent before it counts as gone: less once another can save.
 _SILENCE_S, _SILENCE_WITH_RESCUER_S = 6.0, 2.0
 
@@ -159,13 +160,14 @@ class Attempt:
             if isinstance(sys.exception(), ClaimLost):  # The checkpoints are another driver's now.
                 return
             self._group.send(Halt())
-            self._listen_until(lambda: all(r in halts or self._is_gone(r) for r in evidence.nodes))
+            self._listen_until(
+                lambda: all(r in halts or self._is_gone(r) for r in evidence.nodes), _HALT_S
+            )
             frozen = [rank for rank in evidence.stuck or () if rank not in halts]
             for rank in frozen:
                 self._group.dump_and_kill(rank)
             self._rescue()
-            deadline = time.monotonic() + _DUMP_S
-            self._listen_until(lambda: {*frozen} <= {*evidence.lost} or time.monotonic() > deadline)
+            self._listen_until(lambda: {*frozen} <= {*evidence.lost}, _DUMP_S)
         finally:
             self._group.send(Quit())
         # The file is ahead of the beats.
@@ -183,7 +185,7 @@ class Attempt:
 
     def _save_through(self, rank: int) -> None:
         ledger, step = self._ledger, self._evidence.halts[rank].step
-        errors, deadline = len(ledger.save_errors), time.monotonic() + self._watchdog.long_s
+        errors = len(ledger.save_errors)
         self._group.send(Rescue(rank))
         self._listen_until(
             lambda: (
@@ -191,8 +193,8 @@ class Attempt:
                 or len(ledger.save_errors) > errors
                 or rank in self._failed_copies
                 or self._is_gone(rank, self._watchdog.silence_limit_s)
-                or time.monotonic() > deadline
-            )
+            ),
+            self._watchdog.long_s,
         )
 
     def _why_unsaved(self) -> str:
@@ -209,6 +211,7 @@ class Attempt:
             silence_s = _SILENCE_WITH_RESCUER_S if rescuer else _SILENCE_S
         return rank in self._evidence.lost or self._watchdog.silence_s(rank) > silence_s
 
-    def _listen_until(self, done: Callable[[], bool]) -> None:
-        while not done():
+    def _listen_until(self, done: Callable[[], bool], limit_s: float) -> None:
+        deadline = time.monotonic() + limit_s
+        while not done() and time.monotonic() < deadline:
             self._listen()

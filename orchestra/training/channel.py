@@ -54,7 +54,7 @@ class DriverChannel:
         self._trainer = threading.get_ident()
         self._ticks = 0
         self._outbox: deque[Report] = deque()
-        self._inbox: queue.SimpleQueue[Command | Exception] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._halted = self._closing = False
         self._wake = threading.Event()
         self._reporter = threading.Thread(target=self._report, daemon=True)
@@ -93,8 +93,7 @@ class DriverChannel:
     def expect(self, kind: type[C]) -> C:
         """Wait for the driver's word."""
         self.proceed(Stage.WAIT)
-        if isinstance(command := self._inbox.get(), Exception):
-            raise command
+        command = self._inbox.get()
         if not isinstance(command, kind):
             raise Halting
         return command
@@ -124,9 +123,6 @@ class DriverChannel:
                 command = self._receive()
             except EOFError:
                 command = Quit()
-            except Exception as error:  # The plan has the user's objects, which may not load.
-                self._inbox.put(error)
-                continue
             self._obey(command)
 
     def _obey(self, command: Command) -> None:

@@ -1,6 +1,7 @@
 """A training job: say who it is, then step, save and evaluate as the driver plans."""
 
 import os
+import pickle
 from collections.abc import Callable
 from contextlib import closing
 
@@ -50,12 +51,14 @@ def _completes(
     try:
         channel.send(Started(os.getpid(), node, listen(address) if address and not rank else None))
         begin = channel.expect(Begin)
+        channel.mark(Stage.SETUP)
+        plan = pickle.loads(begin.plan) if isinstance(begin.plan, bytes) else begin.plan
         if begin.meeting:
             channel.mark(Stage.CONNECT)
             join_group(begin.meeting, rank, workers, device)
-        channel.mark(Stage.SETUP)
-        cache.configure(begin.plan.workload.config.cluster)
-        train(begin.plan, channel, Replica(begin.plan, channel, workers, device))
+            channel.mark(Stage.SETUP)
+        cache.configure(plan.workload.config.cluster)
+        train(plan, channel, Replica(plan, channel, workers, device))
     except Halting:
         return False
     except (Exception, SystemExit) as error:

@@ -172,7 +172,8 @@ class Command:
 
 @dataclass(frozen=True)
 class Begin(Command):
-    plan: Plan
+    plan: Plan | bytes
+    """Pickled, if it travels: loading it runs the user's imports, which may fail or hang."""
     meeting: Meeting | None = None
 
 

@@ -191,7 +191,10 @@ def test_rays_memory_monitor_halves_the_micro_batch(tmp_path):
     threshold = (memory.total - memory.available + (4 << 30)) / memory.total
     settings = {"cluster.workers": 1, "train.steps": 20, "checkpoint.every": 2}
     with Driver(
-        tmp_path, settings, Greedy, {"RAY_memory_usage_threshold": str(threshold)}
+        tmp_path,
+        settings,
+        Greedy,
+        {"RAY_memory_usage_threshold": str(threshold), "RAY_memory_monitor_refresh_ms": "250"},
     ) as driver:
         summary = driver.finish()
     assert [fault["kind"] for fault in summary["faults"]] == ["out_of_memory"]
@@ -219,10 +222,9 @@ def memory_cgroup(limit):
 @pytest.mark.slow
 def test_a_kill_by_the_kernel_halves_the_micro_batch_and_no_other_kill_does(tmp_path):
     settings = {"cluster.workers": 1, "train.steps": 100, "checkpoint.every": 2}
-    quiet = {"RAY_memory_monitor_refresh_ms": "0"}
     with (
         memory_cgroup(3 << 30) as enter,
-        Driver(tmp_path, settings, Greedy, quiet, enter) as driver,
+        Driver(tmp_path, settings, Greedy, preexec_fn=enter) as driver,
     ):
         kill(*driver.training(2, steps=30))
         summary = driver.finish()
@@ -268,3 +270,23 @@ def test_rescues_that_fail_or_block_go_back_to_the_checkpoint(tmp_path):
     assert [crashed[key] for key in ("ranks", "step", "steps_lost")] == [[5], 7, 1]
     assert "(Aborted" in crashed["detail"]
     assert crashed["lost_because"].startswith("rank 0 could not save: the copy")
+
+
+class SlowToLoad(Paced):
+    """In a rank, loading it sets a signal's handler, and then hangs, as an import may."""
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        if "RANK" in os.environ:
+            signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+            Path(self.config.run.storage, "loading").touch()
+            time.sleep(3600)
+
+
+@pytest.mark.slow
+def test_a_rank_that_hangs_in_an_import_can_be_stopped(ray_address, tmp_path):
+    settings = {"cluster.address": ray_address, "cluster.workers": 1}
+    with Driver(tmp_path, settings, SlowToLoad) as driver:
+        driver.wait((tmp_path / "loading").exists)
+        driver.process.terminate()
+        assert driver.finish(status=4)["faults"] == []

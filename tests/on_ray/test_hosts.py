@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from orchestra.cluster.base import Placement
+from orchestra.cluster.base import Placement, StartError
 from orchestra.cluster.connect import open_cluster
 from orchestra.cluster.job import CRASHED, HUNG, KILLED
 from orchestra.runs.settings import configure
@@ -101,9 +101,11 @@ def test_what_a_job_started_dies_with_it(job):
 
 def test_jobs_outlive_the_fork_server_and_another_is_started(job):
     pid, server = (job.ask(60, function).value for function in (os.getpid, os.getppid))
+    child = job.ask(60, lambda: subprocess.Popen(["sleep", "600"]).pid).value
     os.kill(server, signal.SIGKILL)
     assert job.ask(60, os.getpid).value == pid
-    job.end()
+    assert job.ask(20, signal.raise_signal, signal.SIGKILL).kinds == (KILLED,)
+    wait_until(lambda: is_gone(child), 30)
     assert job.ask(120, os.getppid).value not in (None, server)
 
 
@@ -139,3 +141,11 @@ def test_the_mailbox_is_replaced_too(cluster):
     ray.kill(cluster._hosts.mailbox)
     assert waiting.result(60).kinds == (KILLED,)
     assert [one.ask(120, abs, -1).value for one in workers_of(cluster)[0]] == [1, 1]
+
+
+def test_hosts_that_cannot_start_are_not_tried_for_ever(cluster, monkeypatch):
+    cluster.release()
+    monkeypatch.setattr("orchestra.cluster.train._MOST_BREAKS", 1)
+    monkeypatch.setattr(cluster._hosts, "server", int)  # It raises at a node's id.
+    with pytest.raises(StartError, match="invalid literal"):
+        workers_of(cluster)
