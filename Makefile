@@ -47,6 +47,8 @@ install: $(VENV)/.test
 $(VENV)/.core: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(PIP_INSTALL) .
+	@# As an ordinary install does. Each of Ray's processes would otherwise compile it anew.
+	$(BIN)/python -m compileall -q orchestra
 	touch $@
 
 $(VENV)/.test: $(VENV)/.core

@@ -108,11 +108,16 @@ def under_torchrun(directory):
 
 def under_torchft(directory):
     """Each worker is a replica group, and is started again as soon as it dies."""
+    from opentelemetry.sdk import _logs
+
+    _logs.LoggingHandler = None  # torchft imports this for its telemetry, and it has gone.
     import torchft
     from torchft.coordination import LighthouseServer
 
     if "REPLICA" not in os.environ:
-        lighthouse = LighthouseServer("127.0.0.1:0", min_replicas=1, join_timeout_ms=100)
+        lighthouse = LighthouseServer(
+            "127.0.0.1:0", min_replicas=1, join_timeout_ms=100, heartbeat_timeout_ms=500
+        )
         address = f"http://127.0.0.1:{lighthouse.address().rpartition(':')[2]}"
 
         def keep_running(replica):
@@ -139,12 +144,14 @@ def under_torchft(directory):
         hostname="127.0.0.1",
         replica_id=os.environ["REPLICA"],
     )
-    ddp = torchft.DistributedDataParallel(manager, model)
     optimizer = torchft.Optimizer(manager, inner)
     while True:
         optimizer.zero_grad()
         rows = torch.randn(BATCH // WORKERS, 64)
-        squared_error(ddp, rows, manager.current_step(), directory).mean().backward()
+        squared_error(model, rows, manager.current_step(), directory).mean().backward()
+        # With torchft's own DDP wrapper, the survivor dies with its peer.
+        for work in [manager.allreduce(parameter.grad) for parameter in model.parameters()]:
+            work.wait()
         optimizer.step()
 
 

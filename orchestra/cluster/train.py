@@ -19,6 +19,7 @@ from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution.callback import WorkerGroupCallback
+from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from orchestra.cluster.base import Placement, StartError, among, in_thread
@@ -153,15 +154,28 @@ class TrainGroup:
 
 
 class _Trainer(DataParallelTrainer):
-    """Without two helper actors, which cost seconds to start and have nothing to do here.
+    """Without three helper actors, which cost seconds to start and have nothing to do here.
 
-    One shards datasets. The other frees a reservation that ends with its controller anyway.
+    One shards datasets, one frees a reservation that ends with its controller anyway, and one asks
+    the autoscaler for nodes that the driver has already checked.
     """
+
+    def _initialize_and_run_controller(self, **parts: Any) -> Any:
+        parts["scaling_policy"] = _PresentNodes(self.scaling_config)
+        return super()._initialize_and_run_controller(**parts)
 
     def _create_default_callbacks(self) -> list[Any]:
         idle = DatasetsCallback, PlacementGroupCleanerCallback
         kept = [one for one in super()._create_default_callbacks() if not isinstance(one, idle)]
         return [*kept, _NoDatasets()]
+
+
+class _PresentNodes(FixedScalingPolicy):
+    def after_controller_start(self, train_run_context: Any) -> None:
+        pass
+
+    def _maybe_send_resource_request(self) -> None:
+        pass
 
 
 class _NoDatasets(WorkerGroupCallback):
