@@ -81,17 +81,16 @@ def strike(directory, harm):
 
 
 def kept_percent(directory, kills):
-    """Steps made while a worker is killed at intervals, over those of as long a calm stretch."""
-
-    def rate(harm):
-        first, _, since = begun_steps(directory)[-1]
-        for _ in range(kills):
-            harm([begun_steps(directory)[-1][1]])
-            time.sleep(KILL_EVERY_S)
-        last, _, until = begun_steps(directory)[-1]
-        return (last - first) / (until - since)
-
-    return 100 * rate(kill_process) / rate(lambda _: None)
+    """The share of the time that is not spent getting back to the step at which a kill came."""
+    started, lost_s = time.time(), 0.0
+    for _ in range(kills):
+        step, pid, began = begun_steps(directory)[-1]
+        kill_process([pid])
+        time.sleep(KILL_EVERY_S)
+        notes = begun_steps(directory)
+        old = {pid for _, pid, when in notes if when <= began}
+        lost_s += min(when for at, pid, when in notes if at > step and pid not in old) - began
+    return 100 * (1 - lost_s / (time.time() - started))
 
 
 def rows(quick):

@@ -168,6 +168,13 @@ class Cluster(ABC):
         """On a node, reserving nothing. It sees only that GPU, or with "" none."""
         return Process(function)
 
+    def ping(self, node: str) -> None:  # noqa: B027
+        """If it does not answer soon, it is among the `silent_nodes` until it does."""
+
+    def silent_nodes(self) -> set[str]:
+        """Ray takes from seconds to minutes longer to give such a node up."""
+        return set()
+
     def keep(self, nodes: Collection[str]) -> None:  # noqa: B027
         """Keep these nodes warm and in the cluster, and those that have workers, and no others."""
 

@@ -37,6 +37,7 @@ from orchestra.cluster.shipping import dumps
 # With a job's own pause between beats, this keeps the journals current within a second.
 _LISTEN_S = 0.4
 _FROZEN_S = _RETRY_S = 5.0
+_ANSWER_S, _NO_JOB = 2.0, -1
 _MEMORY_MONITOR = "running low on memory"
 Listener = Callable[[Message | Exited], None]
 
@@ -78,6 +79,8 @@ class Hosts:
         """Whom to tell of each Ray Train group's workers."""
         self._hosts: dict[str, Host] = {}
         self._of_nodes: dict[str, Host] = {}
+        self._pinged: dict[str, float] = {}
+        """When each node was, if nothing on it has answered since."""
         self._jobs: dict[int, Job] = {}
         self._numbers = itertools.count()
         self._thread = threading.Thread(target=self._listen, name="orchestra-hosts", daemon=True)
@@ -111,6 +114,15 @@ class Hosts:
         with self.changed:
             idle = [self._of_nodes.pop(node) for node in self._of_nodes.keys() - set(nodes)]
         self.post((host.name, Close()) for host in idle)
+
+    def ping(self, node: str) -> None:
+        with self.changed:
+            self._pinged.setdefault(node, time.monotonic())
+        self.post([(self.of_node(node).name, Kill(_NO_JOB))])
+
+    def silent_nodes(self) -> set[str]:
+        with self.changed:
+            return {n for n, when in self._pinged.items() if time.monotonic() - when > _ANSWER_S}
 
     def start(
         self, host: Host, listener: Listener, environment: Mapping[str, str], *entry: Any
@@ -193,12 +205,14 @@ class Hosts:
                 job.listener(letter)
             case Heard(name) if host := self._hosts.get(name):
                 host.asked_at = None
+                self._pinged.pop(host.node, None)
             case Hello(name, node, group=str(group)):
                 host = self._hosts[name] = Host(name, node)
                 host.hello.set_result(letter)
                 self.groups[group](host)
             case Hello(name) if host := self._hosts.get(name):
                 host.hello.set_result(letter)
+                self._pinged.pop(host.node, None)
             case Broken(group):
                 self.groups[group](letter)
 

@@ -142,6 +142,12 @@ class RayCluster(Cluster):
         hosts, environment = self._hosts, {"CUDA_VISIBLE_DEVICES": gpu, "OMP_NUM_THREADS": "1"}
         return RemoteProcess(hosts, hosts.of_node(node), function, environment)
 
+    def ping(self, node: str) -> None:
+        self._all_hosts[-1].ping(node)
+
+    def silent_nodes(self) -> set[str]:
+        return self._all_hosts[-1].silent_nodes()
+
     def keep(self, nodes: Collection[str]) -> None:
         self._all_hosts[-1].keep({*nodes, *(host.node for host in self._workers if not host.loss)})
 

@@ -99,7 +99,7 @@ class NodePool:
             try:
                 if self._cluster.reserve(placement, PAUSE_S):
                     self._placed = placement.nodes
-                    self._cluster.keep(self._checker.in_use)
+                    self._keep()
                     return placement
             except StartError as error:
                 failures += not error.is_busy
@@ -149,7 +149,7 @@ class NodePool:
         """Asked every second or so during training, so it must not block."""
         self._refresh()
         if not (grows := self._workers(self._usable()) > placement.workers):
-            self._cluster.keep(self._checker.in_use)
+            self._keep()
         return grows
 
     def preempted(self, in_use: Collection[str]) -> list[str]:
@@ -162,6 +162,7 @@ class NodePool:
 
         After a `certain` fault the node is checked again first, which may show one GPU to blame.
         """
+        self._cluster.ping(node)
         now = time.monotonic()
         strikes = [when for when in self._strikes[node] if now - when < _STRIKE_MEMORY_S] + [now]
         self._strikes[node] = strikes
@@ -177,6 +178,10 @@ class NodePool:
         self._doubted.update(nodes)
         for node in nodes:
             self._checker.forget(node)
+
+    def _keep(self, *nodes: str) -> None:
+        silent = self._cluster.silent_nodes() & self._checker.usable  # So that they can answer.
+        self._cluster.keep({*nodes, *silent, *self._checker.in_use})
 
     def _start_early(self) -> None:
         """Nobody else wants a private Ray's devices, but a user's Ray Dataset may."""
@@ -240,7 +245,7 @@ class NodePool:
         while not (stop and (stop.reason or self.preempted(()))):
             self._refresh()
             # An autoscaler takes back a node on which nothing runs.
-            self._cluster.keep({*self._checker.in_use, *(node.id for node in self._usable())})
+            self._keep(*(node.id for node in self._usable()))
             if done():
                 return True
             if not self._checker.pending:
@@ -286,7 +291,10 @@ class NodePool:
     def _usable(self, coming: bool = False) -> list[Node]:
         """Checked nodes that can hold a worker; with `coming`, also those being checked."""
         ids = self._checker.usable - self._excluded | (self._checker.pending if coming else set())
-        return [node for node in self._checker.nodes if node.id in ids and self._slots(node)]
+        nodes = [node for node in self._checker.nodes if node.id in ids and self._slots(node)]
+        silent = self._cluster.silent_nodes()
+        answering = [node for node in nodes if node.id not in silent]
+        return answering if self._capacity(answering) >= self._fewest else nodes
 
     def _offered(self, node: Node) -> int:
         return node.offers(self.device)

@@ -254,3 +254,12 @@ def test_only_a_private_rays_gpus_are_reserved_before_the_data_is_prepared(tmp_p
     with NodePool(cluster, configure("demo", {"run.storage": str(tmp_path)})) as pool:
         pool.admit()
     assert reserved == [2] * private
+
+
+def test_a_silent_node_is_passed_over_until_it_answers_unless_it_is_needed(admitted):
+    pool = admitted(cluster := RecordedCluster(a=node(), b=node()))
+    cluster.silent_nodes = (silent := {"b"}).copy
+    assert (placement := pool.place(GO_ON)).nodes == {"a"}
+    assert admitted(cluster, {"cluster.workers": 4}).place(GO_ON).nodes == {"a", "b"}
+    silent.clear()
+    assert pool.can_grow(placement)
