@@ -161,7 +161,7 @@ class _Trainer(DataParallelTrainer):
     """
 
     def _initialize_and_run_controller(self, **parts: Any) -> Any:
-        parts["scaling_policy"] = _PresentNodes(self.scaling_config)
+        parts["scaling_policy"] = _PresentNodes(parts["scaling_policy"].scaling_config)
         return super()._initialize_and_run_controller(**parts)
 
     def _create_default_callbacks(self) -> list[Any]:

@@ -34,7 +34,8 @@ def test_every_part_passes_on_the_cpu(without_ray, tmp_path):
     command = [program("make"), "accept-gpu", f"VENV={without_ray}", f"WHEELS={tmp_path}"]
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr
     table = done.stdout.partition("\nWhat ")[2].partition("\n\n")[0].splitlines()[1:]
     (not_run,) = (line for line in table if "  ok  " not in line)
     assert "Ray is not installed" in not_run
