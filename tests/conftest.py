@@ -2,7 +2,6 @@ import atexit
 import os
 import shutil
 import signal
-import sys
 import tempfile
 
 import pytest
@@ -25,19 +24,12 @@ def pytest_sessionfinish(session):
 
 
 @atexit.register
-def _leave_with_the_verdict():
-    """Runs after the exit handlers of all that the tests import, and skips native teardown.
-
-    That has crashed after a clean suite, in this process which joins and leaves many Ray clusters.
-    """
+def _clear_scratch():
+    """After the exit handlers of all that the tests import."""
     if _sessions and _sessions[-1].testsfailed:
         print(f"The tests' files are kept in {_SCRATCH}")
     else:
         shutil.rmtree(_SCRATCH, ignore_errors=True)
-    if _sessions:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(int(_sessions[-1].exitstatus))
 
 
 @pytest.fixture(scope="session", autouse=True)
