@@ -411,8 +411,9 @@ def test_a_full_disk_loses_no_earlier_checkpoint(train, tmp_path, monkeypatch):
             train(Wide, run__storage=disk, checkpoint__every=5, cluster__wait_s=1)
         assert sorted(os.listdir(disk / "run/checkpoints")) == ["step-10", "step-5"]
         subprocess.run(["mount", "-o", "remount,size=10m", disk], check=True)
+        reached = int((disk / "run/.step").read_text())  # Training goes on while a save is tried.
         run = train(Wide, run__storage=disk, checkpoint__every=5)
-        assert run.summary["steps_lost"] == 10
+        assert run.summary["steps_lost"] == reached - 10 >= 5
         assert final_weights(run.path) == final_weights(train(Wide).path)
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)

@@ -33,6 +33,7 @@ def test_the_retry_resumes_a_run_whose_head_was_evicted(tmp_path):
         Path(here(path)).parent.mkdir(parents=True)
         Path(here(path)).write_text(text)
     entrypoint = ["--", *map(here, shlex.split(trial.job["entrypoint"]))]
+    entrypoint.append("train.batch_size=48")  # So that the run outlasts the head's notice.
     run = Path(here(environment(trial.head)["ORCHESTRA_STORAGE"]), "trial")
 
     with new_cluster() as head:

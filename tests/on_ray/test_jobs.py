@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import zipfile
+from urllib.request import Request, urlopen
 
 import pytest
 
@@ -83,7 +84,10 @@ def test_a_job_is_stopped_and_then_finished_from_an_uploaded_checkout(head, tmp_
     summary = tmp_path / "job" / "summary.json"
     assert head.job("submit", "--no-wait", "--submission-id=bare", *words).returncode == 0
     wait_until(lambda: journal(tmp_path / "job", "metrics"))
-    assert head.job("stop", "bare").returncode == 0
+    # As `ray job stop` does, which may take longer to start than the run has left.
+    token = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
+    urlopen(Request(f"{head.dashboard}/api/jobs/bare/stop", b"", token)).close()
+    wait_until(lambda: "was stopped" in head.job("status", "bare").stdout)
     stopped = json.loads(summary.read_text())
     assert stopped["status"] == "stopped"
     assert 0 < stopped["step"] < 200

@@ -83,9 +83,9 @@ class ToyUnnamed(Toy):
 
 
 @pytest.mark.parametrize("workload", [Toy, ToyUnnamed])
-def test_a_damaged_block_is_made_again(settings, workload, tmp_path):
-    elsewhere = {**settings, "cluster.scratch_dir": str(tmp_path / "another-cache")}
-    manifest = Manifest.read(Location(orchestra.prepare(workload(), elsewhere).path))
+def test_a_damaged_block_is_made_again(settings, workload):
+    settings["data.valid_fraction"] = 0  # Or the search for copies would cache the sound block.
+    manifest = Manifest.read(Location(orchestra.prepare(workload(), settings).path))
     block = manifest.directory / manifest.blocks["train"][1].file
     good = block.read_bytes()
     block.write_bytes(good[:-1] + b"x")
