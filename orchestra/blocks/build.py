@@ -21,7 +21,7 @@ from orchestra.blocks.trees import add_into, pack, unpack
 from orchestra.contract.copies import SPLIT_BY_CONTENT, hashes_of_long_rows
 from orchestra.contract.registry import name_of
 from orchestra.contract.source import Dataset, Source
-from orchestra.errors import InputError
+from orchestra.errors import DamagedBlockError, InputError
 from orchestra.storage import Location
 from orchestra.storage.documents import conform
 
@@ -51,8 +51,8 @@ def build(
     total, leaks = _write_pieces(source, metadata, directory, pieces, tasks, by_content=False)
     if leaks:
         log.info("Some held-out rows have copies, so rows are split again, by their content.")
-        for folder in ("pieces", *SPLITS):
-            (directory / folder).remove()
+        for block in total.blocks:
+            (directory / block.file).remove()
         total, _ = _write_pieces(source, metadata, directory, pieces, tasks, by_content=True)
     blocks = {split: [b for b in total.blocks if b.file.startswith(split)] for split in SPLITS}
     dataset = _describe(total, blocks, metadata)
@@ -125,7 +125,11 @@ def _write_pieces(
 def _has_any(
     directory: Location, columns: list[Column], sought: NDArray[np.uint64], block: Block
 ) -> bool:
-    hashes = hashes_of_long_rows(batch_columns(open_block(directory, block), columns, directory))
+    try:
+        rows = batch_columns(open_block(directory, block), columns, directory)
+    except DamagedBlockError:  # Another job has found copies, and cleared the first pass.
+        return True
+    hashes = hashes_of_long_rows(rows)
     assert hashes is not None
     return bool((sought[np.searchsorted(sought, hashes) % len(sought)] == hashes).any())
 

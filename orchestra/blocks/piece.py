@@ -72,7 +72,7 @@ def read_piece(
 ) -> Receipt:
     """With `by_content`, a row that is given no split goes where all of its copies do."""
     receipt, fraction, held = Receipt(), source.workspace.valid_fraction, []
-    cutters = {split: _Cutter(split, index, store) for split in SPLITS}
+    cutters = {split: _Cutter(split, index, store, by_content) for split in SPLITS}
     position = index << 32
     for item in _split_documents(source.read(piece, metadata), fraction):
         if isinstance(item, Skipped):
@@ -171,9 +171,11 @@ def _held_out(split: Any, position: int, count: int, fraction: float) -> NDArray
 class _Cutter:
     """Collects one split's rows. It copies them at once, so a source may reuse its arrays."""
 
-    def __init__(self, split: str, piece: int, store: Store) -> None:
+    def __init__(self, split: str, piece: int, store: Store, by_content: bool) -> None:
         self.blocks: list[Block] = []
         self._split, self._piece, self._store = split, piece, store
+        # Another job may still be at the first pass, and must not write over these.
+        self._suffix = "-by-content" * by_content
         self._columns: dict[str, NDArray[Any]] = {}
         self._origin: dict[str, list[pa.Array]] = {}
         self._filled = self._capacity = 0
@@ -212,7 +214,7 @@ class _Cutter:
             {name: values[: self._filled] for name, values in self._columns.items()},
             {name: pa.concat_arrays(parts) for name, parts in self._origin.items()},
         )
-        file = f"{self._split}/{self._piece:06d}-{len(self.blocks):04d}.arrow"
+        file = f"{self._split}/{self._piece:06d}-{len(self.blocks):04d}{self._suffix}.arrow"
         block = Block(file, self._filled, len(content), checksum(content), self._piece)
         self._store(block, content)
         self.blocks.append(block)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from orchestra.contract.columns import not_one_shape, numeric_column, single_precision
-from orchestra.contract.copies import FEWEST_BYTES, MOVED_COPIES, StreamSplit, row_hashes
+from orchestra.contract.copies import MOVED_COPIES, StreamSplit, hashes_of_long_rows
 from orchestra.contract.documents import DOCUMENT
 from orchestra.contract.source import Rows, Source, Totals
 from orchestra.errors import InputError
@@ -45,9 +45,9 @@ class DatasetSource(Source):
                 for name, values in columns.items():
                     if shapes.setdefault(name, values.shape[1:]) != values.shape[1:]:
                         raise not_one_shape(name)
-                is_long = sum(values[:1].nbytes for values in columns.values()) >= FEWEST_BYTES
-                if split is None and is_long and DOCUMENT not in columns:
-                    split = copies.held_out(row_hashes(columns[name] for name in shapes))
+                if split is None and DOCUMENT not in columns:
+                    hashes = hashes_of_long_rows(columns)
+                    split = None if hashes is None else copies.held_out(hashes)
                 yield Rows(columns, split)
             if copies.moved:
                 yield Totals({MOVED_COPIES: copies.moved})

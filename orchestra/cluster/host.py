@@ -22,7 +22,7 @@ from orchestra.cluster.job import DUMP_SIGNAL
 from orchestra.cluster.mailbox import DRIVER, Close, Exited, Heard, Hello, Kill, Message, Start
 
 _DUMP_S = 0.1
-_EXIT_S = 30.0  # Inside a broken GPU driver, a process may never go.
+EXIT_S = 30.0  # Inside a broken GPU driver, a process may never go.
 _OUTPUT_BYTES = 16 << 10
 _COUNT_S = 1.0
 Post = Callable[[object, bool], None]
@@ -102,7 +102,7 @@ class _Job:
         self._killed = threading.Lock()
         self._oom_counts = deque([oom_kills()] * 2, maxlen=2)
         self._counted = time.monotonic()
-        self._overdue = threading.Timer(_EXIT_S, post, [Exited(number, "it does not end"), True])
+        self._overdue = threading.Timer(EXIT_S, post, [Exited(number, "it does not end"), True])
         self._overdue.daemon = True
         self.send(pickle.dumps(({**os.environ, **environment}, os.getcwd(), sys.path)))
         self.send(entry)

@@ -27,6 +27,7 @@ from orchestra.cluster.base import (
     in_thread,
 )
 from orchestra.cluster.fork_server import server_of_node
+from orchestra.cluster.host import EXIT_S
 from orchestra.cluster.hosts import Host, Hosts, run_on
 from orchestra.cluster.private import PrivateRay, usable_cores
 from orchestra.cluster.remote_jobs import RemoteGroup, RemoteProcess
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
     from orchestra.cluster.train import TrainGroup
 
 T = TypeVar("T")
-_EXIT_S = 30.0
 
 
 @contextmanager
@@ -190,7 +190,7 @@ class RayCluster(Cluster):
         hosts = self._all_hosts[-1]
         with hosts.changed:
             hosts.changed.wait_for(
-                lambda: all(host.loss or hosts.is_idle(host) for host in self._workers), _EXIT_S
+                lambda: all(host.loss or hosts.is_idle(host) for host in self._workers), EXIT_S
             )
 
     def release(self) -> None:

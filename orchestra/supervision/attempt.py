@@ -29,6 +29,7 @@ from orchestra.training.messages import (
     Plan,
     Quit,
     Rescue,
+    SaveFailed,
     Started,
 )
 from orchestra.training.step_file import read_step_file
@@ -72,6 +73,7 @@ class Attempt:
             beats=self._watchdog.beats, nodes=dict(enumerate(self._group.nodes))
         )
         self._failed_copies: dict[int, CopyFailed] = {}
+        self._failed_rescues: set[int] = set()
         self._measured: dict[int, Measured] = {}
         self._listened = self._surveyed = time.monotonic()
 
@@ -143,6 +145,8 @@ class Attempt:
                     self._group.send(Begin(self._plan, meeting))
                 case CopyFailed():
                     self._failed_copies[rank] = report
+                case SaveFailed(rescue=True):
+                    self._failed_rescues.add(rank)
                 case Measured():
                     self._measured[rank] = report
                 case Failed():
@@ -185,12 +189,11 @@ class Attempt:
 
     def _save_through(self, rank: int) -> None:
         ledger, step = self._ledger, self._evidence.halts[rank].step
-        errors = len(ledger.save_errors)
         self._group.send(Rescue(rank))
         self._listen_until(
             lambda: (
                 ledger.saved_step >= step
-                or len(ledger.save_errors) > errors
+                or rank in self._failed_rescues
                 or rank in self._failed_copies
                 or self._is_gone(rank, self._watchdog.silence_limit_s)
             ),

@@ -110,6 +110,8 @@ class SaveFailed(Report):
     error: str
     final: bool = False
     """Waiting has not helped, so training must not go on."""
+    rescue: bool = False
+    """The answer to `Rescue`, and not the end of a save that was under way."""
 
 
 @dataclass(frozen=True)

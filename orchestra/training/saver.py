@@ -87,7 +87,7 @@ class Saver:
         except Exception as error:  # A lost device fails in many ways.
             self._channel.send(CopyFailed(" ".join(str(error).split())[:200]))
         else:
-            self._write(snapshot)
+            self._write(snapshot, rescue=True)
 
     @contextmanager
     def _copy_limit(self) -> Iterator[None]:
@@ -102,12 +102,12 @@ class Saver:
         finally:
             timer.cancel()
 
-    def _write(self, snapshot: Snapshot) -> None:
+    def _write(self, snapshot: Snapshot, rescue: bool = False) -> None:
         try:
             self._write_when_there_is_space(snapshot)
         except Exception as error:
             text = str(error) if isinstance(error, StorageError) else repr(error)
-            self._channel.send(SaveFailed(snapshot.step, text, final=self.lacks_space))
+            self._channel.send(SaveFailed(snapshot.step, text, self.lacks_space, rescue))
         else:
             self._saved_step, self._cost_s = snapshot.step, time.monotonic() - self._saved_at
             self._channel.send(Saved(snapshot.step, self._cost_s, snapshot.train_seconds))

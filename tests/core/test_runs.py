@@ -19,6 +19,8 @@ from orchestra.blocks import loader
 from orchestra.runs import claim as claims
 from orchestra.storage import Location
 from orchestra.storage import disk as disk_storage
+from orchestra.training.checkpoint import Checkpoint
+from orchestra.training.saver import Saver
 from tests.support import final_weights, journal, require
 from tests.workloads import Toy, ToySource, traced_rows
 
@@ -417,6 +419,34 @@ def test_a_full_disk_loses_no_earlier_checkpoint(train, tmp_path, monkeypatch):
         assert final_weights(run.path) == final_weights(train(Wide).path)
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_save_that_fails_as_the_run_stops_is_not_taken_for_the_rescue(train, monkeypatch):
+    write, halted = Checkpoint.write, threading.Event()
+
+    def flaky(checkpoint, files):
+        if checkpoint.step == 5:
+            halted.wait(60)
+            raise orchestra.StorageError("The disk is away for a moment.")
+        time.sleep(0.5)
+        write(checkpoint, files)
+
+    def rescue(saver):
+        halted.set()
+        real(saver)
+
+    class Stopped(Toy):
+        def step(self, model, batch):
+            if batch.step == 8 and batch.training and not halted.is_set():
+                os.kill(os.getpid(), signal.SIGTERM)
+                halted.wait(60)
+            return super().step(model, batch)
+
+    real = Saver.rescue
+    monkeypatch.setattr(Checkpoint, "write", flaky)
+    monkeypatch.setattr(Saver, "rescue", rescue)
+    summary = train(Stopped, checkpoint__every=5).summary
+    assert (summary["status"], summary["step"], summary["steps_lost"]) == ("stopped", 7, 0)
 
 
 def test_a_second_driver_is_refused(train, tmp_path):

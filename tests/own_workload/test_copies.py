@@ -1,13 +1,17 @@
 """Rows that come as a stream, as a Ray Dataset's do, are split with their copies."""
 
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import orchestra
+from orchestra.blocks.build import build
 from orchestra.contract.copies import StreamSplit
 from orchestra.contract.splits import held_out_by_position
+from orchestra.contract.workspace import Workspace
+from orchestra.storage import Location
 from tests.own_workload.helpers import Given, stored
 from tests.support import tree_bytes
 
@@ -73,3 +77,23 @@ def test_a_copied_piece_of_ones_own_source_is_split_as_its_original(tmp_path):
     distinct = orchestra.prepare(Given(Pieces(1)), settings)
     assert distinct.dataset.rows["valid"] == held_out_by_position(0, 500, 0.1).sum()
     assert not distinct.dataset.totals
+
+
+@pytest.mark.parametrize("moment", [("Preparing", 1), ("Looking for copies", 0)])
+def test_two_jobs_that_split_one_input_by_content_do_not_harm_each_other(tmp_path, moment):
+    source, directory, seen = Pieces(1, 2, 1), Location.of(tmp_path / "both"), Counter()
+    source.workspace = Workspace(0.1)
+
+    def alone(label, function, items):
+        return [function(item) for item in items]
+
+    def overtaken(label, function, items):
+        for number, item in enumerate(items):
+            if (label, number) == moment and not seen[label]:
+                build(source, directory, "name", alone)
+            yield function(item)
+        seen[label] += 1
+
+    build(source, directory, "name", overtaken)
+    build(source, Location.of(tmp_path / "one"), "name", alone)
+    assert tree_bytes(tmp_path / "both") == tree_bytes(tmp_path / "one")
