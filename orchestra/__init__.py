@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from orchestra.commands.estimate import estimate as estimate
     from orchestra.commands.evaluate import evaluate as evaluate
     from orchestra.commands.export import export as export
+    from orchestra.commands.finetune import finetune as finetune
+    from orchestra.commands.predict import predict as predict
     from orchestra.commands.prepare import prepare as prepare
     from orchestra.commands.pretrain import Run as Run
     from orchestra.commands.pretrain import pretrain as pretrain
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from orchestra.contract.splits import least_fraction as least_fraction
     from orchestra.contract.tables import Table as Table
     from orchestra.contract.workload import Check as Check
+    from orchestra.contract.workload import Positions as Positions
     from orchestra.contract.workload import Workload as Workload
     from orchestra.errors import ConfigError as ConfigError
     from orchestra.errors import InputError as InputError
@@ -69,6 +72,7 @@ _HOMES = {
     "MetricState": "contract.metrics",
     "NodeCheckError": "errors",
     "OrchestraError": "errors",
+    "Positions": "contract.workload",
     "Rows": "contract.source",
     "Run": "commands.pretrain",
     "Skipped": "contract.source",
@@ -87,11 +91,13 @@ _HOMES = {
     "evaluate": "commands.evaluate",
     "export": "commands.export",
     "find_files": "contract.inputs",
+    "finetune": "commands.finetune",
     "held_out": "contract.splits",
     "least_fraction": "contract.splits",
     "load": "inference.load",
     "load_workload": "inference.load",
     "output_file": "contract.outputs",
+    "predict": "commands.predict",
     "prepare": "commands.prepare",
     "pretrain": "commands.pretrain",
     "probe": "commands.probe",

@@ -12,7 +12,7 @@ import torch
 
 from orchestra.blocks.user_code import reached, worker_hooks
 from orchestra.blocks.values import Code
-from orchestra.contract.workload import Workload
+from orchestra.contract.workload import Workload, unwrapped
 
 _COPIED_BYTES = 256 << 20
 
@@ -24,8 +24,9 @@ def stand_in(workload: Workload) -> Iterator[Workload]:
     What cannot be copied stays shared, as do arrays beyond `_COPIED_BYTES`.
     """
     double = copy.copy(workload)
-    variables = reached(double, worker_hooks(type(double)))[1].variables()
-    copier = _Copier({id(workload): double, id(double): double})
+    own = unwrapped(double)
+    variables = reached(own, worker_hooks(type(own)))[1].variables()
+    copier = _Copier({id(unwrapped(workload)): own, id(own): own})
     with ExitStack() as undo:
         for holder, name, value in variables:
             undo.callback(_assign, holder, name, value)

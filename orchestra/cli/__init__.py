@@ -28,6 +28,8 @@ _VERBS = {
     "evaluate": models.EVALUATE,
     "embed": models.EMBED,
     "probe": models.PROBE,
+    "finetune": models.FINETUNE,
+    "predict": models.PREDICT,
     "export": models.EXPORT,
 }
 

@@ -72,7 +72,7 @@ def add_run_arguments(parser: ArgumentParser, **positionals: str) -> None:
         help="settings; workload=package.module:Class for a workload of your own",
     )
     parser.add_argument(
-        "--checkpoint", default="last", metavar="last|best|N", help="which weights (last)"
+        "--checkpoint", metavar="last|best|N", help="which weights (last; of a fine-tuning, best)"
     )
 
 

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestra.cli.command import printable
-from orchestra.runs.progress import Progress, number, output_may_close
+from orchestra.runs.progress import Progress, main_figures, number, output_may_close
 
 _PIPED_WIDTH = 200
 
@@ -45,11 +45,8 @@ def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) ->
 
 def metric_lines(record: Mapping[str, Any], prefix: str = "") -> list[tuple[str, str]]:
     """An evaluation's loss, its other single figures and its baselines, each with a label."""
-    figures = {
-        f"{prefix}{name}".replace("_", " ").capitalize(): value
-        for name, value in record.items()
-        if isinstance(value, float) or name == "loss"
-    }
+    labels = {f"{prefix}{n}".replace("_", " "): v for n, v in main_figures(record).items()}
+    figures = {label[:1].upper() + label[1:]: value for label, value in labels.items()}
     figures |= {f"Baseline {name}": loss for name, loss in record.get("baselines", {}).items()}
     return [(label, number(value)) for label, value in figures.items()]
 

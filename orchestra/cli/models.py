@@ -1,9 +1,9 @@
-"""The verbs that take a trained model: `evaluate`, `embed`, `probe` and `export`."""
+"""The verbs that take a trained model: `evaluate`, `embed`, `probe`, `finetune` and others."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestra.cli.command import (
     INPUT_HELP,
@@ -13,7 +13,11 @@ from orchestra.cli.command import (
     workload_and_layers,
     workload_and_settings,
 )
+from orchestra.cli.training import run_result
 from orchestra.errors import ConfigError
+
+if TYPE_CHECKING:
+    from orchestra.inference.labelling import Labels
 
 
 def _evaluate(options: Namespace) -> Result:
@@ -78,13 +82,12 @@ EMBED = Command("write a vector for each sequence, recording or cell", _embed_ar
 _KINDS = ("pretrained", "untrained", "simple_features")
 
 
-def _probe_arguments(parser: ArgumentParser) -> None:
+def _label_arguments(parser: ArgumentParser) -> None:
     add_run_arguments(parser, input=INPUT_HELP)
     parser.add_argument(
         "--labels",
-        required=True,
         metavar="FILE_OR_COLUMN",
-        help="a table of names and labels, or a column that the input has",
+        help="a table of names and labels, or a column that the input has (its own, or its folders)",
     )
     parser.add_argument("--column", metavar="NAME", help="the table's column of labels")
     parser.add_argument(
@@ -97,13 +100,19 @@ def _probe_arguments(parser: ArgumentParser) -> None:
     )
 
 
+def _labels(options: Namespace) -> "Labels":
+    from orchestra.inference.labelling import Labels
+
+    missing = None if options.missing is None else options.missing.split(",")
+    return Labels(options.labels, options.column, options.groups, missing)
+
+
 def _probe(options: Namespace) -> Result:
     workload, layers = workload_and_layers(options)
     from orchestra.cli.display import live_progress
-    from orchestra.commands.probe import Labels, run_probe
+    from orchestra.commands.probe import run_probe
 
-    missing = None if options.missing is None else options.missing.split(",")
-    labels = Labels(options.labels, options.column, options.groups, missing)
+    labels = _labels(options)
     with live_progress() as progress:
         fields = run_probe(options.run_dir, layers, labels, options.checkpoint, workload, progress)
     return Result(fields, lambda: _show_probe(fields))
@@ -138,8 +147,54 @@ def _show_probe(fields: Mapping[str, Any]) -> None:
 
 
 PROBE = Command(
-    "see how well a linear probe reads labels from embeddings", _probe_arguments, _probe
+    "see how well a linear probe reads labels from embeddings", _label_arguments, _probe
 )
+
+
+def _finetune_arguments(parser: ArgumentParser) -> None:
+    _label_arguments(parser)
+    parser.add_argument(
+        "--task",
+        metavar="KIND",
+        help="class, labels (several for an item), number or positions (what the labels are)",
+    )
+    parser.add_argument(
+        "--from-scratch", action="store_true", help="start from random weights, for comparison"
+    )
+
+
+def _finetune(options: Namespace) -> Result:
+    workload, layers = workload_and_layers(options)
+    from orchestra.cli.display import live_progress
+    from orchestra.commands.finetune import FineTuning, run_finetune
+
+    chosen = _labels(options), options.task, options.from_scratch, options.checkpoint
+    with live_progress() as progress:
+        run = run_finetune(FineTuning(options.run_dir, layers, *chosen, workload), progress)
+    return run_result(run)
+
+
+FINETUNE = Command("train a model on your labels, and test it", _finetune_arguments, _finetune)
+
+
+def _predict_arguments(parser: ArgumentParser) -> None:
+    add_run_arguments(parser, input=INPUT_HELP, out_file="a .csv, .tsv, .parquet or new .h5ad file")
+
+
+def _predict(options: Namespace) -> Result:
+    workload, layers = workload_and_layers(options)
+    from orchestra.cli.display import live_progress, print_table
+    from orchestra.commands.predict import run_predict
+
+    out, checkpoint = options.out_file, options.checkpoint
+    with live_progress() as progress:
+        fields = run_predict(options.run_dir, layers, out, checkpoint, workload, progress)
+    lines = [("Predictions", fields["path"]), ("Rows", f"{fields['rows']:,}")]
+    lines += [("No prediction", f"{n:,}: {reason}") for reason, n in fields["skipped"].items()]
+    return Result(fields, lambda: print_table(lines))
+
+
+PREDICT = Command("write a fine-tuned model's answer for each item", _predict_arguments, _predict)
 
 
 def _export_arguments(parser: ArgumentParser) -> None:

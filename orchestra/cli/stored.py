@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
-from orchestra.cli.command import Command, Result
+from orchestra.cli.command import Command, Result, printable
 
 if TYPE_CHECKING:
     from orchestra.blocks.manifest import Manifest
@@ -109,6 +109,8 @@ def show_summary(summary: Mapping[str, Any]) -> None:
     if (page := Location.of(summary["path"]) / REPORT).exists():
         lines.append(("Report", page))
     print_table(lines)
+    if test := summary.get("test"):
+        _show_test(test)
     if summary["faults"]:
         print()
         print_table(
@@ -124,6 +126,16 @@ def show_summary(summary: Mapping[str, Any]) -> None:
             ],
             ("When", "Fault", "Step", "Cost", "Detail"),
         )
+
+
+def _show_test(test: Mapping[str, Any]) -> None:
+    from orchestra.cli.display import print_table
+    from orchestra.runs.report.scores import caption, score_rows
+
+    header, *rows = score_rows(test)
+    print(f"\n{printable(caption(test))}")
+    print_table(rows, header)
+    print(f"\n{printable(test['verdict'])}")
 
 
 STATUS = Command("show a run's progress and faults, live or finished", _status_arguments, _status)

@@ -11,15 +11,24 @@ from typing import TYPE_CHECKING, Any
 from orchestra.cli.command import STOPPED_STATUS, Command, Result, add_recipe, configured, requested
 from orchestra.errors import NodeCheckError
 
+if TYPE_CHECKING:
+    from orchestra.commands.pretrain import Run
+    from orchestra.nodes.findings import NodeReport
+
 
 def _pretrain(options: Namespace) -> Result:
     request = requested(options)
     from orchestra.cli.display import live_progress
-    from orchestra.cli.stored import show_summary
     from orchestra.commands.pretrain import run_pretrain
 
     with live_progress() as progress:
         run = run_pretrain(request, progress)
+    return run_result(run)
+
+
+def run_result(run: Run) -> Result:
+    from orchestra.cli.stored import show_summary
+
     fields = {**run.summary, "path": run.path}
     status = STOPPED_STATUS if run.summary["status"] == "stopped" else 0
     return Result(fields, lambda: show_summary(fields), status)
@@ -80,10 +89,6 @@ def _prepare(options: Namespace) -> Result:
 
 
 PREPARE = Command("turn the input into blocks", partial(add_recipe, required=True), _prepare)
-
-
-if TYPE_CHECKING:
-    from orchestra.nodes.findings import NodeReport
 
 
 def _doctor(options: Namespace) -> Result:

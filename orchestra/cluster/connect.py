@@ -15,7 +15,7 @@ from orchestra.cluster.private import PrivateRay, usable_cores
 from orchestra.cluster.quiet import ray_output_to
 from orchestra.config.schema import NO_CLUSTER, ClusterSettings
 from orchestra.contract.registry import is_built_in
-from orchestra.contract.workload import Workload
+from orchestra.contract.workload import Workload, unwrapped
 from orchestra.errors import ConfigError, OrchestraError, StorageError
 from orchestra.storage import Location
 
@@ -82,7 +82,8 @@ def open_cluster(
 
 def _modules_for(workload: Workload) -> list[str]:
     """Not the user's own: they might start CUDA or a thread, which no fork survives."""
-    ours = [kind.__module__ for kind in type(workload).__mro__ if is_built_in(kind)]
+    kinds = {*type(workload).__mro__, *type(unwrapped(workload)).__mro__}
+    ours = sorted(kind.__module__ for kind in kinds if is_built_in(kind))
     return ["torch._dynamo", "orchestra.training.loop", *ours]  # Any optimiser imports dynamo.
 
 

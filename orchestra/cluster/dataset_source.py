@@ -20,6 +20,8 @@ def is_ray_dataset(thing: object) -> bool:
 class DatasetSource(Source):
     """It has no identity. Ray Data runs it in order, and the driver cuts its rows into blocks."""
 
+    _on_driver = True
+
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
 

@@ -16,7 +16,7 @@ from orchestra.blocks import usage
 from orchestra.blocks.state import State
 from orchestra.blocks.user_code import DRIVER_HOOKS, functions_of, reached, worker_hooks
 from orchestra.contract.registry import is_built_in
-from orchestra.contract.workload import Workload
+from orchestra.contract.workload import Workload, unwrapped
 from orchestra.errors import ConfigError
 
 
@@ -49,6 +49,7 @@ def require_picklable(thing: object) -> bytes:
         return pack(thing)
     except Exception as failure:  # A __reduce__ may raise anything.
         error = failure
+    thing = unwrapped(thing) if isinstance(thing, Workload) else thing
     culprits = (name for name, part in _parts(thing) if not _travels(pack, part))
     culprit = next(culprits, type(thing).__name__)
     raise ConfigError(

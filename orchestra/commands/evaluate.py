@@ -38,7 +38,7 @@ def evaluate(
     path: str | os.PathLike[str],
     settings: Overrides = None,
     *,
-    checkpoint: str | int = "last",
+    checkpoint: str | int | None = None,
     workload: GivenWorkload = None,
 ) -> dict[str, Any]:
     """The loss, metrics and baselines of a run or an export, as `metrics.jsonl` has them.
@@ -53,7 +53,7 @@ def evaluate(
 def run_evaluate(
     path: str | os.PathLike[str],
     layer: Layer,
-    checkpoint: str | int,
+    checkpoint: str | int | None,
     given: GivenWorkload,
     progress: Progress,
 ) -> dict[str, Any]:

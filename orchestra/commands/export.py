@@ -13,7 +13,8 @@ from orchestra.blocks.format import checksum
 from orchestra.config.fields import leaves
 from orchestra.errors import ConfigError, InputError, users_code
 from orchestra.inference.load import GivenWorkload, Saved, open_saved
-from orchestra.runs.journal import read_metrics
+from orchestra.inference.tuning.workload import Tuned
+from orchestra.runs.checkpoints import evaluation_at
 from orchestra.runs.model_card import model_card
 from orchestra.runs.progress import notices_shown
 from orchestra.runs.record import RunRecord
@@ -31,7 +32,8 @@ from orchestra.training.tensor_files import TensorFiles
 from orchestra.training.weights import Weights, saved_model, through_hook
 
 CARD = "README.md"
-_SHARED_SETTINGS = ("data.", "model.", "objective.", "train.", "optim.", "run.seed")
+_SHARED_SETTINGS = ("data.", "model.", "objective.", "train.", "optim.", "run.seed", "finetune.")
+_LOCAL_SETTINGS = ("finetune.model", "finetune.labels")
 _Digests = dict[str, tuple[torch.Size, torch.dtype, str]]
 
 
@@ -49,7 +51,7 @@ def export(
     path: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
-    checkpoint: str | int = "last",
+    checkpoint: str | int | None = None,
     workload: GivenWorkload = None,
 ) -> Export:
     """Write a run's weights, config and model card to `out`, which must be new or empty."""
@@ -93,6 +95,7 @@ def _write(saved: Saved, source: Location, draft: Location) -> int:
     workload = saved.workload
     with users_code(f"Exporting {source} failed"):
         model = saved.model()
+        merged = workload.merge(model) if isinstance(workload, Tuned) else {}
         own = _digests(model.state_dict())
         parameters = sum(one.numel() for one in model.parameters() if one.requires_grad)
         weights = through_hook(workload.export_weights, _untied(model.state_dict()))
@@ -101,13 +104,14 @@ def _write(saved: Saved, source: Location, draft: Location) -> int:
     described = ExportedWeights(saved.step, _write_weights(weights, draft), converted)
     del model, weights  # The round trip builds another.
     record = _without_local_details(saved)
-    card = model_card(record, config, saved.step, parameters, _evaluation(source, saved.step))
+    record.settings.update(merged)
+    card = model_card(record, config, saved.step, parameters, evaluation_at(source, saved.step))
     (draft / CARD).write_bytes(card.encode(errors="backslashreplace"))
     try:
         (draft / CONFIG).write_json(config or _model_settings(record))
     except TypeError as error:
         raise ConfigError(f"{where(workload.export_config)} must give JSON: {error}.") from None
-    version = FORMAT_VERSION if (draft / WEIGHT_MAP).exists() else 1
+    version = FORMAT_VERSION if (draft / WEIGHT_MAP).exists() or record.is_tuned else 1
     record.write(draft, EXPORT_RECORD, format_version=version, weights=asdict(described))
     if described.converted:
         _require_round_trip(saved, draft, own)
@@ -150,7 +154,7 @@ def _without_local_details(saved: Saved) -> RunRecord:
     settings = {
         key: value
         for key, value in record.settings.items()
-        if key.startswith(_SHARED_SETTINGS) and key not in paths
+        if key.startswith(_SHARED_SETTINGS) and key not in (*paths, *_LOCAL_SETTINGS)
     }
     dataset = replace(record.dataset, skipped_names={})
     choices = {"eval_micro_batch_size": record.rows_at_once} if record.rows_at_once else {}
@@ -160,10 +164,6 @@ def _without_local_details(saved: Saved) -> RunRecord:
 def _model_settings(record: RunRecord) -> dict[str, Any]:
     settings = record.settings.items()
     return {key.removeprefix("model."): v for key, v in settings if key.startswith("model.")}
-
-
-def _evaluation(run: Location, step: int | None) -> dict[str, Any]:
-    return next((r for r in read_metrics(run) if (r["split"], r["step"]) == ("valid", step)), {})
 
 
 def _untied(weights: Weights) -> Weights:

@@ -62,6 +62,10 @@ class Run:
         return self.path
 
 
+Test = Callable[[Location, Cluster, NodePool, StopRequest], dict[str, Any]]
+"""Measures a run that has made its last step, on the nodes that trained it."""
+
+
 def pretrain(recipe: Subject, settings: Overrides = None) -> Run:
     """Train a workload, or a recipe given by name or file. The same call again resumes.
 
@@ -72,7 +76,7 @@ def pretrain(recipe: Subject, settings: Overrides = None) -> Run:
         return run_pretrain(Request(recipe, settings), Progress())
 
 
-def run_pretrain(request: Request, progress: Progress) -> Run:
+def run_pretrain(request: Request, progress: Progress, test: Test | None = None) -> Run:
     since, workload = time.time(), request.workload
     with Version.of(workload) as version:
         found = find_run(request, version, progress)
@@ -80,7 +84,7 @@ def run_pretrain(request: Request, progress: Progress) -> Run:
             return Run(str(found.run), found.summary)
         stop = StopOnMove(workload.config.run, found.run)
         try:
-            summary = _run(workload, found, version, progress, stop, since)
+            summary = _run(request, found, version, progress, stop, since, test)
         except OrchestraError:
             if not stop.moved:
                 raise
@@ -91,13 +95,15 @@ def run_pretrain(request: Request, progress: Progress) -> Run:
 
 
 def _run(
-    workload: Workload,
+    request: Request,
     found: Found,
     version: Version,
     progress: Progress,
     stop: StopOnMove,
     since: float,
+    test: Test | None,
 ) -> dict[str, Any]:
+    workload = request.workload
     run, config = found.run, workload.config
     require_trackers(config.log.trackers, run)
     if not begun_record(run):
@@ -120,8 +126,12 @@ def _run(
         def work_on(cluster: Cluster, pool: NodePool) -> str:
             earlier = begun_record(run)
             pool.admit(resumed=earlier is not None, stop=stop)
-            manifest, record = _begin(workload, found, earlier, version, cluster, progress, stop)
-            return _train(workload, run, record, manifest, cluster, pool, journal, progress, stop)
+            manifest, record = _begin(request, found, earlier, version, cluster, progress, stop)
+            status = _train(workload, run, record, manifest, cluster, pool, journal, progress, stop)
+            if test and status == FINISHED:
+                journal.flush()
+                journal.event("tested", step=_last_saved(run), test=test(run, cluster, pool, stop))
+            return status
 
         try:
             status = _on_cluster(work_on, workload, run, journal, running)
@@ -172,7 +182,7 @@ def _on_cluster(
 
 
 def _begin(
-    workload: Workload,
+    request: Request,
     found: Found,
     earlier: RunRecord | None,
     version: Version,
@@ -181,6 +191,7 @@ def _begin(
     stop: StopRequest,
 ) -> tuple[Manifest, RunRecord]:
     """Find or make the blocks, and write the run's record."""
+    workload = request.workload
     run, config, content = found.run, workload.config, ""
     if earlier:
         manifest = resume.blocks_to_resume(run, earlier, workload, cluster, progress)
@@ -190,6 +201,8 @@ def _begin(
         given = Input(workload, inherited_by(config))
         manifest, content = given.blocks(cluster, progress, stop), given.details.content
     workload.dataset = manifest.dataset
+    if not earlier:
+        request.settle(manifest.dataset)
     fields = resume.planned(config, manifest, earlier)
     _warn_of_useless_schedule(workload, fields["steps"], fields["decay_steps"])
     if earlier:

@@ -1,12 +1,9 @@
 """The verb `probe`: how well a linear classifier reads labels from a model's embeddings."""
 
-import logging
 import os
-import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,15 +11,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from orchestra.config.recipes import Layer
-from orchestra.contract.inputs import find_files
-from orchestra.contract.registry import is_built_in
-from orchestra.contract.tables import plain_heading
-from orchestra.contract.workload import Workload
+from orchestra.contract.registry import is_users
+from orchestra.contract.workload import defines, unwrapped
 from orchestra.errors import ConfigError, InputError
 from orchestra.inference.items import ItemInput, Paths, Staged, open_for_input
-from orchestra.inference.labels import PEOPLE, LabelTable, class_of
-from orchestra.inference.linear import Sample, choose_sample, cross_validate, make_splits
-from orchestra.inference.listing import REASON
+from orchestra.inference.labelling import Labelling, Labels
+from orchestra.inference.linear import choose_sample, cross_validate, make_splits
+from orchestra.inference.listing import REASON, file_paths
 from orchestra.inference.load import GivenWorkload
 from orchestra.inference.predictor import open_predictor
 from orchestra.inference.settings import as_layer
@@ -31,29 +26,16 @@ from orchestra.runs.progress import Progress, notices_shown
 from orchestra.runs.settings import Overrides
 from orchestra.storage import Location
 
-log = logging.getLogger(__name__)
-NO_GROUPS = "none"
-_LIKE_A_FILE = re.compile(r"/|\.([ct]sv|txt|xlsx?|gz)$", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Labels:
-    where: str
-    """A table's path, or a column of the input."""
-    column: str | None = None
-    groups: str | None = None
-    missing: Sequence[str] | None = None
-
 
 def probe(
     path: str | os.PathLike[str],
     input: Paths,
-    labels: str | os.PathLike[str],
+    labels: str | os.PathLike[str] | None = None,
     settings: Overrides = None,
     *,
     column: str | None = None,
     groups: str | None = None,
-    checkpoint: str | int = "last",
+    checkpoint: str | int | None = None,
     workload: GivenWorkload = None,
     missing: Sequence[str] | None = None,
 ) -> dict[str, Any]:
@@ -64,9 +46,7 @@ def probe(
     speaker or donor, and with "none" no two. `missing` lists the labels that stand for none.
     """
     layers = [Layer({"data.path": input}), as_layer(settings)]
-    wanted = Labels(
-        os.fspath(labels), column, groups, [missing] if isinstance(missing, str) else missing
-    )
+    wanted = Labels.of(labels, column, groups, missing)
     with notices_shown():
         return run_probe(path, layers, wanted, checkpoint, workload, Progress())
 
@@ -75,33 +55,31 @@ def run_probe(
     path: str | os.PathLike[str],
     layers: Sequence[Layer],
     labels: Labels,
-    checkpoint: str | int,
+    checkpoint: str | int | None,
     given: GivenWorkload,
     progress: Progress,
 ) -> dict[str, Any]:
     saved, size = open_for_input(path, layers, checkpoint, given)
-    workload, table = saved.workload, _table(labels)
-    asked = [] if table else [labels.where]
-    if (
-        labels.groups
-        and labels.groups != NO_GROUPS
-        and not (table and table.may_have(labels.groups))
-    ):
-        asked.append(labels.groups)
-    if table and is_built_in(type(workload)) and table.has_bases():
-        asked.append("bases")
+    workload = saved.workload
+    labelling = Labelling(labels, workload)
+    asked = labelling.asked()
     kinds: tuple[str, ...] = (PRETRAINED, UNTRAINED)
-    if type(workload).simple_features is not Workload.simple_features:
+    if defines(unwrapped(workload), "simple_features"):
         kinds += (SIMPLE,)
     seed = workload.config.run.seed
     with ExitStack() as stack:
         # Only a user's source() may need Ray.
-        source = ItemInput(saved, asked) if is_built_in(type(workload)) else None
+        source = ItemInput(saved, asked) if not is_users(workload) else None
         predictor = stack.enter_context(open_predictor(saved, size, progress))
-        staged = stack.enter_context((source or ItemInput(saved, asked)).staged(predictor))
-        sample, grouped_by = _labelled(pa.concat_tables(staged.tables()), table, labels, seed)
-        if grouped_by:
-            log.info("Items of one %s are held out together. --groups chooses another.", grouped_by)
+        source = source or ItemInput(saved, asked)
+        staged = stack.enter_context(source.staged(predictor))
+        items = pa.concat_tables(staged.tables())
+        found = labelling.of(items, file_paths(source.files))
+        if len(found.columns) > 1:
+            raise ConfigError("A probe reads one column of labels. Name one.")
+        (classes,) = found.columns.values()
+        reasons = items[REASON].to_pylist()
+        sample = choose_sample(classes, found.groups, reasons, seed, labels.missing)
         splits = make_splits(sample, seed)
         vectors = _vectors(staged, kinds, sample.places)
     sizes = Counter(sample.classes.tolist())
@@ -111,7 +89,7 @@ def run_probe(
         "items": len(sample.places),
         "classes": dict(sizes.most_common()),
         "splits": len(splits),
-        "groups": grouped_by,
+        "groups": found.grouped_by,
         "skipped": sample.skipped,
         "largest_class": max(sizes.values()) / len(sample.places),
         SIMPLE: None,
@@ -120,65 +98,6 @@ def run_probe(
         result[kind] = cross_validate(vectors[kind], sample.classes, splits)
         progress.advance("Probing", done, len(kinds))
     return result
-
-
-def _table(labels: Labels) -> LabelTable | None:
-    location = Location.of(labels.where)
-    if not (_LIKE_A_FILE.search(labels.where) or os.path.isfile(location.uri)):
-        if labels.column:
-            raise ConfigError(
-                f"--column chooses a column of a table, but {labels.where} is not a file. "
-                "Correct --labels, or leave --column out."
-            )
-        return None
-    files = find_files(labels.where, key="--labels")
-    if len(files) > 1:
-        raise InputError(f"{labels.where} is {len(files)} files. Give --labels one table.")
-    return LabelTable(files[0])
-
-
-def _labelled(
-    items: pa.Table, table: LabelTable | None, labels: Labels, seed: int
-) -> tuple[Sample, str | None]:
-    """The sample, and the column that groups it."""
-
-    def text(name: str) -> list[str]:
-        known = [found for found in (f"obs.{name}", name) if found in items.column_names]
-        if not known:
-            others = ", ".join(found for found in items.column_names if found != REASON)
-            if table:
-                raise InputError(
-                    f"'{name}' is a column neither of {labels.where} nor of the input, which has "
-                    f"{others}. Correct --groups."
-                )
-            raise InputError(
-                f"'{name}' is neither a file nor a column of the input, which has {others}. "
-                "Name one of those, or give --labels a table."
-            )
-        return ["" if value is None else str(value) for value in items[known[0]].to_pylist()]
-
-    by_default = labels.groups is None
-    by, groups = None if labels.groups == NO_GROUPS else labels.groups, None
-    if table:
-        fields = ("file", "name", "start", "end", "interval", "strand", "bases")
-        origins = {name: text(name) for name in fields if name in items.column_names}
-        classes, groups = table.columns(origins, labels.column, by, by_default)
-        by = by or table.grouped_by
-    else:
-        classes = text(labels.where)
-    if by_default and groups is None:
-        names = (name.removeprefix("obs.") for name in items.column_names)
-        by = next((name for name in names if re.fullmatch(PEOPLE, plain_heading(name))), None)
-    if by and groups is None:
-        groups = text(by)
-    if by_default and groups is not None:
-        # Unknown people may all be one.
-        groups = [class_of(group) or "unknown" for group in groups]
-        pairs = {pair for pair in zip(groups, map(class_of, classes), strict=True) if pair[1]}
-        people = len({group for group, _ in pairs})
-        if people < 2 or people == len(pairs) == len({label for _, label in pairs}):
-            by = groups = None  # There is only one, or they are what is asked for.
-    return choose_sample(classes, groups, items[REASON].to_pylist(), seed, labels.missing), by
 
 
 def _vectors(

@@ -63,7 +63,7 @@ def forbidden_changes(stored: Mapping[str, Any], config: Config) -> list[str]:
 
 def own_defaults(config: Config) -> dict[str, Any]:
     is_built_in = ":" not in config.workload
-    groups = [*CORE_GROUPS, *(("data", "model", "objective") if is_built_in else ())]
+    groups = [*CORE_GROUPS, "finetune", *(("data", "model", "objective") if is_built_in else ())]
     return {
         f"{group}.{field.name}": default_of(field)
         for group in groups

@@ -165,6 +165,8 @@ def _unknown(key: str, schema: Schema) -> str:
             f"'{key}' is a group of settings, such as '{members[0]}', and takes no value. "
             "In YAML, write each beneath it as 'key: value'."
         )
+    if key.startswith("finetune.") and "finetune.task" not in schema:
+        return f"{key!r:.200} is a setting of `orchestra finetune`. Run that command instead."
     lower = key.lower()[:200]
     same_name = [known for known in schema if known.split(".")[-1] == lower.split(".")[-1]]
     near = difflib.get_close_matches(lower, same_name or [*schema, "workload"], n=1, cutoff=0)

@@ -234,6 +234,45 @@ class LogSettings:
     )
 
 
+TASKS = ("class", "labels", "number", "positions")
+HEADS = ("mean", "max", "position")
+
+
+@dataclass
+class FinetuneSettings:
+    model: str | None = setting(None, "MODEL.", path=True)
+    checkpoint: int | None = setting(None, "The step that `--checkpoint` came to.", minimum=0)
+    from_scratch: bool = setting(False, "`--from-scratch`: leave MODEL's weights out.")
+    labels: str | None = setting(None, "`--labels`.")
+    column: str | None = setting(None, "`--column`.")
+    groups: str | None = setting(None, "`--groups`.")
+    missing: list[str] | None = setting(None, "`--missing`.")
+    task: str = setting(AUTO, "`--task`.", choices=(AUTO, *TASKS))
+    head: str = setting(
+        AUTO,
+        "How positions become a prediction. `auto`: all that suit, and validation chooses.",
+        choices=(AUTO, *HEADS),
+    )
+    tune: str = setting("all", "The weights that change.", choices=("all", "head", "lora"))
+    frozen_layers: int = setting(
+        0, "Layers that do not change, from the bottom, with all below them.", minimum=0
+    )
+    lora_rank: int = setting(8, "The rank of LoRA's change to each matrix.", minimum=1)
+    valid_fraction: float = setting(
+        0.15, "The share for validation, if the input names none.", above=0, below=0.5
+    )
+    test_fraction: float = setting(
+        0.15, "The share for the test, if the input names none.", above=0, below=0.5
+    )
+
+    def __post_init__(self) -> None:
+        if self.from_scratch and (self.tune != "all" or self.frozen_layers):
+            raise ConfigError(
+                "--from-scratch would leave random weights frozen. "
+                "Leave out finetune.tune and finetune.frozen_layers."
+            )
+
+
 @dataclass
 class Config:
     """A run's settings. `data`, `model` and `objective` are the workload's own dataclasses."""
@@ -249,6 +288,7 @@ class Config:
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
     log: LogSettings = field(default_factory=LogSettings)
+    finetune: Any = field(default_factory=NoSettings)
 
     def __post_init__(self) -> None:
         if self.cluster.fewest_workers > self.train.batch_size:

@@ -70,8 +70,23 @@ class Confusion(MetricState):
             }
 
         return {
-            "accuracy": Mean(right.sum(), counts.sum()).compute(),
+            **class_figures(counts),
             "precision": share(counts.sum(0)),
             "recall": share(counts.sum(1)),
             "matrix": counts.astype("int64").tolist(),
         }
+
+
+def class_figures(counts: Any) -> dict[str, float]:
+    """Of a confusion matrix. A class that is neither true nor predicted has no F1."""
+    counts = counts.astype("float64")
+    right, true, predicted = counts.diagonal(), counts.sum(1), counts.sum(0)
+    total, both = true.sum(), true + predicted
+    scores = 2 * right[both > 0] / both[both > 0]
+    spread = ((total - true) @ true) * ((predicted.sum() - predicted) @ predicted)
+    covariance = right.sum() * total - true @ predicted
+    return {
+        "accuracy": Mean(right.sum(), total).compute(),
+        "macro_f1": Mean(scores.sum(), len(scores)).compute(),
+        "mcc": float(covariance / math.sqrt(spread)) if spread > 0 else 0.0,
+    }

@@ -13,9 +13,9 @@ from functools import cache, reduce
 from typing import Any
 
 from orchestra.config.recipes import PACKAGE
-from orchestra.config.schema import DataSettings
+from orchestra.config.schema import DataSettings, FinetuneSettings
 from orchestra.contract.source import Source
-from orchestra.contract.workload import Workload
+from orchestra.contract.workload import Workload, Wrapper, unwrapped
 from orchestra.errors import ConfigError
 
 BUILT_IN_PACKAGE = "orchestra.workloads"
@@ -27,6 +27,10 @@ def built_in_names() -> list[str]:
 
 def is_built_in(kind: type) -> bool:
     return kind.__module__.startswith("orchestra.")
+
+
+def is_users(workload: Workload) -> bool:
+    return not is_built_in(type(unwrapped(workload)))
 
 
 def name_of(kind: type) -> str:
@@ -96,6 +100,8 @@ def instantiate(kind: type[Workload]) -> Workload:
 
 
 def settings_groups(workload: Workload) -> dict[str, type]:
+    if isinstance(workload, Wrapper):
+        return settings_groups(workload.inner) | {"finetune": FinetuneSettings}
     groups = {
         "data": workload.data_settings,
         "model": workload.model_settings,

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from orchestra.config.schema import Config, DataSettings, NoSettings
 
@@ -31,6 +32,26 @@ class Check:
     _: KW_ONLY
     required: bool = True
     """If false, a failure is only a warning."""
+
+
+@dataclass(frozen=True)
+class Positions:
+    """What `Workload.embed_positions` returns."""
+
+    vectors: torch.Tensor
+    """`(rows, positions, width)`."""
+    real: torch.Tensor
+    """`(rows, positions)`: false at padding."""
+    _: KW_ONLY
+    places: torch.Tensor | None = None
+    """What stands at each position, such as a gene, if that matters and not the position."""
+    count: int = 0
+    """The number of different `places`."""
+
+    def mean(self) -> torch.Tensor:
+        """Over the real positions: `(rows, width)`."""
+        real = self.real[..., None]
+        return self.vectors.float().masked_fill(~real, 0).sum(1) / real.sum(1).clamp(min=1)
 
 
 class Workload(ABC):
@@ -111,17 +132,25 @@ class Workload(ABC):
         return {}
 
     def embed(self, model: Any, batch: Batch) -> torch.Tensor | None:
-        """A vector for each row, `(rows, width)`, for `embed` and `probe`."""
+        """A vector for each row, `(rows, width)`, for `embed`, `probe` and `finetune`."""
         return None
 
     def simple_features(self, batch: Batch) -> torch.Tensor | None:
-        """A vector for each row that needs no model, for `probe` to compare with."""
+        """A vector for each row that needs no model, for `probe` and `finetune` to compare with."""
+        return None
+
+    def embed_positions(self, model: Any, batch: Batch) -> Positions | None:
+        """A vector for each position. With it, `finetune` has more heads, and labels positions."""
+        return None
+
+    def simple_positions(self, batch: Batch) -> torch.Tensor | None:
+        """The input as `(rows, positions, features)`, zero at padding, for a linear model."""
         return None
 
     def embedding_source(self, columns: Sequence[str]) -> Any:
-        """The source for `embed` and `probe`, or None if the one for training serves.
+        """The source of the items to embed or label, or None if the one for training serves.
 
-        `columns` names what `probe` wants to know of each item, as origin columns.
+        `columns` names what `probe` or `finetune` wants to know of each item, as origin columns.
         """
         return None
 
@@ -132,3 +161,38 @@ class Workload(ABC):
     def after_evaluation(self, step: int, metrics: Mapping[str, Any]) -> bool | None:
         """Called on the driver with each evaluation's record. Return True to end the run."""
         return None
+
+
+class Wrapper(Workload):
+    """Trains another workload's model for a new task. The two share their settings."""
+
+    def __init__(self, inner: Workload) -> None:
+        self.inner = inner
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), inner=copy.copy(self.inner))
+        return twin
+
+    @property
+    def config(self) -> Config:
+        return self.inner.config
+
+    @config.setter
+    def config(self, config: Config) -> None:
+        self.inner.config = config
+
+    @abstractmethod
+    def initialize(self, model: Any) -> None:
+        """Give a new model the weights that it starts from."""
+
+
+def unwrapped(workload: Workload) -> Workload:
+    """The workload that a run is named for, and whose code may be a user's."""
+    return workload.inner if isinstance(workload, Wrapper) else workload
+
+
+def defines(workload: Workload, hook: str, beside: str | None = None) -> bool:
+    """Whether it has an optional hook that is not older than its version of the hook `beside`."""
+    own = (vars(kind) for kind in type(workload).__mro__ if kind is not Workload)
+    return hook in next((names for names in own if hook in names or beside in names), ())

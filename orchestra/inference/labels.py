@@ -23,29 +23,32 @@ _NAMES = (
     r"(\w+_)?(name|id|accession|barcode|path|file(name|path)?)|header|cell|wav|audio"
     r"|chr(om(osome)?)?|contig|seq(uence|names?)?"
 )
-_COLUMNS = {
+LABEL_COLUMNS = {
     "names": (_NAMES,),
     "labels": (r"labels?|class",),
     "groups": (PEOPLE,),
     "start": (_PLACE.format("start|begin"),),
     "end": (_PLACE.format("end|stop"),),
     "strand": ("strand",),
+    "split": ("split",),
 }
 _MISSING = re.compile(r"na|#?n/a|nan|null|<na>|#[a-z/0]+[!?]")  # The last is a spreadsheet's error.
 
 
 class LabelTable:
     def __init__(self, file: InputFile) -> None:
-        self._file = file
+        self.file = file
         self.grouped_by: str | None = None
         """The heading of the groups that `columns` gave."""
+        self.listed: list[bool] = []
+        """Whether it has a line for each of those items."""
 
     def may_have(self, column: str) -> bool:
         """Before the items are known."""
         return "it" in self._table({"it": [re.escape(plain_heading(column))]}).columns
 
     def has_bases(self) -> bool:
-        first = next(iter(self._table(_COLUMNS)), (0, []))[1]
+        first = next(iter(self._table(LABEL_COLUMNS)), (0, []))[1]
         return any(re.fullmatch("(?i)[ACGTUN]{20,}", cell) for cell in first)
 
     def columns(
@@ -65,12 +68,12 @@ class LabelTable:
         if "interval" in fields and 2 * len(set(origins["interval"])) <= len(origins["interval"]):
             fields.remove("interval")  # The BED file has labels, not names.
         names = {field: Names(origins[field]) for field in fields}
-        table = self._table(_COLUMNS | asked, names.values())
+        table = self._table(LABEL_COLUMNS | asked, names.values())
         at, rows = table.columns, list(table)
         width = max((len(cells) for _, cells in rows), default=0)
         if width < 2:
             raise InputError(
-                f"{self._file} is not a table. Give each item a line, with its name and its label "
+                f"{self.file} is not a table. Give each item a line, with its name and its label "
                 "separated by a comma or a tab."
             )
         for _, cells in rows:
@@ -87,12 +90,12 @@ class LabelTable:
         if label and at.get("labels") not in others:
             known = ", ".join(filter(None, (_heading(table, c) for c in others)))
             raise InputError(
-                f"{self._file} has no column '{label}' of labels. "
+                f"{self.file} has no column '{label}' of labels. "
                 + (f"Choose among {known}." if known else "Give it a header line that names one.")
             )
         items = list(zip(*(origins[field] for field in keys), strict=True))
         if (labels := at.get("labels", -1)) not in others:
-            unlikely = {at.get(name) for name in ("start", "end", "strand")}
+            unlikely = {at.get(name) for name in ("start", "end", "strand", "split")}
             for field in "start", "end":
                 places = {pair for pair in zip(items, origins[field], strict=True) if pair[1]}
                 unlikely |= {
@@ -108,6 +111,9 @@ class LabelTable:
             {field: key[0] for field, key in keys.items()} | {"labels": labels, "groups": groups}
         )
 
+        known_items = {item for item, _ in own}
+        self.listed = [item in known_items for item in items]
+
         def values(column: int) -> list[str]:
             found = self._by_item(own, next(iter(keys.values()))[0], column)
             return [found.get(item, "") for item in items]
@@ -118,7 +124,7 @@ class LabelTable:
         def is_row(cells: list[str]) -> bool:
             return len(cells) > 1 and any(cell in one for one in names for cell in cells[:50])
 
-        return Table(self._file, columns, is_row=is_row, max_columns=MAX_COLUMNS)
+        return Table(self.file, columns, is_row=is_row, max_columns=MAX_COLUMNS)
 
     def _keys(
         self, table: Table, rows: list[Row], origins: Origins, names: dict[str, Names]
@@ -141,7 +147,7 @@ class LabelTable:
         if not options:
             some = ", ".join(map(repr, list(dict.fromkeys(origins["name"]))[:3]))
             raise InputError(
-                f"No line of {self._file} has both a label and the name of an item of the input, "
+                f"No line of {self.file} has both a label and the name of an item of the input, "
                 f"such as {some}. Give it a column of those names, or of the files' names."
             )
         _, named_by, column, found = max(options, key=lambda option: option[0])
@@ -172,7 +178,7 @@ class LabelTable:
                     )
             if not choices:
                 raise InputError(
-                    f"Some items share a name and differ in their {field}, which {self._file} "
+                    f"Some items share a name and differ in their {field}, which {self.file} "
                     f"does not give. Add a column '{field}', as `orchestra embed` writes it"
                     + (": starts count from 0, as in a BED file." if field == "start" else ".")
                 )
@@ -181,14 +187,14 @@ class LabelTable:
 
     def _guess(self, table: Table, rows: list[Row], others: list[int]) -> int:
         if not others:
-            raise InputError(f"{self._file} has names but no labels. Add a column of them.")
+            raise InputError(f"{self.file} has names but no labels. Add a column of them.")
         # Identifiers never repeat, and a constant is no label.
         sizes = {column: len({cells[column] for _, cells in rows}) for column in others}
         chosen, *rest = [column for column in others if 1 < sizes[column] < len(rows)] or others
         if rest:
             names = [_heading(table, c) or f"number {c + 1}" for c in (chosen, *rest)]
             log.warning(
-                f"The labels are the column {names[0]} of {self._file}. "
+                f"The labels are the column {names[0]} of {self.file}. "
                 f"--column chooses another: {', '.join(names[1:10])}."
             )
         return chosen
@@ -202,7 +208,7 @@ class LabelTable:
             line, earlier = found.setdefault(item, (number, cells))
             if class_of(cells[column]) not in ("", class_of(earlier[column])):
                 raise InputError(
-                    f"{self._file}, lines {line} and {number}: {cells[named_by][:80]!r} is both "
+                    f"{self.file}, lines {line} and {number}: {cells[named_by][:80]!r} is both "
                     f"{earlier[column]!r} and {cells[column]!r}. Remove one of them."
                 )
         return {item: cells[column] for item, (_, cells) in found.items()}
@@ -214,6 +220,22 @@ def class_of(label: str, missing: Collection[str] | None = None) -> str:
     label = re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(words))
     absent = _MISSING.fullmatch(label.casefold()) if missing is None else label in missing
     return "" if absent else label
+
+
+def named_classes(labels: Sequence[str], missing: Collection[str] | None = None) -> list[str]:
+    """Each label as its class is spelt; empty for none."""
+    spellings = {"": ""}  # A class goes by its first.
+    missing = missing_words(labels) if missing is None else missing
+    classes = [spellings.setdefault(class_of(label, missing), label) for label in labels]
+    by_case: dict[str, str] = {}
+    alike = [
+        (by_case[n.casefold()], n) for n in spellings if by_case.setdefault(n.casefold(), n) != n
+    ]
+    if alike:
+        log.warning(
+            "The labels %r and %r differ only in letter case, and are two classes.", *alike[0]
+        )
+    return classes
 
 
 def missing_words(labels: Iterable[str]) -> set[str]:

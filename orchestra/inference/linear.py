@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestra.errors import InputError
-from orchestra.inference.labels import class_of, missing_words
+from orchestra.inference.labels import class_of, named_classes
 
 log = logging.getLogger(__name__)
 FOLDS = 5
@@ -40,17 +40,7 @@ def choose_sample(
     seed: int,
     missing: Collection[str] | None = None,
 ) -> Sample:
-    spellings = {"": ""}  # A class goes by its first.
-    missing = missing_words(labels) if missing is None else missing
-    classes = [spellings.setdefault(class_of(label, missing), label) for label in labels]
-    by_case: dict[str, str] = {}
-    alike = [
-        (by_case[n.casefold()], n) for n in spellings if by_case.setdefault(n.casefold(), n) != n
-    ]
-    if alike:
-        log.warning(
-            "The labels %r and %r differ only in letter case, and are two classes.", *alike[0]
-        )
+    classes = named_classes(labels, missing)
     sets = [class_of(group).casefold() for group in groups or ()]
     why = [
         reason or ("no label" if not label else "no group" if sets and not sets[place] else None)

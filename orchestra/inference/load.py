@@ -15,7 +15,9 @@ from orchestra.contract.registry import (
     settings_groups,
 )
 from orchestra.contract.workload import Workload
-from orchestra.runs.record import RunRecord
+from orchestra.inference.tuning.workload import Tuned
+from orchestra.runs.checkpoints import evaluation_at
+from orchestra.runs.record import RECORD, RunRecord
 from orchestra.runs.saved import find_weights, read_record
 from orchestra.runs.settings import as_workload
 from orchestra.storage import Location
@@ -47,12 +49,16 @@ class Saved:
 
 
 def load(
-    path: str | os.PathLike[str], *, checkpoint: str | int = "last", workload: GivenWorkload = None
+    path: str | os.PathLike[str],
+    *,
+    checkpoint: str | int | None = None,
+    workload: GivenWorkload = None,
 ) -> torch.nn.Module:
     """The model of a run, an export or a release, on the CPU and in evaluation mode.
 
-    `checkpoint` is "last", "best" or a step. Nothing that the files name is imported: a workload
-    of your own must have been imported already, or be passed.
+    `checkpoint` is "last", "best" or a step: by default the last, and of a fine-tuning the best.
+    Nothing that the files name is imported: a workload of your own must have been imported
+    already, or be passed.
     """
     return open_saved(path, checkpoint, workload).model()
 
@@ -63,10 +69,19 @@ def load_workload(path: str | os.PathLike[str], *, workload: GivenWorkload = Non
 
 
 def open_saved(
-    path: str | os.PathLike[str], checkpoint: str | int = "last", workload: GivenWorkload = None
+    path: str | os.PathLike[str],
+    checkpoint: str | int | None = None,
+    workload: GivenWorkload = None,
 ) -> Saved:
     directory = Location.of(path)
-    return Saved(*_restore(directory, workload), *find_weights(directory, checkpoint))
+    restored, record = _restore(directory, workload)
+    is_tuning = record.is_tuned and (directory / RECORD).exists()
+    if checkpoint is None:
+        checkpoint = "best" if is_tuning else "last"
+    weights, step = find_weights(directory, checkpoint)
+    if isinstance(restored, Tuned) and is_tuning:
+        restored.choose_head(evaluation_at(directory, step))
+    return Saved(restored, record, weights, step)
 
 
 def _restore(directory: Location, given: GivenWorkload) -> tuple[Workload, RunRecord]:
@@ -75,6 +90,8 @@ def _restore(directory: Location, given: GivenWorkload) -> tuple[Workload, RunRe
     workload = None if given is None else as_workload(given)
     record = read_record(directory, workload)
     workload = workload or instantiate(known_workload(record.workload))
+    if record.is_tuned and not isinstance(workload, Tuned):
+        workload = Tuned(workload)
     groups = settings_groups(workload)
     known = schema_of(groups)
     stored = {key: value for key, value in record.settings.items() if key in known}

@@ -17,7 +17,7 @@ Vectors = dict[str, NDArray[Any]]
 """Of each kind, one for each row or item."""
 
 NOT_FINITE = "the model gave NaN or infinity"
-_NUMBER, _WEIGHT = "window_number", "window_weight"
+NUMBER, WEIGHT = "window_number", "window_weight"
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Items:
     table: pa.Table
     """Their origins, and the reason if one has no vectors."""
     vectors: Vectors
+    weights: NDArray[np.float64]
+    """The sum of each one's windows' weights."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def pooled(entries: Iterable[pa.Table], rows: Iterable[Vectors], windows: bool) 
     supply, open_item = _Supply(rows), None
     for table in entries:
         sums = _weighted(table, supply)
-        if windows or _NUMBER not in table.column_names:
+        if windows or NUMBER not in table.column_names:
             yield _finished(sums)
             continue
         sums = _by_item(sums if open_item is None else _joined(open_item, sums))
@@ -85,8 +87,8 @@ class _Supply:
 def _weighted(table: pa.Table, supply: _Supply) -> _Sums:
     has_row = table[REASON].is_null().to_numpy()
     weights = has_row.astype(np.float64)
-    if _WEIGHT in table.column_names:
-        weights *= table[_WEIGHT].fill_null(0).to_numpy()
+    if WEIGHT in table.column_names:
+        weights *= table[WEIGHT].fill_null(0).to_numpy()
     sums = {}
     for kind, vectors in supply.take(int(has_row.sum())).items():
         sums[kind] = np.zeros((len(table), vectors.shape[1]))
@@ -107,12 +109,16 @@ def _part(sums: _Sums, start: int, stop: int) -> _Sums:
     return _Sums(sums.table.slice(start, stop - start), sums.weights[start:stop], own)
 
 
+def first_windows(entries: pa.Table) -> NDArray[np.int64]:
+    """Where each item begins."""
+    return np.union1d([0], np.flatnonzero(entries[NUMBER].fill_null(0).to_numpy() == 0))
+
+
 def _by_item(windows: _Sums) -> _Sums:
-    numbers = windows.table[_NUMBER].fill_null(0).to_numpy()
-    firsts = np.union1d([0], np.flatnonzero(numbers == 0))
+    firsts = first_windows(windows.table)
     table = windows.table.take(firsts)
     if "end" in table.column_names:
-        lasts = np.fromiter(chain(firsts[1:], [len(numbers)]), np.int64) - 1
+        lasts = np.fromiter(chain(firsts[1:], [len(windows.table)]), np.int64) - 1
         ends = windows.table["end"].take(lasts)
         if {"start", "strand"} <= set(table.column_names):  # The - strand's windows run backwards.
             reverse = pc.equal(table["strand"].cast(pa.string()), "-").fill_null(False)
@@ -132,6 +138,6 @@ def _finished(sums: _Sums) -> Items:
     finite = np.logical_and.reduce([has_rows, *(np.isfinite(v).all(1) for v in vectors.values())])
     own = sums.table[REASON].fill_null("its windows have no weight")
     reasons = pc.if_else(finite, None, pc.if_else(has_rows, NOT_FINITE, own))
-    origin = [name for name in sums.table.column_names if name not in (_NUMBER, _WEIGHT, REASON)]
+    origin = [name for name in sums.table.column_names if name not in (NUMBER, WEIGHT, REASON)]
     columns = {name: sums.table[name] for name in origin}
-    return Items(pa.table({**columns, REASON: reasons}), vectors)
+    return Items(pa.table({**columns, REASON: reasons}), vectors, sums.weights)

@@ -55,13 +55,13 @@ class Predictor:
             manifest.directory,
             placement.device,
             placement.threads,
-            self.pool.precision(),
+            self.pool.precision(workload.config.train.precision),
             size,
         )
-        settings = workload.config.cluster
+        settings, unused = workload.config.cluster, [placement]
 
         def workers() -> list[Process]:
-            if (placed := self.pool.place(self._stop)) is None:
+            if (placed := unused.pop() if unused else self.pool.place(self._stop)) is None:
                 raise KeyboardInterrupt
             return self.cluster.processes(placed, inference)
 

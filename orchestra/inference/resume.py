@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-import xxhash
 
 from orchestra import __version__
 from orchestra.blocks.fingerprint import digest
@@ -21,19 +20,19 @@ from orchestra.blocks.manifest import Manifest
 from orchestra.blocks.user_code import workload_state
 from orchestra.config.merge import flat_settings
 from orchestra.config.schema import AUTO
+from orchestra.contract.workload import unwrapped
 from orchestra.errors import ConfigError, InputError, StorageError
 from orchestra.inference.pooling import Vectors, count_rows, joined_vectors
 from orchestra.inference.predictor import Predictor
 from orchestra.runs.claim import LOCK, TakenError, claim
 from orchestra.storage import Location
 from orchestra.storage.store import PARTIAL
-from orchestra.training.exported import needs_importing, weight_files
+from orchestra.training.exported import needs_importing, weights_digest
 
 log = logging.getLogger(__name__)
 Compute = Callable[[range], Generator[Vectors]]
 
 _SAVE_S, _SAVE_BYTES = 2.0, 32 << 20
-_READ_BYTES = 16 << 20
 _VECTORS = "vectors-"
 _ROWS = re.compile(r"(\d{12})-(\d{12})")
 _FREE_SETTINGS = (
@@ -100,7 +99,7 @@ class KeptWork:
     ) -> Generator[Vectors]:
         """Those of all rows, in order. `compute` is given the ranges that were not kept."""
         rows, workload = range(manifest.dataset.rows["train"]), predictor.saved.workload
-        state = workload_state(workload)
+        state = workload_state(unwrapped(workload))
         doubts = [f"{part} cannot be pickled by value" for part in state.unknown]
         if workload.config.train.precision == AUTO:
             doubts.append("train.precision=auto depends on the nodes")
@@ -121,13 +120,9 @@ def _key(predictor: Predictor, manifest: Manifest, kinds: tuple[str, ...], code:
     """Of all that decides the vectors. The blocks' checksums stand for the input."""
     saved, weights = predictor.saved, predictor.weights
     settings = flat_settings(saved.workload.config)
-    hasher = xxhash.xxh3_128()
-    for file in weight_files(weights):
-        for start in range(0, file.size(), _READ_BYTES):
-            hasher.update(file.read_range(start, _READ_BYTES))
     return digest(
         (code, __version__, version("torch"), predictor.pool.device),
-        (hasher.hexdigest(), needs_importing(weights), saved.step, saved.workload.dataset),
+        (weights_digest(weights), needs_importing(weights), saved.step, saved.workload.dataset),
         {key: value for key, value in settings.items() if not key.startswith(_FREE_SETTINGS)},
         (manifest.blocks, manifest.columns, kinds),
     )

@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from orchestra.blocks.fingerprint import digest
+from orchestra.cluster.dataset_source import DatasetSource
 from orchestra.config.fields import leaves
 from orchestra.config.merge import flat_settings, merge
 from orchestra.config.recipes import Layer
 from orchestra.config.schema import AUTO
 from orchestra.contract.inputs import find_files
-from orchestra.contract.registry import is_built_in, settings_groups
+from orchestra.contract.registry import is_users, settings_groups
 from orchestra.contract.source import Source
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError
@@ -31,6 +32,8 @@ _OPEN_KEYS = (
     "train.batch_size",
     "train.micro_batch_size",
     "train.precision",
+    "finetune.labels",
+    "finetune.column",
 )
 _SPLIT_KEYS = ("data.path", "data.valid_path", "data.valid_fraction", "eval.max_rows")
 ANY_BATCH = 1 << 30
@@ -61,7 +64,7 @@ def reconfigure(saved: Saved, directory: Location, layers: Sequence[Layer], new_
         for key, value in before.items()
         if not key.startswith(_NOT_TAKEN) and not (new_input and key in dropped)
     }
-    kept |= {"run.storage": _storage_beside(directory), "train.precision": "fp32"}
+    kept |= {"run.storage": storage_beside(directory), "train.precision": "fp32"}
     kept |= {"data.valid_fraction": 0.0} if new_input else {}
     given = {key for layer in layers for key in layer.values}
     if "train.batch_size" in given:
@@ -95,13 +98,15 @@ def require_input_is_read(saved: Saved, make: Callable[[Workload], object]) -> N
     """A workload that finds its own data would give that data's results in the new one's name."""
     workload = saved.workload
     path = workload.config.data.path
-    if is_built_in(type(workload)) or not path or saved.record.settings.get("data.path"):
+    if not is_users(workload) or not path or saved.record.settings.get("data.path"):
         return
     without = with_batch_size(workload, workload.config.train.batch_size)
     object.__setattr__(without.config.data, "path", None)
     try:
         usual = make(without)
-        if not isinstance(usual, Source) or _outline(usual) != _outline(make(workload)):
+        if not isinstance(usual, Source) or isinstance(usual, DatasetSource):
+            return
+        if _outline(usual) != _outline(make(workload)):
             return
     except Exception:  # It needs the path, or cannot use this one and will say so.
         return
@@ -119,7 +124,7 @@ def _outline(source: Any) -> str:
     return digest(files, vars(source) if identity is None else identity)
 
 
-def _storage_beside(directory: Location) -> str | None:
+def storage_beside(directory: Location) -> str | None:
     """The run's own storage is known to reach every node. If it is not ours, the default serves."""
     blocks = directory.parent / "blocks"
     usable = blocks.exists() and (blocks.is_remote or os.access(blocks.uri, os.W_OK))
@@ -134,5 +139,5 @@ def _require_open(key: str, trained: object, fixed: bool) -> None:
     if not (key.startswith(_OPEN_GROUPS) or key in _OPEN_KEYS):
         raise ConfigError(
             f"{key} applies only to training. Leave it out; here you can set data.*, "
-            f"objective.*, cluster.*, {', '.join(_OPEN_KEYS)}."
+            f"objective.*, cluster.*, {', '.join(_OPEN_KEYS[:-2])}."
         )

@@ -1,8 +1,10 @@
 """What the driver asks of a worker that holds a saved model. This imports no torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 PRETRAINED, UNTRAINED, SIMPLE = "pretrained", "untrained", "simple_features"
+PREDICTED, SIMPLE_POSITIONS = "predicted", "simple_positions"
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,8 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Embedding:
-    rows: range
+    rows: Sequence[int]
     kinds: tuple[str, ...]
 
     def __str__(self) -> str:
-        return f"rows {self.rows.start:,} to {self.rows.stop - 1:,}"
+        return f"rows {self.rows[0]:,} to {self.rows[-1]:,}"

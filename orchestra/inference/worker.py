@@ -1,4 +1,4 @@
-"""A worker's part in `evaluate`, `embed` and `probe`: a saved model on some rows of blocks."""
+"""A worker's part in applying a saved model: its results on some rows of blocks."""
 
 from __future__ import annotations
 
@@ -17,7 +17,15 @@ from orchestra.blocks.loader import HostBatch, Reader, held_out_batches
 from orchestra.blocks.manifest import Manifest
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError, OrchestraError, users_code
-from orchestra.inference.tasks import SIMPLE, UNTRAINED, Embedding, Evaluation
+from orchestra.inference.tasks import (
+    PREDICTED,
+    SIMPLE,
+    SIMPLE_POSITIONS,
+    UNTRAINED,
+    Embedding,
+    Evaluation,
+)
+from orchestra.inference.tuning.workload import Tuned
 from orchestra.storage import Location, cache
 from orchestra.training.evaluation import measure
 from orchestra.training.feed import Share, prefetch
@@ -79,8 +87,8 @@ class Inference:
             return measure(self.workload, model, forward, shares, self.step, device, lambda _: None)
 
     def _embed(self, task: Embedding) -> dict[str, NDArray[np.float32]]:
-        reader, size, stop = self._readers["train"], self.batch_size, task.rows.stop
-        groups = (np.arange(first, min(first + size, stop)) for first in task.rows[::size])
+        reader, size = self._readers["train"], self.batch_size
+        groups = (np.array(task.rows[at : at + size]) for at in range(0, len(task.rows), size))
         vectors = defaultdict(list)
         chunks = ([HostBatch(rows, reader.gather(rows))] for rows in groups)
         with closing(prefetch(chunks, self._device)) as shares:
@@ -92,15 +100,18 @@ class Inference:
     def _vectors(self, kind: str, share: Share) -> NDArray[np.float32]:
         batch, workload = share.batch(self._device, self.step, False, 0), self.workload
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision)
-        model = self._untrained if kind == UNTRAINED else self._model
-        with torch.no_grad(), torch.autocast(self.device_type, dtype, enabled=dtype is not None):
-            given = (
-                workload.simple_features(batch) if kind == SIMPLE else workload.embed(model, batch)
+        hook: Callable[..., Any] = workload.simple_features if kind == SIMPLE else workload.embed
+        if isinstance(workload, Tuned):
+            hook = {PREDICTED: workload.predict, SIMPLE_POSITIONS: workload.flat_input}.get(
+                kind, hook
             )
+        is_simple = kind in (SIMPLE, SIMPLE_POSITIONS)
+        model = [] if is_simple else [self._untrained if kind == UNTRAINED else self._model]
+        with torch.no_grad(), torch.autocast(self.device_type, dtype, enabled=dtype is not None):
+            given = hook(*model, batch)
         if not (isinstance(given, torch.Tensor) and given.ndim == 2 and given.numel()) or (
             len(given) != len(share.ids)
         ):
-            hook = workload.simple_features if kind == SIMPLE else workload.embed
             what = list(given.shape) if torch.is_tensor(given) else type(given).__name__
             raise ConfigError(
                 f"{where(hook)} returned {what} for {len(share.ids)} rows. Return a tensor of "

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from typing import Self
 
 from orchestra.cluster.base import Cluster, Node, Placement, Shortfall, StartError
-from orchestra.contract.registry import is_built_in
+from orchestra.contract.registry import is_users
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError, NodeCheckError, TrainingError
 from orchestra.nodes.checker import PAUSE_S, Event, NodeChecker, unrecorded
@@ -113,9 +113,9 @@ class NodePool:
                 )
         return None
 
-    def precision(self) -> str:
+    def precision(self, setting: str) -> str:
         """What `train.precision` comes to on the usable devices."""
-        return common_precision(self._workload.config.train.precision, self.gpus())
+        return common_precision(setting, self.gpus())
 
     def hardware(self) -> str:
         """Names the kind of device. An `auto` setting is chosen again when this changes."""
@@ -187,7 +187,7 @@ class NodePool:
         """Nobody else wants a private Ray's devices, but a user's Ray Dataset may."""
         nodes, is_ours = (
             self._checker.nodes,
-            self.device == CPU or is_built_in(type(self._workload)),
+            self.device == CPU or not is_users(self._workload),
         )
         if self._cluster.fixed and is_ours and self._capacity(nodes) >= self._fewest:
             self._cluster.reserve(self._placement(nodes), 0.0)

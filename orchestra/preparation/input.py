@@ -170,7 +170,7 @@ def piece_tasks(
 ) -> Iterator[TaskMap]:
     """Gives the source a workspace, and clears it from every node afterwards."""
     mapping: Callable[..., Iterator[Any]] = map
-    if cluster.isolated and not isinstance(source, DatasetSource):
+    if cluster.isolated and not getattr(source, "_on_driver", False):
         require_picklable(source)
         mapping = cluster.map
 

@@ -11,7 +11,7 @@ from typing import Any
 from orchestra.blocks.manifest import Manifest
 from orchestra.cluster.base import Cluster
 from orchestra.cluster.connect import open_cluster
-from orchestra.contract.registry import is_built_in
+from orchestra.contract.registry import is_users
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError, StorageError
 from orchestra.preparation import resume
@@ -122,7 +122,7 @@ class _InputNow:
     def differs(self, run: Location, record: RunRecord) -> bool:
         if not self._given:
             self._log = run / "ray.log"
-            if not is_built_in(type(self._workload)):  # Only a user's source() may need Ray.
+            if is_users(self._workload):  # Only a user's source() may need Ray.
                 _ = self._cluster
             self._given.append(resume.input_if_any(self._workload, record))
         if (given := self._given[0]) is None:

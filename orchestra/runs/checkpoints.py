@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 
 from orchestra.errors import ConfigError, InputError
-from orchestra.runs.journal import Journal, read_metrics, valid_losses
+from orchestra.runs.journal import Journal, Ranks, Record, ranks, read_metrics
 from orchestra.runs.summary import SUMMARY, read_summary
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint, DamagedCheckpointError
@@ -37,7 +37,7 @@ def checkpoint_to_load(run: Location, which: str | int) -> Checkpoint:
         return next(_readable(found), found[-1])
     step: object = which
     if which == "best":
-        step = _best_step(found, _evaluations(run))
+        step = _best_step(found, ranks(evaluations(run)))
         if step is None:
             raise ConfigError(f"{run} has no evaluated checkpoint, so none is best. Choose last.")
     for checkpoint in found:
@@ -47,9 +47,9 @@ def checkpoint_to_load(run: Location, which: str | int) -> Checkpoint:
     raise ConfigError(f"{run} has no checkpoint '{which}'. Choose last, best, or one of {steps}.")
 
 
-def prune(run: Location, keep: int, losses: dict[int, float]) -> None:
+def prune(run: Location, keep: int, ranked: Ranks) -> None:
     found = Checkpoint.all_of(run)
-    best_step = _best_step(found, losses)
+    best_step = _best_step(found, ranked)
     for checkpoint in found[:-keep]:
         if checkpoint.step != best_step:
             checkpoint.remove()
@@ -65,12 +65,17 @@ def _readable(found: list[Checkpoint]) -> Iterator[Checkpoint]:
             yield checkpoint
 
 
-def _evaluations(run: Location) -> dict[int, float]:
+def evaluations(run: Location) -> list[Record]:
     """A journal that was cut short lacks the last one, which the summary also has."""
     last = read_summary(run).get("valid") if (run / SUMMARY).exists() else None
-    return valid_losses([*([{**last, "split": "valid"}] if last else []), *read_metrics(run)])
+    found = [record for record in read_metrics(run) if record["split"] == "valid"]
+    return [{**last, "split": "valid"}, *found] if last else found
 
 
-def _best_step(found: list[Checkpoint], losses: dict[int, float]) -> int | None:
-    evaluated = [checkpoint.step for checkpoint in found if checkpoint.step in losses]
-    return min(evaluated, key=losses.__getitem__, default=None)
+def evaluation_at(run: Location, step: int | None) -> Record:
+    return next((one for one in reversed(evaluations(run)) if one["step"] == step), {})
+
+
+def _best_step(found: list[Checkpoint], ranked: Ranks) -> int | None:
+    evaluated = [checkpoint.step for checkpoint in found if checkpoint.step in ranked]
+    return min(evaluated, key=ranked.__getitem__, default=None)

@@ -61,6 +61,29 @@ class _Ended(TypedDict):
     status: str
 
 
+class _Test(TypedDict):
+    """Of a fine-tuning. The task's metrics stand beside these."""
+
+    items: int
+    step: int
+    task: str
+    head: str
+    chosen_by: str
+    interval: list[float]
+    also_in_training: int
+    baselines: dict[str, dict[str, float | None]]
+    outcome: str
+    verdict: str
+    classes: NotRequired[list[str]]
+    matrix: NotRequired[list[list[int]]]
+    points: NotRequired[list[list[float]]]
+
+
+class _Tested(TypedDict):
+    step: int
+    test: _Test
+
+
 EVENT_FIELDS: dict[str, type] = {
     "node_checked": _NodeChecked,
     "node_excluded": _Excluded,
@@ -71,6 +94,7 @@ EVENT_FIELDS: dict[str, type] = {
     "checkpoint": _Checkpoint,
     "fault": _Fault,
     "resumed": _Resumed,
+    "tested": _Tested,
     "ended": _Ended,
 }
 
@@ -100,6 +124,7 @@ class Summary(TypedDict):
     steps_lost: int
     train: Figures | None
     valid: Figures | None
+    test: NotRequired[_Test]
     faults: list[_CostedFault]
     wall_s: Seconds
     kept_share: float

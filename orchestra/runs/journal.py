@@ -21,6 +21,8 @@ from orchestra.storage.documents import LONGEST_S, MisfitError, conform
 METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
 
 Record = dict[str, Any]
+Ranks = dict[int, tuple[float, float]]
+"""For each evaluated step. The least is the best."""
 
 
 def read_metrics(run: Location) -> Iterator[Record]:
@@ -87,7 +89,7 @@ class Journal:
         self._metrics, self._events = open_lines(run / METRICS), open_lines(run / EVENTS)
         self.latest: dict[str, Record] = {}
         """Each split's last record."""
-        self.valid_losses: dict[int, float] = {}
+        self.ranks: Ranks = {}
         self.listeners: list[Callable[[Record], None]] = []
         """Told of each new event and metric record. They must neither block nor raise."""
         self.events = read_events(run)
@@ -120,7 +122,7 @@ class Journal:
         records = _records(self._run / METRICS, self._metrics.content(), _is_metric)
         kept = [record for record in records if record["step"] <= step]
         self._metrics.replace(b"".join(map(_line, kept)))
-        self.latest, self.valid_losses = {}, {}
+        self.latest, self.ranks = {}, {}
         for record in kept:
             self._note(record)
 
@@ -134,15 +136,22 @@ class Journal:
 
     def _note(self, record: Record) -> None:
         self.latest[record["split"]] = record
-        self.valid_losses.update(valid_losses([record]))
+        self.ranks.update(ranks([record]))
 
 
-def valid_losses(records: Iterable[Record]) -> dict[int, float]:
+def ranks(records: Iterable[Record]) -> Ranks:
     return {
-        record["step"]: record["loss"]
+        record["step"]: (-(task_score(record) or 0.0), record["loss"])
         for record in records
         if record["split"] == "valid" and record.get("loss") is not None
     }
+
+
+def task_score(evaluation: Record) -> float | None:
+    """The figure by which a fine-tuning's checkpoint is chosen."""
+    task = evaluation.get("task")
+    score = task.get(str(task.get("chosen_by"))) if isinstance(task, dict) else None
+    return score if is_number(score) else None
 
 
 def _line(record: Record) -> bytes:

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from orchestra import __version__
+from orchestra.runs.progress import main_figures
 from orchestra.runs.record import RunRecord
 from orchestra.training.exported import EXPORT_RECORD
-
-_NOT_METRICS = ("step", "split", "time", "rows", "baselines")
 
 
 def model_card(
@@ -30,7 +29,7 @@ def model_card(
     settings = ((_code(key), _code(json.dumps(value))) for key, value in record.settings.items())
     sections = [
         "---\ntags:\n- orchestra\n---",
-        f"# A pretrained {_code(record.workload)} model",
+        f"# A {'fine-tuned' if record.is_tuned else 'pretrained'} {_code(record.workload)} model",
         f"Exported by Orchestra {__version__}.",
         _table(("Fact", "Value"), facts.items()),
         "## Use",
@@ -48,13 +47,19 @@ def model_card(
 
 def _use(record: RunRecord, config: Mapping[str, Any]) -> Iterable[str]:
     yield '```python\nimport orchestra\n\nmodel = orchestra.load("PATH")\n```'
-    yield "To train further, set `run.init_from=PATH`."
+    if record.is_tuned:
+        yield "To apply it to files, run `orchestra predict PATH INPUT predictions.csv`."
+        if classes := record.dataset.metadata["task"]["classes"]:
+            yield f"Its outputs are, in order: {', '.join(map(_code, classes))}."
+    else:
+        yield "To train further, set `run.init_from=PATH`."
     if ":" in record.workload:
         yield f"The model's code is not included: import {_code(record.workload)} first."
     if isinstance(classes := config.get("architectures"), list):
         names = " and ".join(map(_code, classes))
-        yield f"`config.json` and the tensor names are those of {names}."
-    if record.dataset.metadata:
+        head = ", but for the tuned head, which that class lacks" * record.is_tuned
+        yield f"`config.json` and the tensor names are those of {names}{head}."
+    if record.dataset.metadata and not record.is_tuned:
         names = ", ".join(map(_code, record.dataset.metadata))
         yield f"Encode input as in training, with `metadata` in `{EXPORT_RECORD}`: {names}."
 
@@ -63,7 +68,7 @@ def _results(evaluation: Mapping[str, Any]) -> Iterable[str]:
     if not evaluation:
         yield "These weights were not evaluated."
         return
-    figures = {_code(k): v for k, v in evaluation.items() if k not in _NOT_METRICS}
+    figures = {_code(k): v for k, v in main_figures(evaluation).items()}
     for name, loss in evaluation.get("baselines", {}).items():
         figures[f"Loss of the baseline {_code(name)}"] = loss
     yield f"On {evaluation.get('rows', 0):,} rows."

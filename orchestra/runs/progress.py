@@ -14,6 +14,15 @@ from typing import Any, TextIO, cast
 
 log = logging.getLogger(__name__)
 _LINE_S = 5.0
+METRIC_NAMES = {
+    "accuracy": "accuracy",
+    "macro_f1": "macro F1",
+    "mcc": "MCC",
+    "auroc": "AUROC",
+    "pearson": "Pearson's r",
+    "spearman": "Spearman's rho",
+    "rmse": "RMSE",
+}
 
 
 class Progress:
@@ -35,13 +44,31 @@ class Progress:
 
     def evaluated(self, record: Mapping[str, Any]) -> None:
         beside = ", ".join(f"{k} {number(v)}" for k, v in record.get("baselines", {}).items())
+        nested = {k: v for k, v in record.items() if isinstance(v, dict)}
         log.info(
-            "Step %s: held-out loss %s on %s rows%s",
+            "Step %s: held-out loss %s on %s rows%s%s",
             f"{record['step']:,}",
             number(record["loss"]),
             f"{record['rows']:,}",
             f" (baselines: {beside})" if beside else "",
+            "".join(f", {name} {number(value)}" for name, value in main_figures(nested).items()),
         )
+
+
+def main_figures(evaluation: Mapping[str, Any]) -> dict[str, Any]:
+    """Its single numbers, and the overall ones of a confusion matrix or a fine-tuning's task."""
+    figures = {}
+    for name, value in evaluation.items():
+        if name == "loss" or (isinstance(value, float) and name != "time"):
+            figures[name] = value
+        elif isinstance(value, dict) and name != "baselines":
+            prefix = "" if "chosen_by" in value else f"{name} "
+            figures |= {prefix + metric_name(n): value[n] for n in METRIC_NAMES if n in value}
+    return figures
+
+
+def metric_name(key: str) -> str:
+    return METRIC_NAMES.get(key, key.replace("_", " "))
 
 
 def rate(per_s: float) -> str:

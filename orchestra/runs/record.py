@@ -15,7 +15,8 @@ from orchestra.runs.journal import METRICS
 from orchestra.storage import Location
 from orchestra.storage.documents import MisfitError, Name, Positive, Rule, conform, document
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 allows a fine-tuning. Any other run is written as 1."""
 RECORD = "orchestra.json"
 _IN_FIRST_RELEASE: dict[str, Any] = {
     "code_versions": [],
@@ -90,6 +91,10 @@ class RunRecord:
     """Whether it began in the first release, and so keeps that one's defaults."""
 
     @property
+    def is_tuned(self) -> bool:
+        return "finetune.task" in self.settings
+
+    @property
     def rows_at_once(self) -> int | None:
         """What one worker evaluated at a time. A release does not say."""
         sizes = (self.choices.get(name) for name in ("eval_micro_batch_size", "share"))
@@ -99,7 +104,7 @@ class RunRecord:
         """An export keeps the same fields in another `file`, with `more` of its own."""
         fields = {name: value for name, value in vars(self).items() if name != "dataset"}
         fields["code_versions"] = list(map(asdict, self.code_versions))
-        head = {"format_version": FORMAT_VERSION, "orchestra_version": __version__, **more}
+        head = {"format_version": 1 + self.is_tuned, "orchestra_version": __version__, **more}
         (run / file).write_json({**head, **fields, **write_dataset(run, self.dataset)})
 
     @classmethod

@@ -4,7 +4,7 @@ import copy
 import glob
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,13 @@ from orchestra.config.schema import OWN_ADDRESSES, Config
 from orchestra.contract.registry import (
     import_workload,
     instantiate,
-    is_built_in,
+    is_users,
     known_workload,
     name_of,
     settings_groups,
 )
-from orchestra.contract.workload import Workload
+from orchestra.contract.source import Dataset
+from orchestra.contract.workload import Workload, unwrapped
 from orchestra.errors import ConfigError, InputError
 from orchestra.storage import Location
 
@@ -37,14 +38,23 @@ def configure(subject: Subject, overrides: Overrides = None) -> Workload:
 class Request:
     """What a command asks for. Its settings are checked, but the run that it means is not known."""
 
-    def __init__(self, subject: Subject, overrides: Overrides = None) -> None:
-        layers = [overrides if isinstance(overrides, Layer) else Layer(dict(overrides or {}))]
+    def __init__(
+        self,
+        subject: Subject,
+        overrides: Overrides = None,
+        defaults: Sequence[Layer] = (),
+        label: str = "",
+    ) -> None:
+        layers = [
+            *defaults,
+            overrides if isinstance(overrides, Layer) else Layer(dict(overrides or {})),
+        ]
         if isinstance(subject, str | os.PathLike):
             layers[:0] = recipe_layers(os.fspath(subject))
             workload, label = instantiate(_named_class(subject, layers)), Path(subject).stem
         else:
             workload = as_workload(subject)
-            label = type(workload).__name__.lower()
+            label = label or type(workload).__name__.lower()
         self.workload, self.label = workload, label.lstrip(".")
         self._layers, self._groups = layers, settings_groups(workload)
         self._own = config = self._merged(layers)
@@ -53,7 +63,7 @@ class Request:
         self.name = config.run.name
         """None unless the user chose one."""
         self.storage = Location.of(str(config.run.storage))
-        self.arguments = "" if is_built_in(type(workload)) else _examine(workload)
+        self.arguments = _examine(unwrapped(workload)) if is_users(workload) else ""
         self.default_name = default_name(self.label, config, self.arguments)
         _require_lasting_storage(config)
 
@@ -71,6 +81,9 @@ class Request:
             config = _with_inherited(config, [*layers, Layer({"run.name": name})], self.workload)
         return config
 
+    def settle(self, dataset: Dataset) -> None:
+        """Give a new run's config the defaults that follow from its data."""
+
     def first_name(self, arguments: str) -> str:
         """The default name in the first release."""
         config = self._merged(first_layers(self._groups, self._layers))
@@ -79,7 +92,7 @@ class Request:
         return default_name(self.label, config, arguments, defaults | gained)
 
     def _merged(self, layers: list[Layer]) -> Config:
-        return merge(name_of(type(self.workload)), self._groups, layers)
+        return merge(name_of(type(unwrapped(self.workload))), self._groups, layers)
 
 
 def _named_class(recipe: object, layers: list[Layer]) -> type[Workload]:

@@ -26,6 +26,7 @@ def summarize(
         record = latest.get(split)
         return record and {k: v for k, v in record.items() if k not in ("split", "time")}
 
+    tests = [e["test"] for e in events if e["event"] == "tested" and e["step"] == step]
     wall_s = sum(end - start for start, end in command_spans(events, latest))
     return {
         "status": status,
@@ -37,6 +38,7 @@ def summarize(
         "steps_lost": sum(event.get("steps_lost", 0) for event in events),
         "train": figures("train"),
         "valid": figures("valid"),
+        **({"test": tests[-1]} if tests else {}),
         "faults": _faults(events),
         "wall_s": wall_s,
         "kept_share": last("checkpoint", "train_s", 0.0) / wall_s if wall_s else 0.0,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from orchestra.blocks.user_code import arguments_state, workload_state
-from orchestra.contract.workload import Workload
+from orchestra.contract.workload import Workload, unwrapped
 from orchestra.errors import ConfigError
 from orchestra.runs.record import CodeVersion, RunRecord
 from orchestra.storage import Location
@@ -16,6 +16,7 @@ _PARTS_SHOWN = 5
 
 class Version:
     def __init__(self, workload: Workload) -> None:
+        workload = unwrapped(workload)
         self._name = type(workload).__name__
         self._state, self._arguments = workload_state(workload), arguments_state(workload)
 

@@ -175,6 +175,6 @@ class RunProgress:
 
     def _prune(self) -> None:
         try:
-            prune(self._run, self._config.checkpoint.keep, self._journal.valid_losses)
+            prune(self._run, self._config.checkpoint.keep, self._journal.ranks)
         except StorageError as error:
             log.warning("Old checkpoints are kept for now. %s", error)

@@ -12,11 +12,12 @@ from orchestra.storage.documents import conform, document
 from orchestra.training.checkpoint import WEIGHTS, file_names
 
 FORMAT_VERSION = 2
-"""Version 2 allows several files of weights. An export that needs none is written as 1."""
+"""Version 2 allows several files of weights, and a tuned head. Any other is written as 1."""
 EXPORT_RECORD = "orchestra-export.json"
 CONFIG = "config.json"
 WEIGHT_MAP = "model.safetensors.index.json"
 """Tells transformers which of several files holds each tensor."""
+_READ_BYTES = 16 << 20
 (_ONE_FILE,) = file_names(WEIGHTS, 1)
 _NUMBERED = re.compile(rf"{WEIGHTS}-\d{{5}}-of-(\d{{5}})\.safetensors")
 
@@ -53,6 +54,15 @@ def exported_files(directory: Location) -> Iterator[tuple[Location, bytes]]:
         if is_export and file == files[-1]:
             _require_checksum(files, digest.hexdigest())
         yield file, content
+
+
+def weights_digest(directory: Location) -> str:
+    """Of a checkpoint too. No file is held whole."""
+    digest = xxhash.xxh3_128()
+    for file in weight_files(directory):
+        for start in range(0, file.size(), _READ_BYTES):
+            digest.update(file.read_range(start, _READ_BYTES))
+    return digest.hexdigest()
 
 
 def _require_checksum(files: list[Location], found: str) -> None:

@@ -9,6 +9,7 @@ import torch
 from orchestra.blocks.loader import Reader, held_out_batches, training_batches, training_order
 from orchestra.blocks.manifest import Manifest
 from orchestra.blocks.order import share as share_of
+from orchestra.contract.workload import Wrapper
 from orchestra.training.channel import DriverChannel
 from orchestra.training.checkpoint import Checkpoint
 from orchestra.training.evaluation import measure
@@ -88,7 +89,9 @@ class Replica:
 
 def _starting_state(plan: Plan, channel: DriverChannel, device: torch.device) -> TrainingState:
     model = build_model(plan.workload, device).train()
-    if plan.initial_weights:
+    if isinstance(plan.workload, Wrapper) and not plan.checkpoint:
+        plan.workload.initialize(model)
+    elif plan.initial_weights:
         notice = initialize(model, plan.workload, Checkpoint(plan.initial_weights))
         if notice and channel.rank == 0:
             channel.send(Notice(notice))

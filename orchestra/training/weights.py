@@ -27,11 +27,14 @@ def read_tensors(checkpoint: Checkpoint, stem: str) -> Weights:
 
 
 def load_weights(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
-    weights = read_tensors(checkpoint, WEIGHTS)
+    remedy = "Restore the model's code, or start a new run with another run.name."
+    put_weights(model, read_tensors(checkpoint, WEIGHTS), checkpoint.directory, remedy)
+
+
+def put_weights(model: torch.nn.Module, weights: Weights, origin: object, remedy: str) -> None:
     if misfits := _misfits(model, weights):
         raise ConfigError(
-            f"The weights in {checkpoint.directory} do not fit the model. Restore the model's "
-            f"code, or start a new run with another run.name.{_listed(misfits)}"
+            f"The weights in {origin} do not fit the model. {remedy}{_listed(misfits)}"
         )
     model.load_state_dict(weights)
 

@@ -82,7 +82,7 @@ def test_a_busy_gpu_does_not_cost_the_node_its_others(admitted, tmp_path):
 def test_precision_suits_every_chosen_device(admitted, gpus, precision, hardware):
     pool = admitted(RecordedCluster(a=node(*gpus)))
     pool.place(GO_ON)
-    assert (pool.precision(), pool.hardware()) == (precision, hardware)
+    assert (pool.precision("auto"), pool.hardware()) == (precision, hardware)
 
 
 def test_too_few_good_nodes_are_refused_with_each_remedy(admitted):

@@ -2,15 +2,21 @@
 
 from typing import Literal, NamedTuple
 
-from orchestra.runs.journal import is_number, scalars
+from orchestra.runs.journal import Record, is_number, scalars
 from orchestra.runs.report.history import BASELINE, History
-from orchestra.runs.report.wording import figure
+from orchestra.runs.report.wording import figure, text
 
 _NOTABLE_RISE = 0.02
+_Tone = Literal["good", "warn", "bad", "open"]
+_OUTCOMES: dict[str, tuple[_Tone, str]] = {
+    "won": ("good", "The tuned model beats every baseline"),
+    "level": ("warn", "The tuned model is level with a baseline"),
+    "lost": ("bad", "A baseline beats the tuned model"),
+}
 
 
 class Verdict(NamedTuple):
-    tone: Literal["good", "warn", "bad", "open"]
+    tone: _Tone
     headline: str
     reason: str
 
@@ -25,6 +31,11 @@ def _baselines(history: History) -> dict[str, float]:
         for name, loss in scalars(history.latest.get("valid", {}))
         if name.startswith(BASELINE)
     }
+
+
+def tested(test: Record) -> Verdict:
+    tone, headline = _OUTCOMES.get(test["outcome"], _OUTCOMES["level"])
+    return Verdict(tone, headline, text(test["verdict"]))
 
 
 def verdict(history: History) -> Verdict:

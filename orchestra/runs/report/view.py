@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestra.runs.journal import Record
-from orchestra.runs.progress import size
+from orchestra.runs.progress import metric_name, size
 from orchestra.runs.record import RECORD, RunRecord
-from orchestra.runs.report import tables
+from orchestra.runs.report import scores, tables
 from orchestra.runs.report.curve import MOST_SPANS, Curve, Point
 from orchestra.runs.report.history import BASELINE, History
 from orchestra.runs.report.timeline import Timeline
-from orchestra.runs.report.verdict import best_baseline, verdict
+from orchestra.runs.report.verdict import best_baseline, tested, verdict
 from orchestra.runs.report.wording import NOTHING, amount, duration, figure, text
 from orchestra.storage import Location
 
@@ -32,14 +32,17 @@ def view_of(run: Location, summary: Record, history: History, among: int = 1) ->
     record = RunRecord.read(run) if (run / RECORD).exists() else None
     clock, events = Timeline(history), history.events
     incidents = tables.incidents(events, summary["faults"], clock)
-    spent = clock.time_spent()
+    spent, test = clock.time_spent(), summary.get("test")
     facts = {
         "name": text(run.name),
         "path": text(str(run)),
         "status": summary["status"],
         "error": text(summary.get("error", "")),
         "about": _about(record, summary, history),
-        "verdict": verdict(history),
+        "verdict": tested(test) if test else verdict(history),
+        "test": test and {"caption": text(scores.caption(test)), "rows": scores.score_rows(test)},
+        "matrices": scores.matrices(summary, history.latest.get("valid", {})),
+        "scatter": test and scores.scatter(test),
         "tiles": _tiles(record, summary, history),
         "spent": [
             (name, duration(seconds), seconds / clock.length_s)
@@ -86,8 +89,18 @@ def _tiles(record: RunRecord | None, summary: Record, history: History) -> list[
     unit = "tokens" if "tokens_per_s" in curves else "rows"
     rate, use = curves.get(f"{unit}_per_s"), curves.get("mfu")
     evaluated = f"{figure(valid.get('rows'))} rows, step {figure(valid.get('step'))}"
+    own = "Held-out loss", figure(valid.get("loss")), evaluated if valid else "not evaluated"
+    if test := summary.get("test"):
+        metric = test["chosen_by"]
+        own = (
+            f"Test {text(metric_name(metric))}",
+            figure(test.get(metric)),
+            f"{test['items']:,} items",
+        )
+        marks = ((name, one.get(metric) or 0.0) for name, one in test["baselines"].items())
+        baseline = max(marks, key=lambda mark: mark[1], default=None)
     return [
-        ("Held-out loss", figure(valid.get("loss")), evaluated if valid else "not evaluated"),
+        own,
         (
             "Best baseline",
             figure(baseline[1]) if baseline else NOTHING,

@@ -1,14 +1,11 @@
-"""A window of frames as a vector."""
+"""A window of frames as vectors."""
 
-from torch import Tensor
-
-from orchestra import Batch
+from orchestra import Batch, Positions
 from orchestra.workloads.audio.model import APC, valid_frames
 
 
-def mean_state(model: APC, batch: Batch) -> Tensor:
-    """The last layer's mean over the frames that are not padding, before it is quantised."""
+def frame_states(model: APC, batch: Batch) -> Positions:
+    """The last layer's, before they are quantised."""
     length = batch["length"]
-    states: Tensor = model(batch["features"][:, : int(length.max())], length).embedding
-    real = valid_frames(length, states.shape[1])[..., None]
-    return states.float().masked_fill(~real, 0).sum(1) / length[:, None]
+    states = model(batch["features"][:, : int(length.max())], length).embedding
+    return Positions(states, valid_frames(length, states.shape[1]))

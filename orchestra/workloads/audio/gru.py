@@ -37,7 +37,8 @@ class GRU(nn.GRU):
         return super().forward(input, hx)
 
     def _packed(self, input: Tensor, length: Tensor) -> Tensor:
-        frames, (weight_ih, weight_hh, bias_ih, bias_hh) = input.shape[1], self.parameters()
+        frames, names = input.shape[1], self._flat_weights_names
+        weight_ih, weight_hh, bias_ih, bias_hh = (getattr(self, name) for name in names)
         packed = pack_padded_sequence(input, length.clamp(1, frames), True, enforce_sorted=False)
         drive = nn.functional.linear(packed.data, weight_ih, bias_ih)
         states = _Recurrence.apply(drive, weight_hh, bias_hh, packed.batch_sizes.tolist())  # type: ignore[no-untyped-call]

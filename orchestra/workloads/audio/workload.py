@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from orchestra import Batch, ConfigError, Dataset, MetricState, Workload
+from orchestra import Batch, ConfigError, Dataset, MetricState, Positions, Workload
 from orchestra.workloads.audio.settings import AudioData, AudioModel, AudioObjective
 from orchestra.workloads.audio.source import AudioSource
 
@@ -45,7 +45,8 @@ class Audio(Workload):
                 f"A row of data.length={length} frames has nothing to predict "
                 f"objective.frames_ahead={ahead} frames on. Raise the first or lower the second."
             )
-        self.source().glance()
+        if isinstance(source := self.source(), AudioSource):
+            source.glance()
 
     def operators(self) -> Sequence[str]:
         return ("gru",)
@@ -56,16 +57,26 @@ class Audio(Workload):
         return baselines(batch, self.config.objective.frames_ahead)
 
     def embed(self, model: APC, batch: Batch) -> torch.Tensor:
-        from orchestra.workloads.audio.embedding import mean_state
+        return self.embed_positions(model, batch).mean()
 
-        return mean_state(model, batch)
+    def embed_positions(self, model: APC, batch: Batch) -> Positions:
+        from orchestra.workloads.audio.embedding import frame_states
+
+        return frame_states(model, batch)
+
+    def simple_positions(self, batch: Batch) -> torch.Tensor:
+        return batch["features"]
 
     def simple_features(self, batch: Batch) -> torch.Tensor:
-        return batch["moments"]
+        if "moments" in batch:
+            return batch["moments"]
+        return batch["features"].sum(1) / batch["length"][:, None]
 
-    def embedding_source(self, columns: Sequence[str]) -> AudioSource:
+    def embedding_source(self, columns: Sequence[str]) -> AudioSource | None:
         from orchestra.workloads.audio.items import AudioItems
 
+        if not isinstance(self.source(), AudioSource):
+            return None
         return AudioItems(self.config.data, "speaker" in columns)
 
     def after_evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Embeddings in a new `.h5ad` file, written a few thousand cells at a time."""
+"""Embeddings or predictions in a new `.h5ad` file, written a few thousand cells at a time."""
 
 import shutil
 from collections.abc import Iterable, Sequence
@@ -28,18 +28,20 @@ def write_h5ad(inputs: Sequence[InputFile], path: Path, tables: Iterable[pa.Tabl
         if "obsm" not in root:
             _mark(root.create_group("obsm"), "dict", "0.1.0")
         obs, obsm = root["obs"], root["obsm"]
-        obs.pop(REASON, None)
-        obsm.pop(EMBEDDING, None)
         added: dict[str, Any] = {}
-        for table in tables:
+        for number, table in enumerate(tables):
             added = {} if copied else _described_cells(table)
             added[REASON] = table["reason"].fill_null("").to_numpy()
-            for name, values in added.items():
-                _append(obs, name, values)
-            _append(obsm, EMBEDDING, _vectors(table))
+            added |= _predictions(table)
+            vectors = {EMBEDDING: _vectors(table)} if "embedding" in table.column_names else {}
+            for group, columns in (obs, added), (obsm, vectors):
+                for name, values in columns.items():
+                    if not number:
+                        group.pop(name, None)
+                    _append(group, name, values)
         order = [*texts(np.atleast_1d(obs.attrs["column-order"])), *added]
-        columns = [name for name in dict.fromkeys(order) if name != "_index"]
-        obs.attrs.create("column-order", columns, dtype=h5py.string_dtype())
+        names = [name for name in dict.fromkeys(order) if name != "_index"]
+        obs.attrs.create("column-order", names, dtype=h5py.string_dtype())
 
 
 def _can_extend(file: InputFile) -> bool:
@@ -69,6 +71,13 @@ def _described_cells(table: pa.Table) -> dict[str, Any]:
         short = column.removeprefix("obs.")
         names[column if short in taken else short] = column
     return {name: table[column].to_numpy() for name, column in names.items()}
+
+
+def _predictions(table: pa.Table) -> dict[str, Any]:
+    """HDF5 takes a slash for a folder. A cell that has none gets NaN, or no text."""
+    own = [name for name in table.column_names if name.startswith(("prediction", "probability."))]
+    texts = {name: table[name].fill_null("") for name in own if table[name].type == pa.string()}
+    return {name.replace("/", "|"): texts.get(name, table[name]).to_numpy() for name in own}
 
 
 def _vectors(table: pa.Table) -> Any:

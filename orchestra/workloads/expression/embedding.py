@@ -6,20 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestra import Batch
+from orchestra import Batch, Positions
 from orchestra.workloads.expression.tokens import FIRST_GENE
 
 SIMPLE_GENES = 2000
 
 
-def mean_state(model: Any, batch: Batch) -> Tensor:
-    """The last layer's mean over the genes whose token is not 0: those that the loss trains."""
+def gene_states(model: Any, batch: Batch, genes: int) -> Positions:
+    """The last layer's, for the genes whose token is not 0: those that the loss trains."""
     tokens = batch["tokens"].long()
-    if "length" in batch:
-        tokens = tokens[:, : int(batch["length"].max())]
-    states: Tensor = model.encode(tokens).float()
-    expressed = (tokens != 0)[..., None]
-    return states.masked_fill(~expressed, 0).sum(1) / expressed.sum(1).clamp(min=1)
+    if "length" not in batch:
+        return Positions(model.encode(tokens), tokens != 0)
+    tokens = tokens[:, : int(batch["length"].max())]
+    return Positions(model.encode(tokens), tokens != 0, places=tokens, count=genes + FIRST_GENE)
 
 
 def gene_levels(batch: Batch, frequencies: Any) -> Tensor:

@@ -16,7 +16,9 @@ from orchestra.workloads.expression.source import ExpressionSource
 logger = logging.getLogger(__name__)
 
 _OWN_COLUMNS = ("file", "name", "bases")
-_DONOR = re.compile(r"(donor|patient|subject|individual|participant)[_. ]?(id)?", re.IGNORECASE)
+_USUAL = re.compile(
+    r"(donor|patient|subject|individual|participant)[_. ]?(id)?|split|label", re.IGNORECASE
+)
 
 
 class ExpressionItems(ExpressionSource):
@@ -36,10 +38,10 @@ class ExpressionItems(ExpressionSource):
             remedy = "Name one of those, or give a table of labels."
             raise InputError(str(error).replace("Correct data.obs.", remedy)) from None
         self._check_overlap()
-        # `probe` holds out whole donors.
+        # `probe` and `finetune` take these unasked.
         shared = set.intersection(*(set(one.obs_columns) for one in self._surveys))
-        donors = sorted(filter(_DONOR.fullmatch, shared - set(self.settings.obs)))
-        self.settings = replace(self.settings, obs=self.settings.obs + donors)
+        usual = sorted(filter(_USUAL.fullmatch, shared - set(self.settings.obs)))
+        self.settings = replace(self.settings, obs=self.settings.obs + usual)
         return pieces
 
     def _check_overlap(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from orchestra import Batch, ConfigError, Dataset, MetricState, Workload
+from orchestra import Batch, ConfigError, Dataset, MetricState, Positions, Workload
 from orchestra.workloads.expression import release
 from orchestra.workloads.expression.schedule import RISE_EPOCHS, warm_restarts
 from orchestra.workloads.expression.settings import (
@@ -16,7 +16,7 @@ from orchestra.workloads.expression.settings import (
     ExpressionObjective,
 )
 from orchestra.workloads.expression.source import ExpressionSource
-from orchestra.workloads.expression.tokens import FIRST_GENE
+from orchestra.workloads.expression.tokens import BINS, FIRST_GENE
 
 if TYPE_CHECKING:
     import torch
@@ -62,12 +62,15 @@ class Expression(Workload):
     def check_input(self) -> None:
         if not self._bins:
             self._check_heads()
-        self.source().glance()
+        if isinstance(source := self.source(), ExpressionSource):
+            source.glance()
 
     def operators(self) -> Sequence[str]:
         return () if self._bins else ("attention",)
 
     def baseline(self, batch: Batch) -> Mapping[str, MetricState]:
+        if "frequencies" not in self.dataset.totals:
+            return {}
         return {"gene_frequency": self._objective.baseline(batch)}
 
     def schedule(self, step: int) -> float | None:
@@ -87,18 +90,23 @@ class Expression(Workload):
         return release.released_config(self.config, self.dataset)
 
     def embed(self, model: Any, batch: Batch) -> torch.Tensor:
-        from orchestra.workloads.expression.embedding import mean_state
+        return self.embed_positions(model, batch).mean()
 
-        return mean_state(model, batch)
+    def embed_positions(self, model: Any, batch: Batch) -> Positions:
+        from orchestra.workloads.expression.embedding import gene_states
+
+        return gene_states(model, batch, len(self.dataset.metadata["genes"]))
 
     def simple_features(self, batch: Batch) -> torch.Tensor:
         from orchestra.workloads.expression.embedding import gene_levels
 
-        return gene_levels(batch, self.dataset.totals["frequencies"])
+        return gene_levels(batch, self._frequencies)
 
-    def embedding_source(self, columns: Sequence[str]) -> ExpressionSource:
+    def embedding_source(self, columns: Sequence[str]) -> ExpressionSource | None:
         from orchestra.workloads.expression.items import ExpressionItems
 
+        if not isinstance(self.source(), ExpressionSource):
+            return None
         return ExpressionItems(self.config.data, self.dataset.metadata["genes"], columns)
 
     def embedding_writers(self) -> Mapping[str, Callable[..., None]]:
@@ -123,7 +131,16 @@ class Expression(Workload):
         from orchestra.workloads.expression.objective import MaskedBins, MaskedRanks
 
         kind = MaskedBins if self._bins else MaskedRanks
-        return kind(self.config.objective.mask_fraction, self.dataset.totals["frequencies"])
+        return kind(self.config.objective.mask_fraction, self._frequencies)
+
+    @property
+    def _frequencies(self) -> Any:
+        """A subclass's own source may not count them."""
+        import numpy as np
+
+        genes = len(self.dataset.metadata["genes"])
+        even = np.ones((genes, BINS) if self._bins else genes + FIRST_GENE, np.int64)
+        return self.dataset.totals.get("frequencies", even)
 
     def _epoch(self, step: int) -> int:
         return (step - 1) // max(1, self.dataset.rows["train"] // self.config.train.batch_size)

@@ -4,25 +4,34 @@ from typing import Any
 
 from torch import Tensor
 
+from orchestra import Positions
 from orchestra.workloads.genome.layers import is_base
 from orchestra.workloads.genome.tokens import PAD, A, N
 
 WORD = 4
 
 
-def mean_state(model: Any, tokens: Tensor, architecture: str) -> Tensor:
-    """The final norm's mean over the bases. Caduceus-PS gives both strands the same one."""
+def base_states(model: Any, tokens: Tensor, architecture: str) -> Positions:
+    """The final norm's output. Caduceus-PS has the other strand's beside it."""
     tokens = tokens[:, : int((tokens != PAD).sum(1).max())].long()
     real = tokens != PAD
     if architecture == "hyenadna":
-        states: Tensor = model.hidden_states(tokens)
-    else:  # As in training, N is read as [PAD].
-        states = model.hidden_states(tokens.masked_fill(tokens == N, PAD), real)
-    mean = states.float().masked_fill(~real[..., None], 0).sum(1) / real.sum(1, keepdim=True)
+        return Positions(model.hidden_states(tokens), real)
+    # As in training, N is read as [PAD].
+    return Positions(model.hidden_states(tokens.masked_fill(tokens == N, PAD), real), real)
+
+
+def mean_state(model: Any, tokens: Tensor, architecture: str) -> Tensor:
+    """Their mean over the bases. Caduceus-PS gives both strands the same one."""
+    mean = base_states(model, tokens, architecture).mean()
     if architecture != "caduceus-ps":
         return mean
     given, other = mean.chunk(2, dim=-1)
     return (given + other.flip(-1)) / 2
+
+
+def one_hot(tokens: Tensor) -> Tensor:
+    return (tokens[..., None] == tokens.new_tensor(range(A, A + 4))).float()
 
 
 def word_frequencies(tokens: Tensor) -> Tensor:

@@ -135,7 +135,8 @@ class _LongFilter(nn.Module):
 
 
 def _in_type_of(hidden: Tensor, linear: nn.Module) -> Tensor:
-    weight, *bias = (one.to(hidden.dtype) for one in linear.parameters())
+    own = (getattr(linear, name) for name in ("weight", "bias"))
+    weight, *bias = (one.to(hidden.dtype) for one in own if one is not None)
     return nn.functional.linear(hidden, weight, *bias)
 
 

@@ -1,5 +1,6 @@
 """Sequences to embed, or the intervals of a BED file: each one once, in the order of the input."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,8 +25,12 @@ PAST_END = "the interval passes the end of its contig"
 UNKNOWN = "too much of it is N or other unknown bases (data.max_n_fraction)"
 
 _LONGEST_SEQUENCE = 1 << 20
+_DESCRIBED = ("interval", "strand", "split")
+_BED = re.compile(r"\.(bed|narrowpeak)(\.gz)?$", re.IGNORECASE)
 # A long item is dealt to several pieces, so each span knows where its item starts and ends.
-_ITEM = np.dtype([*SPAN.descr, ("first", "i8"), ("last", "i8"), ("interval", "O"), ("strand", "O")])
+_ITEM = np.dtype(
+    [*SPAN.descr, ("first", "i8"), ("last", "i8"), *((name, "O") for name in _DESCRIBED)]
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class _Stretches:
     index: Index
     spans: np.ndarray
     described: tuple[str, ...] = ()
-    """Which of `interval` and `strand` the BED file gives."""
+    """Which of `_DESCRIBED` the BED file gives."""
 
 
 _Part = _Stretches | Skipped
@@ -41,6 +46,17 @@ _Part = _Stretches | Skipped
 
 class GenomeItems(GenomeSource):
     def __init__(self, settings: GenomeData, columns: Sequence[str] = ()) -> None:
+        paths = settings.path if isinstance(settings.path, list) else [settings.path]
+        beds = [path for path in paths if path and _BED.search(path)]
+        if beds and (len(beds) > 1 or settings.intervals or beds == paths):
+            raise InputError(
+                f"{beds[-1]} has places but no bases. Give one BED file with its genome, as "
+                "[regions.bed,genome.fa]."
+            )
+        if beds:
+            settings = replace(
+                settings, path=[p for p in paths if p not in beds], intervals=beds[0]
+            )
         super().__init__(settings)
         self._with_bases = "bases" in columns
 
@@ -92,7 +108,7 @@ class GenomeItems(GenomeSource):
             ]
         unknown = sizes - (tokens - np.uint8(A) < 4).sum(1)
         usable = unknown <= self.settings.max_n_fraction * sizes
-        for run in _runs(usable):
+        for run in runs_of(usable):
             own = {"file": index.file.uri} | {name: v[run] for name, v in origin.items()}
             if usable[run.start]:
                 yield Rows({"tokens": tokens[run]}, origin=own)
@@ -112,7 +128,7 @@ def _sequences(indexes: Sequence[Index]) -> Iterator[_Part]:
         spans = np.zeros(len(index.names), _ITEM)
         spans["contig"], spans["end"] = np.arange(len(spans)), index.contigs["length"]
         spans["last"] = spans["end"]
-        for run in _runs(spans["end"] > 0):
+        for run in runs_of(spans["end"] > 0):
             if spans["end"][run.start]:
                 yield _Stretches(index, spans[run])
             else:
@@ -127,11 +143,10 @@ def _intervals(indexes: Sequence[Index], bed: InputFile, length: int) -> list[_P
             places[name].append((index, number))
     parts: list[tuple[Index, list[Any]] | Skipped] = []
     listed = listed_intervals(bed)
-    described = ("interval",) * any(one.name for one in listed)
-    described += ("strand",) * any(one.strand for one in listed)
+    described = tuple(key for key in _DESCRIBED if any(_about(one)[key] for one in listed))
     for interval in listed:
         name, start, end = interval[:3]
-        about = {key: interval.name if key == "interval" else interval.strand for key in described}
+        about = {key: _about(interval)[key] for key in described}
         if name not in places:
             parts.append(_left_out(ABSENT, None, name, start, end, **about))
         for index, number in places.get(name, ()):
@@ -155,10 +170,14 @@ def _intervals(indexes: Sequence[Index], bed: InputFile, length: int) -> list[_P
     ]
 
 
+def _about(interval: Interval) -> dict[str, str]:
+    return dict(zip(_DESCRIBED, (interval.name, interval.strand, interval.label), strict=True))
+
+
 def _spans(contig: int, interval: Interval, length: int) -> list[tuple[Any, ...]]:
     """The - strand's windows begin at the interval's end, as its reverse complement's would."""
     start, end, reverse = interval.start, interval.end, interval.strand == "-"
-    item = (False, reverse, start, end, interval.name, interval.strand)
+    item = (False, reverse, start, end, *_about(interval).values())
     if not reverse:
         return [(contig, start, end, *item)]
     return [(contig, max(start, stop - length), stop, *item) for stop in range(end, start, -length)]
@@ -181,6 +200,6 @@ def _left_out(
     return Skipped(reason, origin={"file": [index.file.uri if index else None], **place})
 
 
-def _runs(flags: np.ndarray) -> Iterator[slice]:
+def runs_of(flags: np.ndarray) -> Iterator[slice]:
     edges = [0, *(np.flatnonzero(np.diff(flags)) + 1).tolist(), len(flags)]
     return (slice(*pair) for pair in pairwise(edges))

@@ -42,6 +42,11 @@ def reverse_complement(letters: str) -> str:
     return letters.translate(_COMPLEMENT)[::-1]
 
 
+def encoded(letters: bytes, length: int) -> np.ndarray:
+    """Rows of tokens. A zero byte is padding, and what is no base becomes 0."""
+    return np.frombuffer(letters.translate(_TO_TOKENS), np.uint8).reshape(-1, length)
+
+
 def row_counts(spans: np.ndarray, length: int) -> np.ndarray:
     counts: np.ndarray = -((spans["start"] - spans["end"]) // length)
     return counts
@@ -147,10 +152,8 @@ def read_rows(
         return bases + "\0" * (-len(bases) % length)
 
     letters = "".join(text(*span) for span in spans.tolist()).encode("ascii", errors="replace")
-    encoded = letters.translate(_TO_TOKENS)
-    if 0 in encoded:
+    if not (tokens := encoded(letters, length)).all():
         raise changed(index.file)
-    tokens = np.frombuffer(encoded, np.uint8).reshape(-1, length)
     lower = np.frombuffer(letters, np.uint8).reshape(-1, length) >= ord("a")
     soft_mask = np.packbits(lower, axis=1, bitorder="little")
 

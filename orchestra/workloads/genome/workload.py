@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from orchestra import Batch, Check, ConfigError, Dataset, MetricState, Workload
+from orchestra import Batch, Check, ConfigError, Dataset, MetricState, Positions, Source, Workload
 from orchestra.workloads.genome import release, release_config
 from orchestra.workloads.genome.settings import GenomeData, GenomeModel, GenomeObjective
 from orchestra.workloads.genome.source import GenomeSource
@@ -41,7 +41,8 @@ class Genome(Workload):
     def check_input(self) -> None:
         if not self._masked:
             self._max_length(self.config.data.length)
-        self.source().glance(self.config.train.batch_size)
+        if source := self._own_source():
+            source.glance(self.config.train.batch_size)
 
     def operators(self) -> Sequence[str]:
         return ("conv", "scan") if self._masked else ("conv", "fft")
@@ -60,10 +61,13 @@ class Genome(Workload):
     def baseline(self, batch: Batch) -> Mapping[str, MetricState]:
         from orchestra.workloads.genome.objective import markov_baselines
 
-        counts = self.dataset.totals["markov_counts"]
+        if (counts := self.dataset.totals.get("markov_counts")) is None:
+            return {}
         return markov_baselines(batch, self.config.objective, counts, self._masked)
 
     def parameter_groups(self, model: Any) -> list[dict[str, Any]]:
+        if not hasattr(model, "undecayed"):
+            return super().parameter_groups(model)
         exempt = set(model.undecayed())
         trained = {name: one for name, one in model.named_parameters() if one.requires_grad}
         return [
@@ -93,10 +97,30 @@ class Genome(Workload):
 
         return word_frequencies(batch["tokens"])
 
-    def embedding_source(self, columns: Sequence[str]) -> GenomeSource:
-        from orchestra.workloads.genome.items import GenomeItems
+    def embed_positions(self, model: Any, batch: Batch) -> Positions:
+        from orchestra.workloads.genome.embedding import base_states
 
-        return GenomeItems(self.config.data, columns)
+        return base_states(model, batch["tokens"], self.config.model.architecture)
+
+    def simple_positions(self, batch: Batch) -> torch.Tensor:
+        from orchestra.workloads.genome.embedding import one_hot
+
+        return one_hot(batch["tokens"])
+
+    def embedding_source(self, columns: Sequence[str]) -> Source | None:
+        from orchestra.workloads.genome.items import GenomeItems
+        from orchestra.workloads.genome.sequence_tables import SequenceTables, table_files
+
+        data = self.config.data
+        if not self._own_source():
+            return None
+        if not data.intervals and (tables := table_files(data.path)):
+            return SequenceTables(data, tables, columns)
+        return GenomeItems(data, columns)
+
+    def _own_source(self) -> GenomeSource | None:
+        """None if a subclass reads something else."""
+        return source if isinstance(source := self.source(), GenomeSource) else None
 
     @property
     def _masked(self) -> bool:

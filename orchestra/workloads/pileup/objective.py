@@ -20,10 +20,13 @@ def genotype_loss(
         weights = torch.tensor(class_weights).to(labels.device, non_blocking=True)[labels]
         return {"loss": Mean((losses * weights).sum(), weights.sum())}
     predicted, rows = logits.argmax(-1), len(labels)
+    commonest = {}
+    if counts is not None:
+        commonest["baseline_accuracy"] = Mean((labels == int(counts.argmax())).sum(), rows)
     return {
         "loss": Mean(losses.sum(), rows),
         "accuracy": Mean((predicted == labels).sum(), rows),
-        "baseline_accuracy": Mean((labels == int(counts.argmax())).sum(), rows),
+        **commonest,
         "confusion": Confusion(predicted, labels, GENOTYPES),
     }
 

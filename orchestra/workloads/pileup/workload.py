@@ -33,11 +33,12 @@ class Pileup(Workload):
     def step(self, model: Pepper, batch: Batch) -> Mapping[str, MetricState]:
         from orchestra.workloads.pileup.objective import genotype_loss
 
-        counts = self.dataset.totals["training_genotypes"]
+        counts = self.dataset.totals.get("training_genotypes")
         return genotype_loss(model, batch, self.config.objective.class_weights, counts)
 
     def check_input(self) -> None:
-        self.source().glance()
+        if isinstance(source := self.source(), PileupSource):
+            source.glance()
 
     def operators(self) -> Sequence[str]:
         return ("lstm",)
@@ -45,7 +46,8 @@ class Pileup(Workload):
     def baseline(self, batch: Batch) -> Mapping[str, MetricState]:
         from orchestra.workloads.pileup.objective import frequency_loss
 
-        return {"class_frequency": frequency_loss(batch, self.dataset.totals["training_genotypes"])}
+        counts = self.dataset.totals.get("training_genotypes")
+        return {} if counts is None else {"class_frequency": frequency_loss(batch, counts)}
 
     def parameter_groups(self, model: Any) -> list[dict[str, Any]]:
         # PEPPER decays the biases too.
@@ -57,7 +59,7 @@ class Pileup(Workload):
     def simple_features(self, batch: Batch) -> torch.Tensor:
         return batch["images"].flatten(1).float()
 
-    def embedding_source(self, columns: Sequence[str]) -> PileupSource:
+    def embedding_source(self, columns: Sequence[str]) -> PileupSource | None:
         from orchestra.workloads.pileup.items import PileupItems
 
-        return PileupItems(self.config.data)
+        return PileupItems(self.config.data) if isinstance(self.source(), PileupSource) else None

@@ -1,0 +1,1 @@
+"""Fine-tuning: a task from labels, a head on a saved model, and its score."""
