@@ -87,7 +87,7 @@ def _label_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--labels",
         metavar="FILE_OR_COLUMN",
-        help="a table of names and labels, or a column that the input has (its own, or its folders)",
+        help="a table of names and labels, or a column of the input (`label`, or its folders)",
     )
     parser.add_argument("--column", metavar="NAME", help="the table's column of labels")
     parser.add_argument(

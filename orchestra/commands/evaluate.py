@@ -149,6 +149,7 @@ def _measure_and_repair(
                 raise
             repaired.add(error.block)
             log.warning("%s Making it again.", error)
+            predictor.cluster.release()  # Or Ray Data might find no CPU free.
             repair_block(
                 saved.workload, manifest, error.block, predictor.cluster, predictor.progress
             )

@@ -66,15 +66,12 @@ class Predictor:
             return self.cluster.processes(placed, inference)
 
         limit_s = Watchdog(settings.stall_timeout_s).long_s
-        try:
-            with closing(shared_out(tasks, workers, limit_s, settings.max_restarts)) as results:
-                for done, result in enumerate(results, 1):
-                    self.progress.advance(label, rows * done // len(tasks), rows, "rows")
-                    yield result
-                    if done < len(tasks) and self._stop.reason:  # The time limit.
-                        raise KeyboardInterrupt
-        finally:
-            self.cluster.release()
+        with closing(shared_out(tasks, workers, limit_s, settings.max_restarts)) as results:
+            for done, result in enumerate(results, 1):
+                self.progress.advance(label, rows * done // len(tasks), rows, "rows")
+                yield result
+                if done < len(tasks) and self._stop.reason:  # The time limit.
+                    raise KeyboardInterrupt
 
 
 @contextmanager

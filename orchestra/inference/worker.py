@@ -102,9 +102,8 @@ class Inference:
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision)
         hook: Callable[..., Any] = workload.simple_features if kind == SIMPLE else workload.embed
         if isinstance(workload, Tuned):
-            hook = {PREDICTED: workload.predict, SIMPLE_POSITIONS: workload.flat_input}.get(
-                kind, hook
-            )
+            hook = workload.predict if kind == PREDICTED else hook
+            hook = workload.flat_input if kind == SIMPLE_POSITIONS else hook
         is_simple = kind in (SIMPLE, SIMPLE_POSITIONS)
         model = [] if is_simple else [self._untrained if kind == UNTRAINED else self._model]
         with torch.no_grad(), torch.autocast(self.device_type, dtype, enabled=dtype is not None):

@@ -50,6 +50,8 @@ class Replica:
         channel.step = state.step
 
         length = config.data.length or tokens_in_a_row(manifest.dataset)
+        if isinstance(plan.workload, Wrapper):  # Its rows may be mostly padding.
+            length = None
         meter = Meter(state.step, config.train.batch_size, length, peak)
         self.recorder = Recorder(state, plan, channel, meter, self._order.steps_per_epoch)
         channel.send(Built(sum(p.numel() for p in state.model.parameters() if p.requires_grad)))

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import orchestra
-from tests.expression import matrices
 from tests.own_workload.helpers import Given, Notebook, X
 from tests.support import ROOT
 
@@ -38,32 +37,12 @@ def test_the_model_on_the_genome_source_beats_a_uniform_guess(example):
     assert example("genome_model.py", settings).summary["valid"]["loss"] < math.log(4) - 0.005
 
 
-def test_the_fine_tuned_classifier_beats_the_commonest_type(example, train):
-    pretrained = train("demo-expression", {"train.steps": 20})
-    settings = {"run.init_from": pretrained.path, "train.steps": 60, "train.batch_size": 16}
-    run = example("fine_tune.py", settings)
-    types = run.summary["valid"]["types"]
-    commonest = max(map(sum, types["matrix"])) / run.summary["valid"]["rows"]
-    assert types["accuracy"] > commonest + 0.2
-    # Fine-tuning gives the masked-token head no gradient, so it is still the pretrained one.
-    before, after = orchestra.load(pretrained.path), orchestra.load(run.path).backbone
-    assert any(
-        map(lambda a, b: a.ndim == 2 and a.equal(b), *(m.parameters() for m in (before, after)))
-    )
-
-
-def test_the_classifier_takes_its_types_from_the_cells(example, train, tmp_path):
-    cells = matrices.random_counts(60, 40)
-    obs = {"kind": ["B", "NK", "Platelet", ""] * 15, "cell_type": ["B"] * 60}
-    path = matrices.h5ad(tmp_path / "cells.h5ad", cells, obs=obs)
-    settings = {"data.path": path, "data.min_genes": 5, "data.length": 16, "train.batch_size": 8}
-    settings |= {"run.init_from": train("demo-expression", settings).path, "train.steps": 2}
-    run = example("fine_tune.py", {**settings, "data.obs": "kind", "data.valid_fraction": 0.5})
-    matrix = np.array(run.summary["valid"]["types"]["matrix"])
-    assert matrix.shape == (3, 3)
-    assert matrix.sum(1).all()
-    with pytest.raises(orchestra.InputError, match=r"cell_type has the values \['B'\]"):
-        example("fine_tune.py", settings)
+def test_the_example_with_a_loss_of_its_own_learns_which_halves_belong_together(example, train):
+    small = {"data.length": 129, "model.width": 16, "eval.max_rows": 512}
+    pretrained = train("demo", small | {"train.steps": 5, "cluster.workers": 1})
+    run = example("fine_tune.py", small | {"run.init_from": pretrained.path, "train.steps": 80})
+    valid = run.summary["valid"]
+    assert valid["loss"] < valid["baselines"]["chance"] - 0.05
 
 
 def test_the_transformers_example_is_under_fifty_lines():

@@ -124,7 +124,7 @@ def find_examples(
 
 
 def describe(task: Task, sizes: Sequence[int]) -> str:
-    some = ", ".join(map(repr, task.classes[:6])) + ", ..." * (len(task.classes) > 6)
+    some = ", ".join(map(repr, task.classes[:6])) + " and more" * (len(task.classes) > 6)
     among = f", among {len(task.classes):,}: {some}" if task.classes else ""
     unit = "windows" if task.kind == POSITIONS else "items"
     return (

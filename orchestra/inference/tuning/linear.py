@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from orchestra.inference.tuning.task import LABELS, LARGEST_LOGIT, NUMBER, Task
 
-_STRENGTHS = (0.001, 0.01, 0.1, 1.0, 10.0)
+_STRENGTHS = 2 * 10.0 ** np.arange(-4, 1.5, 0.5)
+_NOISE, _PATIENCE = 0.005, 2
+"""A weaker penalty must gain more than this, within so many tries."""
 Array = NDArray[Any]
 Features = Mapping[str, Array]
 
@@ -31,22 +33,22 @@ def fit_linear(
     task: Task, train: Features, targets: Array, valid: Features, score: Callable[[Array], float]
 ) -> Linear:
     """`score` judges outputs for the validation items."""
-    tried = []
+    found = []
     for kind, features in train.items():
         centre, spread = features.mean(0), features.std(0)
         spread[spread < 1e-12] = 1
         # Standardising each feature suits some data, and drowns sparse data in noise.
         for scale in spread, np.full_like(spread, np.median(spread)):
-            scaled, best = (features - centre) / scale, -np.inf
+            scaled, best, misses = (features - centre) / scale, -np.inf, 0
             for strength in _STRENGTHS:
                 weights, bias = _fit(task, scaled, targets, strength)
                 weights = weights / scale[:, None]
                 linear = Linear(kind, weights, bias - centre @ weights)
-                tried.append((found := score(linear(valid[kind])), linear))
-                if found < best:
+                if (own := score(linear(valid[kind]))) > best + _NOISE:
+                    found.append((best := own, linear))
+                elif (misses := misses + 1) >= _PATIENCE and best > _NOISE:
                     break
-                best = found
-    return max(tried, key=lambda one: one[0])[1]
+    return max(found, key=lambda one: one[0])[1]
 
 
 def _fit(task: Task, features: Array, targets: Array, strength: float) -> tuple[Array, Array]:

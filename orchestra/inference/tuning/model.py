@@ -41,7 +41,9 @@ class TunedModel(nn.Module):
         width = example.vectors.shape[-1]
         places = example.count or task.longest or example.vectors.shape[1]
         is_small = places * min(width, _POSITION_WIDTH) * task.outputs <= _MOST_POSITION_WEIGHTS
-        if settings.head != AUTO:
+        if task.kind == POSITIONS:
+            heads = (POSITION,)
+        elif settings.head != AUTO:
             heads = (settings.head,)
         elif not (is_small and (example.count or task.one_length)):
             heads = tuple(head for head in heads if head != POSITION)
@@ -112,7 +114,8 @@ class _ByPosition(nn.Module):
         else:
             own = functional.embedding(places, self.weight.flatten(1))
             total = (vectors.flatten(1)[:, None] @ own.view(len(own), -1, len(self.bias)))[:, 0]
-        return total / (count.clamp(max=size).sqrt() * (count / size).clamp(min=1)) + self.bias
+        total = total / (count.clamp(max=size).sqrt() * (count / size).clamp(min=1))
+        return torch.add(total, self.bias)
 
 
 def _dropped(vectors: Tensor, batch: Any) -> Tensor:

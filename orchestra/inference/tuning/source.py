@@ -72,7 +72,7 @@ class LabelledSource(Source):
         return {name: value for name, value in vars(self).items() if name in kept}
 
     def files(self) -> Sequence[InputFile]:
-        return self._labelling.files if self._identity else ()
+        return [*self._items.files(), *self._labelling.files] if self._identity else ()
 
     def identity(self) -> object:
         return self._identity
@@ -92,7 +92,7 @@ class LabelledSource(Source):
         about = {"items": sizes, "digest": found.digest(), "grouped_by": found.grouped_by}
         self._metadata = {TASK: asdict(found.task), PRETRAINED_ON: vars(earlier), EXAMPLES: about}
         has_row, ends = entries[REASON].is_null().to_numpy(), np.cumsum(list(map(len, tables)))
-        labelled = []
+        labelled: list[_Piece] = []
         for piece, own in zip(pieces, np.split(np.arange(len(entries)), ends[:-1]), strict=True):
             rows, skipped = own[has_row[own]], {} if labelled else found.skipped
             items, weights = found.item_of[rows], found.weights[rows]
@@ -104,7 +104,7 @@ class LabelledSource(Source):
         return self._metadata
 
     def read(self, piece: _Piece, metadata: Mapping[str, Any]) -> Iterator[Any]:
-        yield from (Skipped(f"items: {why}", count) for why, count in piece.skipped.items())
+        yield from (Skipped(f"items ({why})", count) for why, count in piece.skipped.items())
         first = 0
         for item, entries in with_entries(
             self._items.read(piece.own, self._earlier.metadata), False
@@ -128,7 +128,7 @@ class LabelledSource(Source):
         if not self._trained:
             log.info(describe(Task(**dataset.metadata[TASK]), dataset.metadata[EXAMPLES]["items"]))
         for why, count in dataset.skipped.items():
-            log.warning("Left out %s %s", f"{count:,}", why)
+            log.warning("Left out: %s %s.", f"{count:,}", why)
 
 
 def _entries(source: Source, metadata: Mapping[str, Any], piece: Any) -> pa.Table:

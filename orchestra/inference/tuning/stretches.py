@@ -96,7 +96,7 @@ def owners(stretches: Sequence[Stretch], items: pa.Table) -> tuple[list[str], di
 def lie_within(stretches: Sequence[Stretch], items: pa.Table) -> bool:
     """Whether most are parts of items, and not whole items or places elsewhere."""
     keys, matched = owners(stretches, items)
-    spans = defaultdict(list)
+    spans: dict[str, list[Any]] = defaultdict(list)
     for key, *span in zip(keys, items["start"].to_pylist(), items["end"].to_pylist(), strict=True):
         spans[key] += [] if None in span else [span]
     arrays = {key: np.array(own).reshape(-1, 2).T for key, own in spans.items()}

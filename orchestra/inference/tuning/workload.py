@@ -34,7 +34,7 @@ class Tuned(Wrapper):
     def __init__(
         self, inner: Workload, pretrained: Callable[[], Any] | None = None, weights: str = ""
     ) -> None:
-        """Only a fine-tuning that trains has its `pretrained` model, and a hash of the `weights`."""
+        """Only one that is to train has the `pretrained` model, and a hash of its `weights`."""
         super().__init__(inner)
         self._pretrained, self._weights = pretrained, weights
         self.head: str | None = None
@@ -81,7 +81,6 @@ class Tuned(Wrapper):
         if self.task.kind == POSITIONS:
             self._require_positions("A label for each position")
         heads = HEADS if self._has_positions else HEADS[:1]
-        heads = HEADS[-1:] if self.task.kind == POSITIONS else heads
         ones = {
             name: torch.ones(1, *shape, dtype=getattr(torch, dataset.dtypes[name]))
             for name, shape in dataset.shapes.items()

@@ -46,7 +46,7 @@ def matrices(summary: Record, evaluation: Record) -> list[Record]:
     found += [(name, one) for name, one in evaluation.items() if isinstance(one, dict)]
     shown = []
     for name, own in found:
-        classes, matrix = own.get("classes") or own.get("recall"), own.get("matrix")
+        classes, matrix = own.get("classes") or own.get("recall"), own.get("matrix", [])
         if not (isinstance(classes, list | dict) and _is_square(matrix, len(classes))):
             continue
         names = [text(one, 60) for one in classes]

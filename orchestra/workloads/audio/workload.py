@@ -45,8 +45,8 @@ class Audio(Workload):
                 f"A row of data.length={length} frames has nothing to predict "
                 f"objective.frames_ahead={ahead} frames on. Raise the first or lower the second."
             )
-        if isinstance(source := self.source(), AudioSource):
-            source.glance()
+        if type(self).source is Audio.source:
+            self.source().glance()
 
     def operators(self) -> Sequence[str]:
         return ("gru",)

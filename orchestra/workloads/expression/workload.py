@@ -62,8 +62,8 @@ class Expression(Workload):
     def check_input(self) -> None:
         if not self._bins:
             self._check_heads()
-        if isinstance(source := self.source(), ExpressionSource):
-            source.glance()
+        if type(self).source is Expression.source:
+            self.source().glance()
 
     def operators(self) -> Sequence[str]:
         return () if self._bins else ("attention",)
@@ -87,6 +87,11 @@ class Expression(Workload):
         return release.released_weights(self.config, weights)
 
     def export_config(self) -> Mapping[str, Any]:
+        from orchestra.workloads.expression.bert import Bert
+
+        is_replaced = type(self).model is not Expression.model
+        if is_replaced and not isinstance(self.model(self.dataset), Bert):
+            return {}
         return release.released_config(self.config, self.dataset)
 
     def embed(self, model: Any, batch: Batch) -> torch.Tensor:
@@ -112,7 +117,8 @@ class Expression(Workload):
     def embedding_writers(self) -> Mapping[str, Callable[..., None]]:
         from orchestra.workloads.expression.annotated import write_h5ad
 
-        return {".h5ad": partial(write_h5ad, self.source().files())}
+        is_own = isinstance(source := self.source(), ExpressionSource)
+        return {".h5ad": partial(write_h5ad, source.files() if is_own else [])}
 
     def after_evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
         ended_early = step == self.config.train.steps and self._epoch(step) < RISE_EPOCHS

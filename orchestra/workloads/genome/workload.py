@@ -41,8 +41,8 @@ class Genome(Workload):
     def check_input(self) -> None:
         if not self._masked:
             self._max_length(self.config.data.length)
-        if source := self._own_source():
-            source.glance(self.config.train.batch_size)
+        if type(self).source is Genome.source:
+            self.source().glance(self.config.train.batch_size)
 
     def operators(self) -> Sequence[str]:
         return ("conv", "scan") if self._masked else ("conv", "fft")
@@ -82,6 +82,12 @@ class Genome(Workload):
         return release.released_weights(self.config, weights)
 
     def export_config(self) -> Mapping[str, Any]:
+        from orchestra.workloads.genome.caduceus import Caduceus
+        from orchestra.workloads.genome.hyena import HyenaDNA
+
+        is_replaced = type(self).model is not Genome.model
+        if is_replaced and not isinstance(self.model(self.dataset), HyenaDNA | Caduceus):
+            return {}
         return release_config.released_config(self.config, self.dataset)
 
     def import_config(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -112,15 +118,11 @@ class Genome(Workload):
         from orchestra.workloads.genome.sequence_tables import SequenceTables, table_files
 
         data = self.config.data
-        if not self._own_source():
+        if not isinstance(self.source(), GenomeSource):
             return None
         if not data.intervals and (tables := table_files(data.path)):
             return SequenceTables(data, tables, columns)
         return GenomeItems(data, columns)
-
-    def _own_source(self) -> GenomeSource | None:
-        """None if a subclass reads something else."""
-        return source if isinstance(source := self.source(), GenomeSource) else None
 
     @property
     def _masked(self) -> bool:

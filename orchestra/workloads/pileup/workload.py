@@ -37,8 +37,8 @@ class Pileup(Workload):
         return genotype_loss(model, batch, self.config.objective.class_weights, counts)
 
     def check_input(self) -> None:
-        if isinstance(source := self.source(), PileupSource):
-            source.glance()
+        if type(self).source is Pileup.source:
+            self.source().glance()
 
     def operators(self) -> Sequence[str]:
         return ("lstm",)
