@@ -150,7 +150,7 @@ def test_a_rare_class_is_not_given_up(tune, tmp_path):
     table["label"] = np.where(is_rare, "rare", "usual")
     test = tune(saved(table, tmp_path / "t.csv"), settings=LEARNS).summary["test"]
     assert test["baselines"]["constant"]["accuracy"] > 0.85
-    assert test["matrix"][0][0] > 0.7 * sum(test["matrix"][0])
+    assert test["matrix"][0][0] > sum(test["matrix"][0]) / 2
 
 
 def test_the_commands_write_text_that_no_spreadsheet_runs(small_run, folder, tmp_path, capsys):

@@ -45,7 +45,8 @@ def fit_linear(
                 weights = weights / scale[:, None]
                 linear = Linear(kind, weights, bias - centre @ weights)
                 if (own := score(linear(valid[kind]))) > best + _NOISE:
-                    found.append((best := own, linear))
+                    best, misses = own, 0
+                    found.append((own, linear))
                 elif (misses := misses + 1) >= _PATIENCE and best > _NOISE:
                     break
     return max(found, key=lambda one: one[0])[1]

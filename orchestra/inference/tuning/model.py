@@ -38,7 +38,7 @@ class TunedModel(nn.Module):
         super().__init__()
         self.backbone, self.classes = backbone, list(task.classes)
         self._embed, self._task, self._is_frozen = embed, task, settings.tune == "head"
-        width = example.vectors.shape[-1]
+        self.width = width = example.vectors.shape[-1]
         places = example.count or task.longest or example.vectors.shape[1]
         is_small = places * min(width, _POSITION_WIDTH) * task.outputs <= _MOST_POSITION_WEIGHTS
         if task.kind == POSITIONS:
@@ -68,16 +68,18 @@ class TunedModel(nn.Module):
             vectors = torch.where(real, found.vectors.float(), 0)
             if self._task.kind == POSITIONS:
                 return {name: self.heads[name](vectors) for name in heads}
-            outputs, count = {}, real.sum(1).clamp(min=1)
+            outputs, mean, count = {}, found.mean(), real.sum(1).clamp(min=1)
             for name in heads:
                 if name == MEAN:
-                    outputs[name] = self.heads[name](found.mean())
+                    outputs[name] = self.heads[name](mean)
                 elif name == MAX:
                     most = vectors.masked_fill(~real, -torch.inf).amax(1)
                     outputs[name] = self.heads[name](torch.where(real.any(1), most, 0))
                 else:
-                    kept = _dropped(vectors, batch) if self.training else vectors
-                    outputs[name] = self.heads[name](kept, found.places, count)
+                    # What all positions share would drown what sets one apart.
+                    apart = (vectors - mean[:, None]) * real
+                    apart = _dropped(apart, batch) if self.training else apart
+                    outputs[name] = self.heads[name](apart, mean, found.places, count)
             return outputs
 
     def train(self, mode: bool = True) -> "TunedModel":
@@ -104,18 +106,18 @@ class _ByPosition(nn.Module):
         narrow = min(width, _POSITION_WIDTH)
         self.narrow = nn.Linear(width, narrow, bias=False) if narrow < width else nn.Identity()
         self.weight = nn.Parameter(torch.zeros(places, narrow, outputs))
-        self.bias = nn.Parameter(torch.zeros(outputs))
+        self.shared = _zeroed(nn.Linear(width, outputs))
 
-    def forward(self, vectors: Tensor, places: Tensor | None, count: Tensor) -> Tensor:
+    def forward(self, vectors: Tensor, mean: Tensor, places: Tensor | None, count: Tensor) -> Tensor:
         vectors, size = self.narrow(vectors), len(self.weight)
         if places is None:
             places = torch.arange(vectors.shape[1], device=vectors.device) % size
             total = vectors.flatten(1) @ self.weight[places].flatten(0, 1)
         else:
             own = functional.embedding(places, self.weight.flatten(1))
-            total = (vectors.flatten(1)[:, None] @ own.view(len(own), -1, len(self.bias)))[:, 0]
+            total = (vectors.flatten(1)[:, None] @ own.view(len(own), -1, self.weight.shape[2]))[:, 0]
         total = total / (count.clamp(max=size).sqrt() * (count / size).clamp(min=1))
-        return torch.add(total, self.bias)
+        return torch.add(total, self.shared(mean))
 
 
 def _dropped(vectors: Tensor, batch: Any) -> Tensor:
