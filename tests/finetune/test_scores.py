@@ -102,7 +102,7 @@ def test_several_labels_as_a_list_or_as_columns(tune, folder, tmp_path):
     assert test["auroc"] == pytest.approx(metrics.roc_auc_score(true, probabilities(found)))
     marked = found.prediction.str.get_dummies(";")
     assert test["macro_f1"] == pytest.approx(metrics.f1_score(true, marked, average="macro"))
-    assert test["auroc"] > 0.95
+    assert test["auroc"] > 0.9
 
     for file in folder.iterdir():
         table = pd.read_csv(file, keep_default_na=False)

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from orchestra.inference.tuning.task import LABELS, LARGEST_LOGIT, NUMBER, Task
 
-_STRENGTHS = 2 * 10.0 ** np.arange(-4, 1.5, 0.5)
-_NOISE, _PATIENCE = 0.005, 2
-"""A weaker penalty must gain more than this, within so many tries."""
+_STRENGTHS = 2 * 10.0 ** np.arange(-4, 0.5, 0.5)
+_NOISE = 0.01
+"""Of the penalties that score within this of the best, the middle one is taken."""
 Array = NDArray[Any]
 Features = Mapping[str, Array]
 
@@ -39,16 +39,17 @@ def fit_linear(
         spread[spread < 1e-12] = 1
         # Standardising each feature suits some data, and drowns sparse data in noise.
         for scale in spread, np.full_like(spread, np.median(spread)):
-            scaled, best, misses = (features - centre) / scale, -np.inf, 0
+            scaled, tried = (features - centre) / scale, list[tuple[float, Linear]]()
             for strength in _STRENGTHS:
                 weights, bias = _fit(task, scaled, targets, strength)
                 weights = weights / scale[:, None]
                 linear = Linear(kind, weights, bias - centre @ weights)
-                if (own := score(linear(valid[kind]))) > best + _NOISE:
-                    best, misses = own, 0
-                    found.append((own, linear))
-                elif (misses := misses + 1) >= _PATIENCE and best > _NOISE:
+                tried.append((score(linear(valid[kind])), linear))
+                best = max(own for own, _ in tried)
+                if tried[-1][0] < best - _NOISE:
                     break
+            level = [linear for own, linear in tried if own >= best - _NOISE]
+            found.append((best, level[len(level) // 2]))
     return max(found, key=lambda one: one[0])[1]
 
 

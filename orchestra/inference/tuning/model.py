@@ -108,14 +108,18 @@ class _ByPosition(nn.Module):
         self.weight = nn.Parameter(torch.zeros(places, narrow, outputs))
         self.shared = _zeroed(nn.Linear(width, outputs))
 
-    def forward(self, vectors: Tensor, mean: Tensor, places: Tensor | None, count: Tensor) -> Tensor:
+    def forward(
+        self, vectors: Tensor, mean: Tensor, places: Tensor | None, count: Tensor
+    ) -> Tensor:
         vectors, size = self.narrow(vectors), len(self.weight)
         if places is None:
             places = torch.arange(vectors.shape[1], device=vectors.device) % size
             total = vectors.flatten(1) @ self.weight[places].flatten(0, 1)
         else:
             own = functional.embedding(places, self.weight.flatten(1))
-            total = (vectors.flatten(1)[:, None] @ own.view(len(own), -1, self.weight.shape[2]))[:, 0]
+            total = (vectors.flatten(1)[:, None] @ own.view(len(own), -1, self.weight.shape[2]))[
+                :, 0
+            ]
         total = total / (count.clamp(max=size).sqrt() * (count / size).clamp(min=1))
         return torch.add(total, self.shared(mean))
 

@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 
 _BACKBONE, _HEADS = "backbone.", "heads."
 _EXPORTED_HEAD = "finetune_head."
-_HEAD_RATE, _POOLED_RATE = 1e-3, 0.05
+_HEAD_RATE = 0.02
+_BY_POSITION = {"lr": 1e-2, "eps": 1e-3}
+"""With the usual epsilon, a gene that is seen once would move as far as a marker."""
 
 
 class Tuned(Wrapper):
@@ -133,15 +135,12 @@ class Tuned(Wrapper):
         return {"constant": Mean(*objective.loss(self.task, outputs, batch[TARGET], batch[WEIGHT]))}
 
     def parameter_groups(self, model: TunedModel) -> list[dict[str, Any]]:
-        rate, groups = self.config.optim.lr, super().parameter_groups(model.backbone)
-        for module in model.heads.modules():
-            for parameter in module.parameters(recurse=False):
-                # A pooled vector varies little between items, so its weights must grow large.
-                is_pooled = parameter.ndim == 1 or parameter.shape[:-1] == (self.task.outputs,)
-                own = max(3 * rate, _POOLED_RATE / model.width**0.5) if is_pooled else _HEAD_RATE
-                decay = {} if parameter.ndim > 1 else {"weight_decay": 0.0}
-                groups.append({"params": [parameter], "lr": max(rate, own), **decay})
-        return groups
+        groups = super().parameter_groups(model.backbone)
+        tables = [one for one in model.heads.parameters() if one.ndim == 3]
+        rest = [one for one in model.heads.parameters() if one.ndim < 3]
+        # A pooled vector varies little between items, so its weights must grow large.
+        rate = max(self.config.optim.lr, _HEAD_RATE / model.width**0.5)
+        return [*groups, {"params": rest, "lr": rate}, {"params": tables, **_BY_POSITION}]
 
     def predict(self, model: TunedModel, batch: Batch) -> torch.Tensor:
         """A vector for each row. A task of positions has `data.length` of them, end to end."""
