@@ -20,6 +20,7 @@ from tests.ray_nodes import LocalCluster, Nodes
 from tests.support import ROOT, journal, require, run_cli, wait_until
 from tests.workloads import Toy
 
+pytestmark = pytest.mark.slow
 # One path, which leads to another directory on a node that was started elsewhere.
 OWN_DIRECTORY = "/proc/self/cwd/runs"
 

@@ -40,6 +40,7 @@ NOT_RUN = {
     "kubectl logs": "it needs a running pod",
     "kubectl port-forward": "it needs a running pod",
     "pip install": "it needs a package index",
+    "python benchmarks/finetuning.py": "it trains for half an hour, on data that is not shipped",
     "python benchmarks/probes.py": "it trains for minutes, on data that is not shipped",
     "ray get-auth-token": "it writes to the home directory",
 }
@@ -50,6 +51,7 @@ HERE = {
     "train.batch_size": 4,
 }
 BRIEF = {"train.epochs": None, "train.steps": 2, "optim.warmup": 0, "eval.max_rows": 4}
+BRIEF_TUNING = {"train.steps": 2}
 AT_MOST = {
     "data.length": 32,
     "model.width": 8,
@@ -60,7 +62,7 @@ AT_MOST = {
 PROJECT_PATH = re.compile(r"(benchmarks|configs|examples|jobs|k8s|orchestra|slurm|tests|\.ci)/\S*")
 _ELSEWHERE = re.compile(r"(^|[=\[,])((/mnt/orchestra)?/data/|(s3|gs)://lab/|/)")
 _TRAINING_VERBS = "pretrain", "prepare", "estimate"
-_USING_VERBS = ("doctor", "evaluate", "embed", "probe")
+_USING_VERBS = ("doctor", "evaluate", "embed", "probe", "finetune", "predict")
 _SHOWN_ONLY = ("text", "csv", "tsv", "json")
 
 
@@ -157,7 +159,7 @@ class Reader:
         if words[0] in _TRAINING_VERBS:
             more = shrinking(configured(verbs[words[0]].parse_intermixed_args(words[1:])).config)
         elif words[0] in _USING_VERBS:
-            more = HERE
+            more = HERE | (BRIEF_TUNING if words[0] == "finetune" else {})
         words += [f"{key}={'null' if value is None else value}" for key, value in more.items()]
         assert main(words) == 0, shlex.join(words)
 
@@ -174,6 +176,8 @@ def _call_small(verb, *arguments, **options):
     given, more = call.arguments.get("settings") or {}, HERE
     if verb.__name__ in _TRAINING_VERBS:
         more = shrinking(configure(arguments[0], given).config)
+    elif verb.__name__ == "finetune":
+        more = HERE | BRIEF_TUNING
     call.arguments["settings"] = given | more
     return verb(*call.args, **call.kwargs)
 

@@ -28,6 +28,10 @@ def _genomes(folder):
         bases = np.random.default_rng(seed).choice(list("ACGT"), (len(CHROMOSOMES), 600))
         records = zip(CHROMOSOMES, map("".join, bases), strict=True)
         _put(folder / name, "".join(f">{contig}\nGATTACA{rest}\n" for contig, rest in records))
+    for seed, name in enumerate(["train", "dev", "test"]):
+        rows = np.random.default_rng(seed).choice(list("ACGT"), (12, 20))
+        lines = "".join(f"{''.join(row)},{number % 2}\n" for number, row in enumerate(rows))
+        _put(folder / f"promoters/{name}.csv", f"sequence,label\n{lines}")
     _put(folder / "recipe.yaml", "extends: hyenadna\ndata: {path: hg38.fa}\n")
     _put(folder / "human-sequences.bed", "chr1\t0\t600\ttrain\nchr8\t0\t600\tvalid\n")
     header = "##fileformat=VCFv4.2\n#CHROM\tPOS\tID\tREF\tALT\tQUAL\tFILTER\tINFO\n"

@@ -1,6 +1,8 @@
 """Each task learns, and its figures are scikit-learn's on the file that `predict` writes."""
 
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -168,3 +170,13 @@ def test_the_commands_write_text_that_no_spreadsheet_runs(small_run, folder, tmp
     assert main(["predict", tuned, str(folder), str(folder / "dev.csv.gz"), *here]) == 2
     assert main(["predict", small_run("hyenadna").path, str(new), "p.csv", *here]) == 2
     assert "not fine-tuned" in capsys.readouterr().err
+
+
+def test_a_workloads_own_confusion_is_shown(small_run, capsys):
+    run = small_run("pepper")
+    confusion = run.summary["valid"]["confusion"]
+    counts = np.ravel(confusion["matrix"])
+    assert figures(confusion) == class_scores(*np.divmod(np.repeat(range(9), counts), 3))
+    assert main(["status", run.path]) == 0
+    assert re.search(rf"Held-out confusion MCC +{confusion['mcc']:.4f}", capsys.readouterr().out)
+    assert "Confusion matrix (confusion)" in Path(run.path, "report.html").read_text()

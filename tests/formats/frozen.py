@@ -32,6 +32,12 @@ def thaw(name, folder):
     return Thawed(run, blocks, folder / "export", given, folder / "embeddings.parquet")
 
 
+def thaw_tuned(folder):
+    """A fine-tuning with LoRA: its `run`, `export`, `table.csv` and `predictions.parquet`."""
+    shutil.unpack_archive(Path(__file__).with_name("version-2") / "tuned.zip", folder / "tuned")
+    return folder / "tuned"
+
+
 def edit_json(path, **changes):
     """A dict is merged into the one that is there."""
     stored = json.loads(path.read_text())

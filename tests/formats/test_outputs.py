@@ -1,5 +1,7 @@
 """What each command prints with `--json`. Keys may be added, and none may go."""
 
+from tests.formats.frozen import thaw_tuned
+
 SUMMARY = "path status step parameters workers restarts steps_lost train valid faults wall_s"
 BLOCKS = "path fingerprint splits.train.rows splits.valid.blocks skipped"
 PROBED = "accuracy deviation macro_f1 by_split width"
@@ -8,6 +10,13 @@ KEYS = {
     "embed": "path step rows width skipped",
     "probe": "path step items classes splits skipped largest_class untrained simple_features "
     + " ".join(f"pretrained.{key}" for key in PROBED.split()),
+    "finetune": f"{SUMMARY} test.items test.interval test.verdict test.also_in_training "
+    + " ".join(
+        f"test.{whose}{metric}"
+        for whose in ("", "baselines.constant.", "baselines.simple_features.")
+        for metric in ("accuracy", "macro_f1", "mcc", "auroc")
+    ),
+    "predict": "path step task classes rows skipped",
     "export": "path step parameters files",
     "score": "path scored skipped",
     "status": f"{SUMMARY} kept_share steps valid.loss valid.rows valid.baselines",
@@ -33,12 +42,19 @@ def keys_of(value, prefix=""):
             yield from keys_of(inner, f"{prefix}{key}.")
 
 
-def test_every_command_prints_the_keys_that_it_did(cli, commands, genome):
+def test_every_command_prints_the_keys_that_it_did(cli, commands, genome, tmp_path):
     small = [f"data.path={genome.input}", "data.length=32", "train.batch_size=2"]
     words = commands(genome.run) | {
         "inspect": ["inspect", genome.blocks],
         "prepare": ["prepare", "demo", *small, "cluster.address=none"],
         "estimate": ["estimate", "demo", *small, "train.steps=3", "cluster.address=none"],
+        "predict": [
+            "predict",
+            thaw_tuned(tmp_path) / "export",
+            genome.input,
+            tmp_path / "p.csv",
+            "cluster.address=none",
+        ],
         "doctor": ["doctor", "cluster.address=none"],
         "recipes": ["recipes"],
         "recipe": ["recipes", "demo"],

@@ -101,7 +101,6 @@ def test_a_job_is_stopped_and_then_finished_from_an_uploaded_checkout(head, tmp_
     assert sum(path.stat().st_size for path in sent if path.is_file()) < 10e6
 
 
-@pytest.mark.slow
 def test_a_stopped_job_has_more_than_three_seconds_to_save(head, tmp_path):
     (script := tmp_path / "slow_save.py").write_text(SLOW_SAVE)
     words = ["--no-wait", "--submission-id=slow", "--", "python", script, ROOT, tmp_path]
@@ -117,7 +116,6 @@ def test_a_failed_run_fails_the_job(head, tmp_path):
     assert "/no/such.fa does not exist" in done.stdout
 
 
-@pytest.mark.slow
 def test_a_project_brings_its_modules_requirements_and_input(head, tmp_path):
     (project := tmp_path / "project").mkdir()
     for name, text in PROJECT.items():

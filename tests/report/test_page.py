@@ -3,6 +3,8 @@
 import pytest
 
 import orchestra
+from tests.finetune.helpers import QUICK, labelled, saved
+from tests.formats.frozen import thaw
 from tests.report import made_up, victim
 from tests.report.browser import DESKTOP, PHONE
 from tests.report.made_up import evaluated, event, trained, write_run
@@ -99,3 +101,25 @@ def test_a_million_steps_stay_under_five_megabytes_and_keep_their_spike(browser,
     assert max(zip(records["y"], records["x"], strict=True)) == (made_up.SPIKE, made_up.SPIKE_STEP)
     assert (records["x"][0], records["x"][-1]) == (1, 1_000_000)
     assert "last 100 of 10,000" in browser.text("#faults")
+
+
+def test_a_fine_tuning_shows_its_scores_and_names_stay_text(browser, tmp_path):
+    odd = "<img src=x>"
+    table = saved(labelled(60).replace({"=g": odd}), tmp_path / "table.csv")
+    model = thaw("hyenadna", tmp_path / "frozen").run
+    classes, number = (orchestra.finetune(model, table, one, QUICK) for one in ("label", "gc"))
+    for size in DESKTOP, PHONE:
+        browser.open(f"{classes.path}/report.html", size)
+        assert_all_drawn(browser, size)
+        test = classes.summary["test"]
+        assert test["verdict"] in browser.text("#verdict")
+        assert f"{test['mcc']:.3f}" in browser.text("#test")
+        assert odd in browser.text(".matrix")
+        cells = browser.run(
+            "return [...document.querySelectorAll('.matrix td')].map(c => +c.textContent)"
+        )
+        assert cells == [count for row in test["matrix"] for count in row]
+        assert browser.run(FOREIGN) == 0
+    browser.open(f"{number.path}/report.html", PHONE)
+    points = browser.run("return document.querySelectorAll('.scatter circle').length")
+    assert points == number.summary["test"]["items"]

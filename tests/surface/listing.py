@@ -14,6 +14,7 @@ from orchestra.cli import build_parser, build_workload_parsers
 from orchestra.cli.command import STOPPED_STATUS
 from orchestra.config.fields import Rule, default_of, rule_of
 from orchestra.config.recipes import PACKAGE, recipe_names
+from orchestra.config.schema import FinetuneSettings
 from orchestra.contract.registry import built_in_names, import_workload, settings_groups
 from orchestra.runs.settings import configure
 
@@ -92,6 +93,7 @@ def settings():
 def declared_settings():
     """The key, field and type of each setting of the core, and of each built-in workload."""
     found = {"core": list(_fields(orchestra.Config))}
+    found["fine-tuning"] = list(_fields(FinetuneSettings, "finetune."))
     common = dataclasses.fields(orchestra.DataSettings)
     for name in built_in_names():
         groups = settings_groups(import_workload(name)()).items()

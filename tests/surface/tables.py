@@ -14,7 +14,9 @@ def current():
     page = PAGE.read_text().partition("\n## Core\n")[0]
     for owner, keys in declared_settings().items():
         page += f"\n## {owner.title()}\n\n"
-        if owner != "core":
+        if owner == "fine-tuning":
+            page += "The further keys of [`orchestra finetune`](fine-tuning.md).\n\n"
+        elif owner != "core":
             page += f"The keys of `workload: {owner}`, which has [its own page]({owner}.md).\n\n"
         page += "| Key | Default | Meaning |\n|---|---|---|\n"
         page += "".join(_row(key, field) for key, field, _ in keys)

@@ -42,7 +42,7 @@ def score_rows(test: Mapping[str, Any]) -> list[list[str]]:
 
 def matrices(summary: Record, evaluation: Record) -> list[Record]:
     """Each cell has its count, and its share of the true class."""
-    found = [("the test", summary.get("test") or {})]
+    found = [("test", summary.get("test") or {})]
     found += [(name, one) for name, one in evaluation.items() if isinstance(one, dict)]
     shown = []
     for name, own in found:
