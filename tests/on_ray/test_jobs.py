@@ -13,6 +13,7 @@ from orchestra.runs.settings import configure
 from tests.deploy.clusters import Head, python_without_orchestra
 from tests.support import ROOT, journal, wait_until
 
+pytestmark = pytest.mark.slow
 UPLOAD = "/tmp/ray/session_1/runtime_resources/working_dir_files/_ray_pkg_0a"
 SLOW_SAVE = """
 import pathlib, sys, time
