@@ -13,7 +13,8 @@ train:
   steps: 800
   batch_size: 16
 optim:
-  lr: 3e-3
+  name: muon
+  lr: 1e-2
   warmup: 0.15
   betas: [0.9, 0.95]
   weight_decay: 0.1

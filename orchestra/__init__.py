@@ -44,6 +44,9 @@ if TYPE_CHECKING:
     from orchestra.contract.splits import distinct_names as distinct_names
     from orchestra.contract.splits import held_out as held_out
     from orchestra.contract.splits import least_fraction as least_fraction
+    from orchestra.contract.stock import Head as Head
+    from orchestra.contract.stock import StockForm as StockForm
+    from orchestra.contract.stock import tokenizer_files as tokenizer_files
     from orchestra.contract.tables import Table as Table
     from orchestra.contract.workload import Check as Check
     from orchestra.contract.workload import Positions as Positions
@@ -66,6 +69,7 @@ _HOMES = {
     "Confusion": "contract.metrics",
     "DataSettings": "config.schema",
     "Dataset": "contract.source",
+    "Head": "contract.stock",
     "InputError": "errors",
     "InputFile": "contract.inputs",
     "Mean": "contract.metrics",
@@ -77,6 +81,7 @@ _HOMES = {
     "Run": "commands.pretrain",
     "Skipped": "contract.source",
     "Source": "contract.source",
+    "StockForm": "contract.stock",
     "StorageError": "errors",
     "Table": "contract.tables",
     "Totals": "contract.source",
@@ -104,6 +109,7 @@ _HOMES = {
     "report": "commands.report",
     "setting": "config.fields",
     "token_rows": "contract.columns",
+    "tokenizer_files": "contract.stock",
 }
 __all__ = list(_HOMES)
 

@@ -61,7 +61,9 @@ def requested(options: Namespace, instead_of_demo: str | None = None) -> Request
 
 def add_run_arguments(parser: ArgumentParser, **positionals: str) -> None:
     """RUN_DIR, then `positionals` with their help, then settings; and --checkpoint."""
-    parser.add_argument("run_dir", metavar="RUN_DIR", help="a run, an export or a release")
+    parser.add_argument(
+        "run_dir", metavar="RUN_DIR", help="a run, an export, a release or hf://OWNER/NAME"
+    )
     for name, meaning in positionals.items():
         parser.add_argument(name, metavar=name.upper(), help=meaning)
     parser.add_argument(

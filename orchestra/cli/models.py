@@ -156,7 +156,7 @@ def _finetune_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--task",
         metavar="KIND",
-        help="class, labels (several for an item), number or positions (what the labels are)",
+        help="class, labels (several for an item), number, positions or text (what the labels are)",
     )
     parser.add_argument(
         "--from-scratch", action="store_true", help="start from random weights, for comparison"
@@ -199,6 +199,9 @@ PREDICT = Command("write a fine-tuned model's answer for each item", _predict_ar
 
 def _export_arguments(parser: ArgumentParser) -> None:
     add_run_arguments(parser, out_dir="a new or empty directory")
+    parser.add_argument(
+        "--with-code", action="store_true", help="add a model file, if transformers lacks the model"
+    )
 
 
 def _export(options: Namespace) -> Result:
@@ -210,7 +213,11 @@ def _export(options: Namespace) -> Result:
         raise ConfigError(f"An export keeps the run's settings. Remove {key}.")
     with live_progress():
         made = export(
-            options.run_dir, options.out_dir, checkpoint=options.checkpoint, workload=workload
+            options.run_dir,
+            options.out_dir,
+            checkpoint=options.checkpoint,
+            workload=workload,
+            with_code=options.with_code,
         )
     lines = [
         ("Export", made.path),

@@ -50,8 +50,7 @@ def open_cluster(
         )
     for name, value in _RAY_DEFAULTS.items():
         os.environ.setdefault(name, value)
-    callers_own = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    address = settings.address or os.environ.get("RAY_ADDRESS") or PRIVATE
+    callers_own, address = _callers_ray_is_up(), _address(settings)
     if "://" in address and not callers_own:
         raise ConfigError(
             f"{address} is not an address that a driver can join. Use `ray job submit` with it, "
@@ -78,6 +77,19 @@ def open_cluster(
             if cluster.explains(error):
                 raise OrchestraError(RAY_DIED) from None
             raise
+
+
+def is_one_machine(settings: ClusterSettings) -> bool:
+    is_private = _address(settings) == PRIVATE and not _callers_ray_is_up()
+    return is_private or settings.address == NO_CLUSTER
+
+
+def _address(settings: ClusterSettings) -> str:
+    return settings.address or os.environ.get("RAY_ADDRESS") or PRIVATE
+
+
+def _callers_ray_is_up() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
 def _modules_for(workload: Workload) -> list[str]:

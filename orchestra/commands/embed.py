@@ -12,7 +12,7 @@ from orchestra.config.recipes import Layer
 from orchestra.inference.items import Paths, count_reasons, open_for_input
 from orchestra.inference.listing import REASON
 from orchestra.inference.load import GivenWorkload
-from orchestra.inference.output import write_items
+from orchestra.inference.output import revision_of, write_items
 from orchestra.inference.pooling import Items
 from orchestra.inference.settings import as_layer
 from orchestra.inference.tasks import PRETRAINED
@@ -55,7 +55,7 @@ def run_embed(
 ) -> dict[str, Any]:
     saved, size = open_for_input(path, layers, checkpoint, given)
     target = Location.of(out)
-    result: dict[str, Any] = {"path": str(target), "step": saved.step}
+    result: dict[str, Any] = {"path": str(target), "step": saved.step, **revision_of(saved)}
     result |= {"rows": 0, "width": 0, "skipped": {}}
     write_items(saved, size, target, PRETRAINED, windows, partial(_tables, result), {}, progress)
     return result
@@ -75,4 +75,5 @@ def _tables(result: dict[str, Any], stream: Iterable[Items]) -> Iterator[pa.Tabl
         result.update(rows=result["rows"] + len(table), width=width)
         count_reasons(result["skipped"], table)
         about = {"format_version": FORMAT_VERSION, "step": result["step"], "width": width}
+        about |= {"revision": result["revision"]} if "revision" in result else {}
         yield table.replace_schema_metadata({f"orchestra.{k}": str(v) for k, v in about.items()})

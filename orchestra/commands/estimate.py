@@ -52,7 +52,7 @@ def run_estimate(workload: Workload, progress: Progress) -> dict[str, Any]:
         cluster = stack.enter_context(open_cluster(config.cluster, log, workload))
         pool = stack.enter_context(NodePool(cluster, workload))
         pool.admit(stop=stop)
-        manifest = Input(workload, inherited_by(config)).blocks(cluster, progress, stop)
+        manifest = Input(workload, inherited_by(workload)).blocks(cluster, progress, stop)
         workload.dataset = manifest.dataset
         record = RunRecord(code="", **resume.planned(config, manifest))
         pool.rehearse(manifest.directory)

@@ -28,7 +28,6 @@ from orchestra.runs.origin import Inherited
 from orchestra.runs.progress import Progress, notices_shown
 from orchestra.runs.settings import Overrides
 from orchestra.runs.versions import Version
-from orchestra.storage import Location
 from orchestra.training.messages import Measured, computed, merged
 
 log = logging.getLogger(__name__)
@@ -59,22 +58,20 @@ def run_evaluate(
 ) -> dict[str, Any]:
     saved = open_saved(path, checkpoint, given)
     with Version.of(saved.workload):
-        return _evaluate(Location.of(path), saved, layer, progress)
+        return _evaluate(saved, layer, progress)
 
 
-def _evaluate(
-    directory: Location, saved: Saved, layer: Layer, progress: Progress
-) -> dict[str, Any]:
+def _evaluate(saved: Saved, layer: Layer, progress: Progress) -> dict[str, Any]:
     workload, values = saved.workload, dict(layer.values)
     if values.get("data.valid_path") not in (None, "null"):  # No other input would be evaluated.
         values["data.path"] = values.pop("data.valid_path")
     new_input = "data.path" in values
-    size = reconfigure(saved, directory, [replace(layer, values=values)], new_input)
+    size = reconfigure(saved, [replace(layer, values=values)], new_input)
     settings = flat_settings(workload.config)
     asks_split = any(key.startswith("data.valid_") and settings.get(key) for key in values)
     splits = ("train", "valid") if new_input and not asks_split else ("valid",)
     same_rows = not any(key.startswith("data.") for key in values)
-    manifest = _own_blocks(saved, directory) if same_rows else None
+    manifest = _own_blocks(saved) if same_rows else None
     trained_on = False
     if manifest:
         _require_rows(manifest, splits)
@@ -95,14 +92,14 @@ def _evaluate(
                     "and flatter it. With no data.* setting, the held-out rows are evaluated."
                 )
         # A release has no counts of its training data, from which baselines are made.
-        has_baselines = bool(saved.record.dataset.shapes)
+        has_baselines = bool(saved.record.dataset.rows)
         if not has_baselines:
             workload.dataset = replace(workload.dataset, totals=manifest.dataset.totals)
         total = _measure_and_repair(predictor, saved, manifest, splits)
     with users_code("Computing the metrics failed"):
         metrics, baselines = computed(total.metrics), computed(total.baselines)
     result = {
-        "path": str(directory),
+        "path": str(saved.place),
         "step": saved.step,
         "rows": total.rows,
         "skipped": dict(manifest.dataset.skipped),
@@ -113,9 +110,9 @@ def _evaluate(
     return dict(json_safe(result))
 
 
-def _own_blocks(saved: Saved, directory: Location) -> Manifest | None:
+def _own_blocks(saved: Saved) -> Manifest | None:
     if name := saved.record.blocks:
-        for root in (directory.parent / "blocks", blocks_root(saved.workload)):
+        for root in (saved.place.directory.parent / "blocks", blocks_root(saved.workload)):
             if (root / name / MANIFEST).exists():
                 return Manifest.read(root / name)
         log.warning("The run's blocks are gone, so its input is read again as it is now.")

@@ -1,6 +1,5 @@
 """The verb `export`: one checkpoint as a directory that can be shared."""
 
-import mmap
 import os
 import tempfile
 from dataclasses import asdict, dataclass, replace
@@ -13,6 +12,7 @@ from orchestra.blocks.format import checksum
 from orchestra.config.fields import leaves
 from orchestra.errors import ConfigError, InputError, users_code
 from orchestra.inference.load import GivenWorkload, Saved, open_saved
+from orchestra.inference.portable import portable_form
 from orchestra.inference.tuning.workload import Tuned
 from orchestra.runs.checkpoints import evaluation_at
 from orchestra.runs.model_card import model_card
@@ -28,6 +28,7 @@ from orchestra.training.exported import (
     ExportedWeights,
 )
 from orchestra.training.forward import where
+from orchestra.training.stock_models import stock_config
 from orchestra.training.tensor_files import TensorFiles
 from orchestra.training.weights import Weights, saved_model, through_hook
 
@@ -53,14 +54,17 @@ def export(
     *,
     checkpoint: str | int | None = None,
     workload: GivenWorkload = None,
+    with_code: bool = False,
 ) -> Export:
-    """Write a run's weights, config and model card to `out`, which must be new or empty."""
-    source, target = Location.of(path), Location.of(out)
-    saved = open_saved(path, checkpoint, workload)
+    """Write a run's weights, config and model card to `out`, which must be new or empty.
+
+    `with_code` adds a model file, where transformers has no class for the model or its head.
+    """
+    target, saved = Location.of(out), open_saved(path, checkpoint, workload)
     _require_vacant(target)
     with notices_shown(), tempfile.TemporaryDirectory(prefix="orchestra-") as scratch:
         draft = Location.of(scratch)
-        parameters = _write(saved, source, draft)
+        parameters = _write(saved, draft, with_code)
         # The record goes last: until it is there, the directory does not pass for an export.
         files = sorted(draft.children(), key=lambda file: file.name == EXPORT_RECORD)
         _copy(files, target)
@@ -80,9 +84,7 @@ def _require_vacant(target: Location) -> None:
 def _copy(files: list[Location], target: Location) -> None:
     try:
         for file in files:
-            with file.local().open("rb") as opened:
-                mapped = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
-            (target / file.name).write_bytes(memoryview(mapped))
+            (target / file.name).copy_from(file.local())
     except BaseException:
         for file in files:
             if (target / file.name).exists():
@@ -90,22 +92,31 @@ def _copy(files: list[Location], target: Location) -> None:
         raise
 
 
-def _write(saved: Saved, source: Location, draft: Location) -> int:
+def _write(saved: Saved, draft: Location, with_code: bool) -> int:
     """Fill `draft`, and give the number of trained parameters."""
     workload = saved.workload
-    with users_code(f"Exporting {source} failed"):
+    with users_code(f"Exporting {saved.place} failed"):
         model = saved.model()
         merged = workload.merge(model) if isinstance(workload, Tuned) else {}
         own = _digests(model.state_dict())
         parameters = sum(one.numel() for one in model.parameters() if one.requires_grad)
         weights = through_hook(workload.export_weights, _untied(model.state_dict()))
-        config = dict(workload.export_config())
-    converted = _digests(weights) != own
-    described = ExportedWeights(saved.step, _write_weights(weights, draft), converted)
+        config = dict(workload.export_config()) or stock_config(model)
+        form, is_whole = portable_form(workload, model, config, weights, with_code)
+    converted, copies = _digests(weights) != own, dict(form.weights) if form else {}
+    written = _write_weights(weights | copies, draft)
+    described = ExportedWeights(saved.step, written, converted, list(copies))
+    if form:
+        config |= form.config
+        for name, values in form.files.items():
+            (draft / name).write_json(values)
+        for name, text in form.code.items():
+            (draft / name).write_bytes(text.encode())
     del model, weights  # The round trip builds another.
     record = _without_local_details(saved)
     record.settings.update(merged)
-    card = model_card(record, config, saved.step, parameters, evaluation_at(source, saved.step))
+    evaluation = evaluation_at(saved.place.directory, saved.step)
+    card = model_card(record, config, saved.step, parameters, evaluation, form, is_whole)
     (draft / CARD).write_bytes(card.encode(errors="backslashreplace"))
     try:
         (draft / CONFIG).write_json(config or _model_settings(record))
@@ -158,7 +169,10 @@ def _without_local_details(saved: Saved) -> RunRecord:
     }
     dataset = replace(record.dataset, skipped_names={})
     choices = {"eval_micro_batch_size": record.rows_at_once} if record.rows_at_once else {}
-    return replace(record, settings=settings, dataset=dataset, choices=choices)
+    started_from = saved.place.revision or record.started_from
+    return replace(
+        record, settings=settings, dataset=dataset, choices=choices, started_from=started_from
+    )
 
 
 def _model_settings(record: RunRecord) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from orchestra.inference.load import GivenWorkload, Saved, open_saved
 from orchestra.inference.predictor import Predictor
 from orchestra.inference.settings import as_layer, require_input_is_read, storage_beside
 from orchestra.inference.tuning.stretches import are_items, read_stretches
-from orchestra.inference.tuning.task import POSITIONS
+from orchestra.inference.tuning.task import POSITIONS, TEXT
 from orchestra.inference.tuning.workload import Tuned
 from orchestra.nodes.pool import NodePool
 from orchestra.runs.progress import Progress, notices_shown
@@ -105,7 +105,8 @@ class FineTuning(Request):
         require_input_is_read(saved, item_source)
         self._parameters = sum(file.size() for file in weight_files(saved.weights)) // 4
         where = Location.of(labels.where).uri if labels.where and labels.is_file else labels.where
-        own = {"model": Location.of(path).uri, "checkpoint": saved.step, "labels": where}
+        model = os.fspath(path) if saved.place.revision else saved.place.directory.uri
+        own = {"model": model, "checkpoint": saved.step, "labels": where}
         own |= {"column": labels.column, "groups": labels.groups}
         options: dict[str, Any] = own | {"missing": labels.missing, "from_scratch": from_scratch}
         options |= {"task": task} if task else {}
@@ -116,12 +117,12 @@ class FineTuning(Request):
         }
         if _lists_items(labels, task, inherited):
             inherited["data.intervals"] = where
-        storage = os.environ.get("ORCHESTRA_STORAGE") or storage_beside(Location.of(path))
+        storage = os.environ.get("ORCHESTRA_STORAGE") or storage_beside(saved.place.directory)
         defaults = inherited | _DEFAULTS | {"run.storage": storage}
         defaults |= {f"finetune.{name}": value for name, value in options.items()}
         inner = copy.copy(unwrapped(saved.workload))
-        tuned = Tuned(inner, saved.model, weights_digest(saved.weights))
-        name = re.sub(r"[^\w-]+", "-", Location.of(path).name).strip("-")[:80]
+        tuned = Tuned(inner, saved, weights_digest(saved.weights))
+        name = re.sub(r"[^\w-]+", "-", model.rstrip("/").rpartition("/")[2]).strip("-")[:80]
         rest = {key: value for key, value in self._given.values.items() if key not in data}
         super().__init__(
             tuned, replace(self._given, values=rest), [Layer(defaults)], f"{name}-tuned"
@@ -174,7 +175,7 @@ def _require_usable(given: Layer) -> None:
 
 def _lists_items(labels: Labels, task: str | None, settings: dict[str, Any]) -> bool:
     """Whether the labels are regions of the input's FASTA that are each to be an item."""
-    if settings.get("data.intervals", True) or not labels.is_file or task == POSITIONS:
+    if settings.get("data.intervals", True) or not labels.is_file or task in (POSITIONS, TEXT):
         return False
     files = find_files(labels.where, key="--labels")
     is_fasta = not re.search(r"\.([ct]sv|parquet|bed)\b", str(settings["data.path"]), re.I)

@@ -11,12 +11,12 @@ from orchestra.config.recipes import Layer
 from orchestra.errors import InputError
 from orchestra.inference.items import Paths, count_reasons, open_for_input
 from orchestra.inference.load import GivenWorkload
-from orchestra.inference.output import write_items
-from orchestra.inference.pooling import WEIGHT, Items
+from orchestra.inference.output import revision_of, write_items
+from orchestra.inference.pooling import Items
 from orchestra.inference.settings import as_layer
 from orchestra.inference.tasks import PREDICTED
-from orchestra.inference.tuning.predictions import predicted, write_text
-from orchestra.inference.tuning.task import POSITIONS, Task
+from orchestra.inference.tuning.predictions import prediction_tables, write_text
+from orchestra.inference.tuning.task import Task
 from orchestra.inference.tuning.workload import Tuned
 from orchestra.runs.progress import Progress, notices_shown
 from orchestra.runs.settings import Overrides
@@ -61,18 +61,18 @@ def run_predict(
         )
     task, target = saved.workload.task, Location.of(out)
     result: dict[str, Any] = {"path": str(target), "step": saved.step, "task": task.kind}
+    result |= revision_of(saved)
     result |= {"classes": task.classes, "rows": 0, "skipped": {}}
     tables = partial(_tables, task, result)
-    write_items(saved, size, target, PREDICTED, task.kind == POSITIONS, tables, _TEXT, progress)
+    write_items(saved, size, target, PREDICTED, task.by_position, tables, _TEXT, progress)
     return result
 
 
 def _tables(task: Task, result: dict[str, Any], stream: Iterable[Items]) -> Iterator[pa.Table]:
     """The output's rows. They are counted into `result` as they pass."""
     about = {"format_version": FORMAT_VERSION, "step": result["step"], "task": task.kind}
-    for items in stream:
-        sized = items.table.append_column(WEIGHT, [items.weights])
-        table = predicted(task, sized, items.vectors[PREDICTED])
+    about |= {"revision": result["revision"]} if "revision" in result else {}
+    for table in prediction_tables(task, stream):
         result["rows"] += len(table)
         count_reasons(result["skipped"], table)
         yield table.replace_schema_metadata({f"orchestra.{k}": str(v) for k, v in about.items()})

@@ -40,7 +40,7 @@ def run_prepare(workload: Workload, progress: Progress) -> Manifest:
 def _prepare(workload: Workload, progress: Progress) -> Manifest:
     workload.config.train.batch_size = 1  # Blocks need not fill a batch.
     workload.check_input()
-    inherited = inherited_by(workload.config)
+    inherited = inherited_by(workload)
     # Only a user's source() may need Ray.
     given = Input(workload, inherited) if is_built_in(type(workload)) else None
     if given and (manifest := given.existing()):

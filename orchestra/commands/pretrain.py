@@ -26,7 +26,7 @@ from orchestra.runs.claim import claim
 from orchestra.runs.followers import followed
 from orchestra.runs.journal import Journal
 from orchestra.runs.moves import StopOnMove
-from orchestra.runs.origin import inherited_by, initial_weights
+from orchestra.runs.origin import inherited_by, initial_weights, starting_revision
 from orchestra.runs.progress import Progress, notices_shown
 from orchestra.runs.record import RECORD, RunRecord, begun_record
 from orchestra.runs.settings import (
@@ -198,7 +198,7 @@ def _begin(
     elif found.manifest:
         manifest = found.manifest
     else:
-        given = Input(workload, inherited_by(config))
+        given = Input(workload, inherited_by(workload))
         manifest, content = given.blocks(cluster, progress, stop), given.details.content
     workload.dataset = manifest.dataset
     if not earlier:
@@ -209,6 +209,7 @@ def _begin(
         record = replace(earlier, **fields)
     else:
         record = RunRecord(code="", input=manifest.fingerprint, content=content, **fields)
+        record.started_from = starting_revision(config)
     version.enter(record, _last_saved(run) + 1)
     write_config(run, config)
     record.write(run)

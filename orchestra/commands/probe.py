@@ -24,7 +24,6 @@ from orchestra.inference.settings import as_layer
 from orchestra.inference.tasks import PRETRAINED, SIMPLE, UNTRAINED
 from orchestra.runs.progress import Progress, notices_shown
 from orchestra.runs.settings import Overrides
-from orchestra.storage import Location
 
 
 def probe(
@@ -84,7 +83,7 @@ def run_probe(
         vectors = _vectors(staged, kinds, sample.places)
     sizes = Counter(sample.classes.tolist())
     result: dict[str, Any] = {
-        "path": str(Location.of(path)),
+        "path": str(saved.place),
         "step": saved.step,
         "items": len(sample.places),
         "classes": dict(sizes.most_common()),

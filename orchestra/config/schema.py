@@ -34,8 +34,8 @@ class RunSettings:
     )
     init_from: str | None = setting(
         None,
-        "A run, export or Hugging Face release to start from: its last weights, model settings "
-        "and metadata, with a fresh optimiser.",
+        "A run, export, release or `hf://OWNER/NAME` to start from: its last weights, model "
+        "settings and metadata, with a fresh optimiser.",
         path=True,
     )
     init_partial: bool = setting(
@@ -72,7 +72,9 @@ class DataSettings:
     """The `data.*` keys that every workload has. Subclass it to add more."""
 
     path: Any = setting(None, "A file, directory, glob or URI, or a list of them.", path=True)
-    length: int | None = setting(None, "Positions in a row: bases, frames or genes.", minimum=1)
+    length: int | None = setting(
+        None, "Positions in a row: bases, frames, samples or genes.", minimum=1
+    )
     valid_path: Any = setting(None, "Held-out input, in the same forms as `path`.", path=True)
     valid_fraction: float = setting(
         0.05, "The share to hold out when the input names no split; 0 for none.", minimum=0, below=1
@@ -121,7 +123,11 @@ class TrainSettings:
 
 @dataclass
 class OptimSettings:
-    name: str = setting("adamw", "The optimiser.", choices=("adamw", "adam", "sgd"))
+    name: str = setting(
+        "adamw",
+        "The optimiser. `muon`: Muon for the layers' matrices and AdamW for the rest, at one rate.",
+        choices=("adamw", "adam", "sgd", "muon"),
+    )
     lr: float = setting(1e-3, "The peak learning rate.", above=0)
     min_lr: float | None = setting(
         None, "The rate at the end of the decay, and after it. Default: a tenth of `lr`.", minimum=0
@@ -234,7 +240,7 @@ class LogSettings:
     )
 
 
-TASKS = ("class", "labels", "number", "positions")
+TASKS = ("class", "labels", "number", "positions", "text")
 HEADS = ("mean", "max", "position")
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from orchestra.contract.batch import Batch
     from orchestra.contract.metrics import MetricState
     from orchestra.contract.source import Dataset
+    from orchestra.contract.stock import Head, StockForm
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Positions:
     """What stands at each position, such as a gene, if that matters and not the position."""
     count: int = 0
     """The number of different `places`."""
+    most: int = 0
+    """The positions of a row that has no padding, if that is not `data.length`."""
 
     def mean(self) -> torch.Tensor:
         """Over the real positions: `(rows, width)`."""
@@ -107,8 +110,10 @@ class Workload(ABC):
             {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
         ]
 
-    def optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer | None:
-        """Your own optimiser over `groups`, or None for the one that `optim.*` describes."""
+    def optimizer(
+        self, groups: list[dict[str, Any]]
+    ) -> torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None:
+        """Your own over `groups`, or several that share them out; None for `optim.*`'s."""
         return None
 
     def schedule(self, step: int) -> float | None:
@@ -130,6 +135,16 @@ class Workload(ABC):
     def import_config(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
         """Settings such as "model.width", from the `config.json` of a model released elsewhere."""
         return {}
+
+    def import_dataset(
+        self, config: Mapping[str, Any], read: Callable[[str], bytes | None]
+    ) -> Dataset | None:
+        """The shapes and metadata of such a release. `read` takes a path from its folder."""
+        return None
+
+    def stock_form(self, head: Head | None) -> StockForm | None:
+        """How `transformers` takes an export; None if it cannot, or has no class with `head`."""
+        return None
 
     def embed(self, model: Any, batch: Batch) -> torch.Tensor | None:
         """A vector for each row, `(rows, width)`, for `embed`, `probe` and `finetune`."""

@@ -30,7 +30,6 @@ from orchestra.inference.resume import KeptWork
 from orchestra.inference.settings import reconfigure, require_input_is_read
 from orchestra.inference.tasks import PREDICTED, SIMPLE_POSITIONS, Embedding
 from orchestra.preparation.input import blocks_root, piece_tasks
-from orchestra.storage import Location
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 _POSITIONS_AT_ONCE = 1 << 19
@@ -52,7 +51,7 @@ def open_for_input(
             f"{type(saved.workload).__name__} does not say what a row's embedding is. Give it a "
             "method embed(self, model, batch) that returns a tensor of shape (rows, width)."
         )
-    return saved, reconfigure(saved, Location.of(path), layers, new_input=True)
+    return saved, reconfigure(saved, layers, new_input=True)
 
 
 class ItemInput:

@@ -18,6 +18,7 @@ from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError, InputError
 from orchestra.inference.labels import PEOPLE, LabelTable, class_of
 from orchestra.inference.listing import PLACE, REASON
+from orchestra.inference.transcripts import LIBRISPEECH, Transcripts, holds_transcripts
 from orchestra.storage import Location
 
 log = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ class Labelling:
         self._labels, self._is_users = labels, is_users(workload)
         self.files: list[InputFile] = []
         if labels.is_file:
-            self.files = find_files(labels.where, _TABLES, key="--labels")
+            self.files = find_files(labels.where, [*_TABLES, LIBRISPEECH], key="--labels")
         elif labels.where is None:
             self.files = _tables_in(workload.config.data.path)
         elif labels.column:
@@ -87,6 +88,12 @@ class Labelling:
                 "Correct --labels, or leave --column out."
             )
         self._tables = [LabelTable(file) for file in self.files]
+        is_text = getattr(workload.config.finetune, "task", None) == "text"
+        if self.files and all(
+            holds_transcripts(one.file) or (is_text and one.has_spaces_between_columns())
+            for one in self._tables
+        ):
+            self._tables = [Transcripts(self.files)]
 
     def asked(self) -> list[str]:
         """The columns that are wanted of the input."""
@@ -184,7 +191,7 @@ class Labelling:
         if all(table.may_have("split") for table in self._tables):
             parts = [table.columns(origins, "split", None)[0] for table in self._tables]
             splits = _known_splits(merged(parts), str(first.file))
-        elif named := _splits_of_paths([file.name for file in self.files]):
+        elif named := _splits_of_paths([table.file.name for table in self._tables]):
             splits = ["" if at is None else named[at] for at in owners]
         listed = [at is not None for at in owners]
         if len(grouped) < len(self._tables):
@@ -243,12 +250,14 @@ def _names(columns: str) -> list[str]:
 def _tables_in(path: object) -> list[InputFile]:
     """The input's own list, or the tables in its folder that are named for labels or splits."""
     with suppress(InputError):
-        tables = [f for f in find_files(path, _TABLES) if f.name.lower().endswith(tuple(_TABLES))]
+        files = find_files(path, [*_TABLES, LIBRISPEECH])
+        tables = [file for file in files if file.name.lower().endswith(tuple(_TABLES))]
         if [file.uri for file in tables] == [path]:
             return tables
         top = [file for file in tables if "/" not in file.name]
         by_split = [file for file in top if _split_word(file.name)]
-        return by_split or [f for f in top if re.match(r"(?i)(labels|metadata)\.", f.name)][:1]
+        named = [file for file in top if re.match(r"(?i)(labels|metadata)\.", file.name)]
+        return by_split or named[:1] or [file for file in files if file.name.endswith(LIBRISPEECH)]
     return []
 
 

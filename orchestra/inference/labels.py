@@ -25,7 +25,7 @@ _NAMES = (
 )
 LABEL_COLUMNS = {
     "names": (_NAMES,),
-    "labels": (r"labels?|class",),
+    "labels": (r"labels?|class", r"text|transcript(ion)?|sentence"),
     "groups": (PEOPLE,),
     "start": (_PLACE.format("start|begin"),),
     "end": (_PLACE.format("end|stop"),),
@@ -46,6 +46,10 @@ class LabelTable:
     def may_have(self, column: str) -> bool:
         """Before the items are known."""
         return "it" in self._table({"it": [re.escape(plain_heading(column))]}).columns
+
+    def has_spaces_between_columns(self) -> bool:
+        table = self._table(LABEL_COLUMNS)
+        return table.separator == " " and "labels" not in table.columns
 
     def has_bases(self) -> bool:
         first = next(iter(self._table(LABEL_COLUMNS)), (0, []))[1]

@@ -15,10 +15,12 @@ from orchestra.contract.registry import (
     settings_groups,
 )
 from orchestra.contract.workload import Workload
+from orchestra.inference.tuning.source import as_tuned_release
 from orchestra.inference.tuning.workload import Tuned
 from orchestra.runs.checkpoints import evaluation_at
+from orchestra.runs.hub import Model, find_model
 from orchestra.runs.record import RECORD, RunRecord
-from orchestra.runs.saved import find_weights, read_record
+from orchestra.runs.saved import find_weights, is_release, read_record
 from orchestra.runs.settings import as_workload
 from orchestra.storage import Location
 
@@ -38,6 +40,7 @@ class Saved:
     """The directory that holds them."""
     step: int | None
     """None for a release."""
+    place: Model
 
     def model(self) -> torch.nn.Module:
         import torch
@@ -65,7 +68,7 @@ def load(
 
 def load_workload(path: str | os.PathLike[str], *, workload: GivenWorkload = None) -> Workload:
     """The workload behind `load`'s model, with the `config` and `dataset` that it trained with."""
-    return _restore(Location.of(path), workload)[0]
+    return _restore(find_model(path).directory, workload)[0]
 
 
 def open_saved(
@@ -73,7 +76,7 @@ def open_saved(
     checkpoint: str | int | None = None,
     workload: GivenWorkload = None,
 ) -> Saved:
-    directory = Location.of(path)
+    directory = (place := find_model(path)).directory
     restored, record = _restore(directory, workload)
     is_tuning = record.is_tuned and (directory / RECORD).exists()
     if checkpoint is None:
@@ -81,7 +84,7 @@ def open_saved(
     weights, step = find_weights(directory, checkpoint)
     if isinstance(restored, Tuned) and is_tuning:
         restored.choose_head(evaluation_at(directory, step))
-    return Saved(restored, record, weights, step)
+    return Saved(restored, record, weights, step, place)
 
 
 def _restore(directory: Location, given: GivenWorkload) -> tuple[Workload, RunRecord]:
@@ -92,6 +95,8 @@ def _restore(directory: Location, given: GivenWorkload) -> tuple[Workload, RunRe
     workload = workload or instantiate(known_workload(record.workload))
     if record.is_tuned and not isinstance(workload, Tuned):
         workload = Tuned(workload)
+    if record.is_tuned and is_release(directory):
+        record.dataset = as_tuned_release(record)
     groups = settings_groups(workload)
     known = schema_of(groups)
     stored = {key: value for key, value in record.settings.items() if key in known}

@@ -68,6 +68,10 @@ def write_items(
             ) from None
 
 
+def revision_of(saved: Saved) -> dict[str, str]:
+    return {"revision": saved.place.revision} if saved.place.revision else {}
+
+
 def _named_files(workload: Workload) -> Iterator[InputFile]:
     """A source need not count a list of its files among them, nor their labels."""
     path = workload.config.data.path

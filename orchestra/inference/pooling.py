@@ -27,6 +27,8 @@ class Items:
     vectors: Vectors
     weights: NDArray[np.float64]
     """The sum of each one's windows' weights."""
+    firsts: NDArray[np.bool_]
+    """Of windows that were not pooled, those that begin an item."""
 
 
 @dataclass(frozen=True)
@@ -140,4 +142,7 @@ def _finished(sums: _Sums) -> Items:
     reasons = pc.if_else(finite, None, pc.if_else(has_rows, NOT_FINITE, own))
     origin = [name for name in sums.table.column_names if name not in (NUMBER, WEIGHT, REASON)]
     columns = {name: sums.table[name] for name in origin}
-    return Items(pa.table({**columns, REASON: reasons}), vectors, sums.weights)
+    firsts = np.ones(len(sums.table), bool)
+    if NUMBER in sums.table.column_names:
+        firsts = sums.table[NUMBER].fill_null(0).to_numpy() == 0
+    return Items(pa.table({**columns, REASON: reasons}), vectors, sums.weights, firsts)

@@ -15,7 +15,7 @@ from orchestra.inference.load import Saved
 from orchestra.inference.settings import ANY_BATCH, with_batch_size
 from orchestra.inference.sharing import shared_out
 from orchestra.nodes.pool import NodePool
-from orchestra.preparation.input import blocks_root
+from orchestra.preparation.input import blocks_root, for_every_node
 from orchestra.runs.progress import Progress
 from orchestra.runs.record import RECORD
 from orchestra.runs.stopping import StopRequest
@@ -83,7 +83,8 @@ def open_predictor(
         require_picklable(saved.workload)
     with ExitStack() as stack:
         stop = stack.enter_context(StopRequest(config.run))
-        weights = stack.enter_context(_kept_weights(saved.weights, root))
+        weights = for_every_node(saved.place, saved.weights, saved.workload)
+        weights = stack.enter_context(_kept_weights(weights, root))
         cluster = stack.enter_context(
             open_cluster(config.cluster, root / "ray.log", saved.workload)
         )

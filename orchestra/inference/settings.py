@@ -50,7 +50,7 @@ def as_layer(settings: Overrides) -> Layer:
     return replace(layer, values=values)
 
 
-def reconfigure(saved: Saved, directory: Location, layers: Sequence[Layer], new_input: bool) -> int:
+def reconfigure(saved: Saved, layers: Sequence[Layer], new_input: bool) -> int:
     """Lay `layers` over the run's settings. Gives the rows that a worker takes at once.
 
     For a `new_input`, what the run's settings say of the old one and its split is dropped.
@@ -64,7 +64,7 @@ def reconfigure(saved: Saved, directory: Location, layers: Sequence[Layer], new_
         for key, value in before.items()
         if not key.startswith(_NOT_TAKEN) and not (new_input and key in dropped)
     }
-    kept |= {"run.storage": storage_beside(directory), "train.precision": "fp32"}
+    kept |= {"run.storage": storage_beside(saved.place.directory), "train.precision": "fp32"}
     kept |= {"data.valid_fraction": 0.0} if new_input else {}
     given = {key for layer in layers for key in layer.values}
     if "train.batch_size" in given:

@@ -29,10 +29,10 @@ from orchestra.inference.tuning.workload import Tuned
 from orchestra.storage import Location, cache
 from orchestra.training.evaluation import measure
 from orchestra.training.feed import Share, prefetch
-from orchestra.training.forward import build_model, make_forward, where
+from orchestra.training.forward import make_forward, where
 from orchestra.training.memory import may_have_run_out, ran_out
 from orchestra.training.messages import Measured, kinds_of
-from orchestra.training.weights import saved_model
+from orchestra.training.weights import saved_model, unweighted_model
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ class Inference:
 
     @cached_property
     def _untrained(self) -> torch.nn.Module:
-        return build_model(self.workload, self._device).eval()
+        return unweighted_model(self.workload, self.weights, self._device).eval()
 
     @cached_property
     def _readers(self) -> dict[str, Reader]:

@@ -16,6 +16,7 @@ from orchestra.blocks.hooks import require_known_hooks
 from orchestra.blocks.loader import training_order
 from orchestra.blocks.manifest import MANIFEST, Manifest
 from orchestra.cluster.base import Cluster
+from orchestra.cluster.connect import is_one_machine
 from orchestra.cluster.dataset_source import DatasetSource, is_ray_dataset
 from orchestra.cluster.shipping import require_picklable
 from orchestra.config.schema import Config
@@ -26,7 +27,8 @@ from orchestra.contract.source import Source
 from orchestra.contract.workload import Workload
 from orchestra.contract.workspace import Workspace
 from orchestra.errors import ConfigError, DamagedBlockError, InputError, StorageError, users_code
-from orchestra.runs.origin import Inherited
+from orchestra.runs.hub import Model, find_model, shared_weights
+from orchestra.runs.origin import Inherited, initial_weights
 from orchestra.runs.progress import Progress
 from orchestra.runs.settings import storage_of
 from orchestra.runs.stopping import StopRequest
@@ -34,6 +36,21 @@ from orchestra.storage import Location, cache
 
 log = logging.getLogger(__name__)
 _ROOM_TO_FETCH_AHEAD = 1.6
+
+
+def for_every_node(model: Model, weights: Location, workload: Workload) -> Location:
+    """Where the workers can read these `weights` of `model`."""
+    if not model.revision or is_one_machine(workload.config.cluster):
+        return weights
+    return shared_weights(model, blocks_root(workload))
+
+
+def weights_to_start_from(workload: Workload) -> Location | None:
+    if not (initial := initial_weights(workload.config)):
+        return None
+    return for_every_node(
+        find_model(str(workload.config.run.init_from)), initial.directory, workload
+    )
 
 
 def blocks_root(workload: Workload) -> Location:

@@ -159,7 +159,7 @@ def blocks_to_resume(
 
 def input_if_any(workload: Workload, record: RunRecord) -> Input | None:
     try:
-        return Input(workload, inherited_by(workload.config, record))
+        return Input(workload, inherited_by(workload, record))
     except (InputError, StorageError) as error:
         log.warning("The input is gone, so the run keeps to its own blocks. (%s)", error)
         return None

@@ -39,7 +39,10 @@ def checkpoint_to_load(run: Location, which: str | int) -> Checkpoint:
     if which == "best":
         step = _best_step(found, ranks(evaluations(run)))
         if step is None:
-            raise ConfigError(f"{run} has no evaluated checkpoint, so none is best. Choose last.")
+            raise ConfigError(
+                f"{run} has no evaluated checkpoint, or only ones with a collapsed codebook, "
+                "so none is best. Choose last."
+            )
     for checkpoint in found:
         if str(checkpoint.step) == str(step):
             return checkpoint

@@ -143,15 +143,25 @@ def ranks(records: Iterable[Record]) -> Ranks:
     return {
         record["step"]: (-(task_score(record) or 0.0), record["loss"])
         for record in records
-        if record["split"] == "valid" and record.get("loss") is not None
+        if record["split"] == "valid"
+        and record.get("loss") is not None
+        and not has_collapsed(record)
     }
 
 
+def has_collapsed(evaluation: Record) -> bool:
+    """A collapsed codebook has a low loss, and has learnt nothing."""
+    return any(
+        isinstance(one, dict) and one.get("collapsed") is True for one in evaluation.values()
+    )
+
+
 def task_score(evaluation: Record) -> float | None:
-    """The figure by which a fine-tuning's checkpoint is chosen."""
+    """The figure by which a fine-tuning's checkpoint is chosen. An error rate is negated."""
     task = evaluation.get("task")
-    score = task.get(str(task.get("chosen_by"))) if isinstance(task, dict) else None
-    return score if is_number(score) else None
+    if not (isinstance(task, dict) and is_number(score := task.get(str(task.get("chosen_by"))))):
+        return None
+    return -score if task["chosen_by"] == "wer" else score
 
 
 def _line(record: Record) -> bytes:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from orchestra import __version__
+from orchestra.contract.stock import StockForm
 from orchestra.runs.progress import main_figures
 from orchestra.runs.record import RunRecord
 from orchestra.training.exported import EXPORT_RECORD
@@ -17,10 +18,15 @@ def model_card(
     step: int | None,
     parameters: int,
     evaluation: Mapping[str, Any],
+    form: StockForm | None,
+    is_whole: bool,
 ) -> str:
+    """`is_whole` says that transformers can run all of the model, by that `form`."""
     facts = {"Workload": _code(record.workload), "Trained parameters": f"{parameters:,}"}
     if step is not None:
         facts["Step"] = f"{step:,} of {record.steps:,}"
+    if record.started_from:
+        facts["Started from"] = _code(record.started_from)
     for split, label in (("train", "Training rows"), ("valid", "Held-out rows")):
         if split in record.dataset.rows:
             facts[label] = f"{record.dataset.rows[split]:,}"
@@ -28,12 +34,13 @@ def model_card(
         facts[f"Column {_code(column)}"] = _code(f"{record.dataset.dtypes.get(column)} {[*shape]}")
     settings = ((_code(key), _code(json.dumps(value))) for key, value in record.settings.items())
     sections = [
-        "---\ntags:\n- orchestra\n---",
+        "---\n" + "library_name: transformers\n" * is_whole + "tags:\n- orchestra\n---",
         f"# A {'fine-tuned' if record.is_tuned else 'pretrained'} {_code(record.workload)} model",
         f"Exported by Orchestra {__version__}.",
         _table(("Fact", "Value"), facts.items()),
         "## Use",
-        *_use(record, config),
+        *_in_transformers(form, is_whole, config),
+        *_use(record),
         "## Held-out results",
         *_results(evaluation),
         "## Settings",
@@ -45,7 +52,25 @@ def model_card(
     return "\n\n".join(sections) + "\n"
 
 
-def _use(record: RunRecord, config: Mapping[str, Any]) -> Iterable[str]:
+def _in_transformers(
+    form: StockForm | None, is_whole: bool, config: Mapping[str, Any]
+) -> Iterable[str]:
+    if form and is_whole:
+        trust = ", trust_remote_code=True" * bool(form.code)
+        yield (
+            '```python\nimport torch\nimport transformers\n\npath = "PATH"  # This folder, or its '
+            "name on the hub.\n"
+            f"model = transformers.{form.auto_class}.from_pretrained(path{trust})"
+            f"\n{form.inputs}\nwith torch.no_grad():\n    outputs = model(**inputs)\n```"
+        )
+    elif form:
+        yield "To run all of this model in transformers, export it again with `--with-code`."
+    elif isinstance(classes := config.get("architectures"), list):
+        yield f"`config.json` and the tensor names are those of {' and '.join(map(_code, classes))}."
+
+
+def _use(record: RunRecord) -> Iterable[str]:
+    yield "In Orchestra:"
     yield '```python\nimport orchestra\n\nmodel = orchestra.load("PATH")\n```'
     if record.is_tuned:
         yield "To apply it to files, run `orchestra predict PATH INPUT predictions.csv`."
@@ -55,10 +80,6 @@ def _use(record: RunRecord, config: Mapping[str, Any]) -> Iterable[str]:
         yield "To train further, set `run.init_from=PATH`."
     if ":" in record.workload:
         yield f"The model's code is not included: import {_code(record.workload)} first."
-    if isinstance(classes := config.get("architectures"), list):
-        names = " and ".join(map(_code, classes))
-        head = ", but for the tuned head, which that class lacks" * record.is_tuned
-        yield f"`config.json` and the tensor names are those of {names}{head}."
     if record.dataset.metadata and not record.is_tuned:
         names = ", ".join(map(_code, record.dataset.metadata))
         yield f"Encode input as in training, with `metadata` in `{EXPORT_RECORD}`: {names}."

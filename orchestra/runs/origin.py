@@ -9,8 +9,9 @@ from orchestra.config.merge import flat_settings
 from orchestra.config.schema import Config
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError
+from orchestra.runs.hub import find_model
 from orchestra.runs.record import RunRecord, begun_record
-from orchestra.runs.saved import find_weights, is_release, read_record
+from orchestra.runs.saved import find_weights, read_record
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
 
@@ -29,22 +30,23 @@ class Inherited:
     def suits(self, source: object) -> bool:
         """By the class's own name: a script's is in `__main__`, or in a module when imported."""
         kinds = [kind.__qualname__ for kind in type(source).__mro__]
-        return bool(self.metadata) and self.source.rpartition(":")[2] in kinds
+        is_alike = self.source.rpartition(":")[2] in kinds or not self.source  # A release has none.
+        return bool(self.metadata) and is_alike
 
 
-def inherited_by(config: Config, own: RunRecord | None = None) -> Inherited | None:
+def inherited_by(workload: Workload, own: RunRecord | None = None) -> Inherited | None:
     """A run that has begun has its own copy, so the earlier one may be gone."""
-    if config.run.init_from is None:
+    if (origin := workload.config.run.init_from) is None:
         return None
     if own:
         return Inherited.from_run(own) if own.inherits_metadata else None
-    origin = Location.of(config.run.init_from)
-    return None if is_release(origin) else Inherited.from_run(read_record(origin))
+    record = read_record(find_model(origin).directory, workload)
+    return Inherited.from_run(record) if record.source or record.dataset.metadata else None
 
 
 def earlier_record(config: Config, reader: Workload) -> RunRecord:
     own = Location.of(str(config.run.storage)) / str(config.run.name)
-    return begun_record(own) or read_record(Location.of(str(config.run.init_from)), reader)
+    return begun_record(own) or read_record(find_model(str(config.run.init_from)).directory, reader)
 
 
 def inherited_settings(config: Config, record: RunRecord) -> dict[str, Any]:
@@ -71,7 +73,13 @@ def require_fixed_settings(config: Config, record: RunRecord) -> None:
             raise ConfigError(f"{key} cannot change: {config.run.init_from} {kept}. Leave it out.")
 
 
+def starting_revision(config: Config) -> str:
+    """Of the model that a run starts from, if that is on the hub."""
+    path = config.run.init_from or getattr(config.finetune, "model", None)
+    return find_model(path).revision if path else ""
+
+
 def initial_weights(config: Config) -> Checkpoint | None:
     if config.run.init_from is None:
         return None
-    return Checkpoint(find_weights(Location.of(config.run.init_from), "last")[0])
+    return Checkpoint(find_weights(find_model(config.run.init_from).directory, "last")[0])

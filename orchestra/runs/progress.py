@@ -22,6 +22,8 @@ METRIC_NAMES = {
     "pearson": "Pearson's r",
     "spearman": "Spearman's rho",
     "rmse": "RMSE",
+    "wer": "WER",
+    "cer": "CER",
 }
 
 

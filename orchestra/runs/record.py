@@ -87,6 +87,8 @@ class RunRecord:
     """The fingerprint that the input has in this release, if that is known."""
     content: str = ""
     """A hash of the input's files."""
+    started_from: str = ""
+    """A model on the Hugging Face hub, with its commit."""
     first_release: bool = False
     """Whether it began in the first release, and so keeps that one's defaults."""
 

@@ -35,8 +35,8 @@ def read_record(directory: Location, reader: Workload | None = None) -> RunRecor
         return RunRecord.read(directory, EXPORT_RECORD, FORMAT_VERSION)
     raise InputError(
         f"{directory} is not a run's directory, an export or a release: it has no {RECORD} or "
-        f"{CONFIG}. Give the path that `orchestra pretrain` or `orchestra export` printed. A "
-        "Hugging Face model must be downloaded first: `hf download NAME --local-dir DIR`."
+        f"{CONFIG}. Give the path that `orchestra pretrain` or `orchestra export` printed, "
+        "or for a model on the Hugging Face hub, hf://OWNER/NAME."
     )
 
 
@@ -57,14 +57,24 @@ def find_weights(directory: Location, checkpoint: str | int) -> tuple[Location, 
 
 def _release_record(directory: Location, reader: Workload | None) -> RunRecord:
     location = directory / CONFIG
-    config = _read_config(location)
+    config = dict(_read_config(location))
+    for name in "preprocessor_config.json", "processor_config.json":
+        if (directory / name).exists():
+            found = _read_config(directory / name)
+            config.setdefault("preprocessor_config", found.get("feature_extractor", found))
+
+    def read(name: str) -> bytes | None:
+        file = Location.of(directory.uri + "/" + name)
+        return file.read_bytes() if file.exists() else None
+
     readers = [reader] if reader else (instantiate(import_workload(n)) for n in built_in_names())
     for workload in readers:
         try:
             with users_code(f"{type(workload).__name__}.import_config failed on {location}"):
                 settings = dict(workload.import_config(config))
-        except ConfigError as error:
-            raise ConfigError(f"{location}: {error}") from None
+                dataset = workload.import_dataset(config, read) if settings else None
+        except (ConfigError, InputError) as error:
+            raise type(error)(f"{location}: {error}") from None
         if settings:
             return RunRecord(
                 workload=name_of(type(workload)),
@@ -73,7 +83,7 @@ def _release_record(directory: Location, reader: Workload | None) -> RunRecord:
                 blocks="",
                 source="",
                 inherits_metadata=False,
-                dataset=Dataset({}),
+                dataset=dataset or Dataset({}),
                 steps=0,
                 decay_steps=0,
             )

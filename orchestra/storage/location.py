@@ -2,6 +2,7 @@
 
 import json
 import logging
+import mmap
 import os
 import posixpath
 import re
@@ -118,6 +119,12 @@ class Location:
         What can be checked and made again need not be `durable`, which waits for the disk.
         """
         self._retry("write", self._store.write, data, durable)
+
+    def copy_from(self, path: Path) -> None:
+        """As `write_bytes`, without holding the file in memory."""
+        with path.open("rb") as opened:
+            mapped = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+        self.write_bytes(memoryview(mapped))
 
     def write_json(self, value: object) -> None:
         self.write_bytes(json_bytes(value))

@@ -11,8 +11,8 @@ from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError, InputError, StorageError, TrainingError
 from orchestra.nodes.facts import Footprint
 from orchestra.nodes.pool import NodePool
+from orchestra.preparation.input import weights_to_start_from
 from orchestra.runs.journal import Journal
-from orchestra.runs.origin import initial_weights
 from orchestra.runs.progress import size as size_of
 from orchestra.runs.record import RunRecord
 from orchestra.runs.stopping import StopRequest
@@ -119,7 +119,7 @@ class Supervisor:
                 self._note_memory(footprint, fitting, size, share)
             record.choices = choices
             record.write(self._run)
-        initial = None if checkpoint else initial_weights(self._config)
+        initial = None if checkpoint else weights_to_start_from(self._workload)
         plan = Plan(
             workload=self._workload,
             blocks=self._run.parent / "blocks" / record.blocks,
@@ -132,7 +132,7 @@ class Supervisor:
             compile=record.choices["compile"] and self._eager_trial is None,
             threads=placement.threads,
             checkpoint=checkpoint.directory if checkpoint else None,
-            initial_weights=initial.directory if initial else None,
+            initial_weights=initial,
             evaluated_step=self._journal.last_step("valid"),
             sampled_rows=self._sampled and min(share, self._sampled * size),
         )

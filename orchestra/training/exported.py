@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import xxhash
 
@@ -31,6 +31,8 @@ class ExportedWeights:
     """Of the files, one after another."""
     converted: bool
     """Whether `Workload.export_weights` changed them, so that `import_weights` must undo it."""
+    copies: list[str] = field(default_factory=list)
+    """Tensors that repeat a tuned head, for a class of transformers."""
 
     @classmethod
     def of(cls, directory: Location) -> "ExportedWeights":

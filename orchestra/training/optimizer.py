@@ -1,6 +1,8 @@
 """The optimiser and its schedule."""
 
 import math
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -8,11 +10,48 @@ import torch
 from orchestra.config.schema import OptimSettings
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError
+from orchestra.training.muon import Muon, hidden_matrices
 
 _WSD_DECAY_SHARE = 0.2
+_OTHERS = "other_optimizers"
+# How an optimiser runs depends on the device at hand, not on the one that saved it.
+_DEVICE_OPTIONS = ("fused", "foreach", "capturable")
 
 
-def build_optimizer(workload: Workload, model: torch.nn.Module) -> torch.optim.Optimizer:
+class Optimizers:
+    """One or more, stepped and saved as if they were one with all their groups."""
+
+    def __init__(self, parts: Sequence[torch.optim.Optimizer]) -> None:
+        self.parts = parts
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for part in self.parts for group in part.param_groups]
+
+    def step(self) -> None:
+        for part in self.parts:
+            part.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The first's own, with those of the others beside its entries."""
+        first, *others = (part.state_dict() for part in self.parts)
+        return first | {_OTHERS: others} if others else first
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        states = [saved, *saved.pop(_OTHERS, ())]
+        if len(states) != len(self.parts):
+            raise ConfigError(
+                f"The checkpoint is of {len(states)} optimisers, but the workload now has "
+                f"{len(self.parts)}. Restore its code, or choose another run.name."
+            )
+        for part, own in zip(self.parts, states, strict=True):
+            own["state"] = {int(k) if k.isdigit() else k: v for k, v in own["state"].items()}
+            for stored, group in zip(own["param_groups"], part.param_groups, strict=False):
+                stored.update({key: group[key] for key in _DEVICE_OPTIONS if key in group})
+            part.load_state_dict(own)
+
+
+def build_optimizer(workload: Workload, model: torch.nn.Module) -> Optimizers:
     groups = [dict(group) for group in workload.parameter_groups(model)]
     for group in groups:
         given = group["params"]
@@ -23,10 +62,32 @@ def build_optimizer(workload: Workload, model: torch.nn.Module) -> torch.optim.O
             f"{type(workload).__name__}.model has no trainable parameter. "
             "Unfreeze some, or include them in parameter_groups."
         )
-    optimizer = workload.optimizer(groups) or _standard(workload.config.optim, groups)
+    given = workload.optimizer(groups) or _described(workload.config.optim, groups, model)
+    optimizer = Optimizers(given if isinstance(given, Sequence) else [given])
+    held = list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
+    if len(optimizer.parts) > 1 and len(set(held)) < len(held):
+        raise ConfigError(
+            f"{type(workload).__name__}.optimizer gives a parameter to two optimisers, which "
+            "would both update it. Give each to one."
+        )
     for group in optimizer.param_groups:
         group["peak_lr"] = float(group["lr"])
     return optimizer
+
+
+def _described(
+    settings: OptimSettings, groups: list[dict[str, Any]], model: torch.nn.Module
+) -> list[torch.optim.Optimizer]:
+    if settings.name != "muon":
+        return [_standard(settings, groups)]
+    hidden = hidden_matrices(model)
+
+    def part(is_hidden: bool) -> list[dict[str, Any]]:
+        own = ([one for one in g["params"] if (one in hidden) == is_hidden] for g in groups)
+        return [group | {"params": ones} for group, ones in zip(groups, own, strict=True) if ones]
+
+    muon = [Muon(part(True), settings.lr, settings.weight_decay)] if part(True) else []
+    return [*muon, _standard(settings, part(False))] if part(False) else [*muon]
 
 
 def _standard(settings: OptimSettings, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
@@ -38,7 +99,7 @@ def _standard(settings: OptimSettings, groups: list[dict[str, Any]]) -> torch.op
     first, second = settings.betas
     if settings.name == "sgd":
         return torch.optim.SGD(groups, momentum=first, **common)
-    kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
+    kind = torch.optim.Adam if settings.name == "adam" else torch.optim.AdamW
     return kind(groups, betas=(first, second), eps=settings.eps, **common)
 
 

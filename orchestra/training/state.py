@@ -17,12 +17,12 @@ from orchestra.storage import Bytes
 from orchestra.training.channel import Halting
 from orchestra.training.checkpoint import OPTIMIZER, STATE, WEIGHTS, Checkpoint
 from orchestra.training.guards import Guards
+from orchestra.training.optimizer import Optimizers
+from orchestra.training.stock_models import STOCK_CONFIG, stock_config
 from orchestra.training.tensor_files import TensorFiles
 from orchestra.training.weights import load_weights, read_tensors
 
 _RECENT_RECORDS = 256
-# How an optimiser runs depends on the device at hand, not on the one that saved it.
-_DEVICE_OPTIONS = ("fused", "foreach", "capturable")
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,7 @@ class Snapshot:
 class TrainingState:
     """Between two `advancing` blocks, the weights and the kept buffers are those of `step`."""
 
-    def __init__(
-        self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, device: torch.device
-    ) -> None:
+    def __init__(self, model: torch.nn.Module, optimizer: Optimizers, device: torch.device) -> None:
         self.model, self.optimizer = model, optimizer
         self.step = 0
         self.train_seconds = 0.0
@@ -85,6 +83,7 @@ class TrainingState:
             "records": list(self.records),
             "optimizer": split_arrays(self.optimizer.state_dict(), moments, "optimizer"),
         }
+        rest |= {STOCK_CONFIG: config} if (config := stock_config(self.model)) else {}
         weights = {**self.model.state_dict(), **self.buffers.kept}
         with self._copy_stream():
             files: dict[str, Bytes] = {
@@ -97,11 +96,8 @@ class TrainingState:
     def restore(self, checkpoint: Checkpoint) -> None:
         rest = checkpoint.state()
         load_weights(self.model, checkpoint)
-        saved = join_arrays(rest["optimizer"], read_tensors(checkpoint, OPTIMIZER))
-        saved["state"] = {int(k) if k.isdigit() else k: v for k, v in saved["state"].items()}
-        for stored, group in zip(saved["param_groups"], self.optimizer.param_groups, strict=False):
-            stored.update({key: group[key] for key in _DEVICE_OPTIONS if key in group})
-        self.optimizer.load_state_dict(saved)
+        moments = read_tensors(checkpoint, OPTIMIZER)
+        self.optimizer.load_state_dict(join_arrays(rest["optimizer"], moments))
         self.step, self.train_seconds = rest["step"], rest["train_seconds"]
         known = {field.name for field in fields(Guards)}
         self.guards = Guards(**{k: v for k, v in rest["guards"].items() if k in known})

@@ -10,9 +10,16 @@ from safetensors import SafetensorError
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError, InputError
 from orchestra.storage import Location
-from orchestra.training.checkpoint import WEIGHTS, Checkpoint
-from orchestra.training.exported import CONFIG, EXPORT_RECORD, exported_files, needs_importing
+from orchestra.training.checkpoint import STATE, WEIGHTS, Checkpoint
+from orchestra.training.exported import (
+    CONFIG,
+    EXPORT_RECORD,
+    ExportedWeights,
+    exported_files,
+    needs_importing,
+)
 from orchestra.training.forward import build_model, where
+from orchestra.training.stock_models import STOCK_CONFIG, stock_model
 
 _NAMES_SHOWN = 20
 
@@ -41,7 +48,7 @@ def put_weights(model: torch.nn.Module, weights: Weights, origin: object, remedy
 
 def saved_model(workload: Workload, directory: Location, device: torch.device) -> torch.nn.Module:
     """The model in evaluation mode, with the weights of a checkpoint, an export or a release."""
-    model = build_model(workload, device)
+    model = unweighted_model(workload, directory, device)
     if _is_checkpoint(directory):
         load_weights(model, Checkpoint(directory))
         return model.eval()
@@ -55,6 +62,23 @@ def saved_model(workload: Workload, directory: Location, device: torch.device) -
         )
     model.load_state_dict(weights)
     return model.eval()
+
+
+def unweighted_model(
+    workload: Workload, directory: Location, device: torch.device
+) -> torch.nn.Module:
+    """A model of transformers is built from its stored config, if the user's folder is gone."""
+    try:
+        return build_model(workload, device)
+    except (OSError, ValueError):
+        if not _is_checkpoint(directory):
+            config = (directory / CONFIG).read_json()
+        else:
+            has_state = (directory / STATE).exists()
+            config = has_state and Checkpoint(directory).state().get(STOCK_CONFIG)
+        if not (model := stock_model(config or {})):
+            raise
+        return model.to(device)
 
 
 def through_hook(hook: Callable[[Weights], object], weights: Weights) -> Weights:
@@ -100,6 +124,9 @@ def _read_exported(directory: Location) -> Weights:
             raise InputError(
                 f"{file} is cut short or damaged ({error}). Download it again."
             ) from None
+    if (directory / EXPORT_RECORD).exists():
+        for name in ExportedWeights.of(directory).copies:
+            weights.pop(name, None)
     return weights
 
 

@@ -28,6 +28,7 @@ def largest_micro_batch(workload: Workload, device: str) -> int:
     if size != AUTO:
         return int(size)
     are_tokens = (length,) in shapes and all(len(shape) <= 1 for shape in shapes)
+    are_tokens &= "waveform" not in workload.dataset.shapes
     if device == "cpu" and are_tokens and has_large_steps(workload):
         return int(min(config.train.batch_size, max(1, _CPU_TOKENS // length)))
     return config.train.batch_size

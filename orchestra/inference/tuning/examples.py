@@ -19,10 +19,11 @@ from orchestra.inference.labelling import SPLITS, Labelling, given_splits
 from orchestra.inference.labels import class_of
 from orchestra.inference.listing import CONTENT, REASON, file_names, file_paths, placed
 from orchestra.inference.tuning import split as sets
+from orchestra.inference.tuning import text
 from orchestra.inference.tuning.split import TEST, TRAIN, UNUSED, VALID, Numbers, numbered
 from orchestra.inference.tuning.stretches import PositionTargets, lie_within, read_stretches
 from orchestra.inference.tuning.targets import Targets, read_targets
-from orchestra.inference.tuning.task import CLASS, LABELS, NUMBER, POSITIONS, Task
+from orchestra.inference.tuning.task import CLASS, LABELS, NUMBER, POSITIONS, TEXT, Task
 
 log = logging.getLogger(__name__)
 _FEWEST_ITEMS_TO_SPLIT_BY, _STRETCHES_TO_SPLIT_BY = 20, 40
@@ -32,6 +33,7 @@ _TASK_WORDS = {
     LABELS: "several labels for each item",
     NUMBER: "a number for each item",
     POSITIONS: "a label for each position",
+    TEXT: "a transcript for each item",
 }
 
 
@@ -56,6 +58,7 @@ class Examples:
 
     def digest(self) -> str:
         values = self.targets.stretches if self.task.kind == POSITIONS else self.targets
+        values = list(values) if self.task.kind == TEXT else values
         return digest(self.splits, self.content, values, self.task.classes)
 
     def targets_of(self, items: Numbers) -> NDArray[Any]:
@@ -63,6 +66,8 @@ class Examples:
 
 
 def spelt_out(targets: Any, task: Task) -> NDArray[Any]:
+    if task.kind == TEXT:
+        return text.code_points(targets, task.letters)
     return targets.spelt_out(task.longest) if task.kind == POSITIONS else np.asarray(targets)
 
 
@@ -95,10 +100,13 @@ def find_examples(
         (groups, by), splits = labelling.groups(items), given_splits(items, paths)
     else:
         found = labelling.of(items, paths)
-        targets = read_targets(found, items["name"].to_pylist(), kind, settings.missing)
+        is_sound = pa.types.is_floating(items["start"].type)
+        targets = read_targets(found, items["name"].to_pylist(), kind, settings.missing, is_sound)
         origin, groups, by, splits = found.origin, found.groups, found.grouped_by, found.splits
     groups = groups and [class_of(group).casefold() for group in groups]
     reasons = _reasons(items, targets.known, groups, None if trained else splits)
+    if targets.kind == TEXT:
+        reasons = _unaligned(reasons, targets.values, item_of, sizes)
     if not len(used := np.flatnonzero([not reason for reason in reasons])):
         counts = "; ".join(f"{count:,}: {why}" for why, count in Counter(reasons).items())
         raise InputError(f"No item with a label in {origin} can be used ({counts}).")
@@ -117,6 +125,9 @@ def find_examples(
         one_length = len(lengths) == len(used) and lengths.min() == lengths.max()
         task = Task(targets.kind, longest=int(lengths.max()), one_length=bool(one_length))
         task, values = _fitted(task, targets, parts, origin)
+    if task.kind == TEXT:
+        values = np.where(parts == UNUSED, "", values)
+        task = replace(task, letters=max(map(len, values)))
     if task.kind == NUMBER:
         values = ((values - task.mean) / task.deviation).astype(np.float32)
     skipped = dict(Counter(filter(None, reasons)))
@@ -125,7 +136,7 @@ def find_examples(
 
 def describe(task: Task, sizes: Sequence[int]) -> str:
     some = ", ".join(map(repr, task.classes[:6])) + " and more" * (len(task.classes) > 6)
-    among = f", among {len(task.classes):,}: {some}" if task.classes else ""
+    among = f", among {len(task.classes):,}: {some}" if task.shares else ""
     unit = "windows" if task.kind == POSITIONS else "items"
     return (
         f"The task is {_TASK_WORDS[task.kind]}{among}. --task chooses another.\n"
@@ -167,6 +178,21 @@ def _reasons(
         )
 
     return [reason or why(at) for at, reason in enumerate(items[REASON].to_pylist())]
+
+
+def _unaligned(
+    reasons: Sequence[str | None], texts: Any, item_of: Numbers, sizes: Numbers
+) -> list[str | None]:
+    """With the reasons for which CTC cannot take an item."""
+    windows, positions = np.bincount(item_of), np.bincount(item_of, sizes)
+
+    def why(at: int) -> str | None:
+        if windows[at] > 1:
+            return "longer than a row: raise data.item_seconds or, for mel frames, data.length"
+        too_many = 0 < positions[at] < text.positions_needed(texts[at])
+        return "more letters than the model has positions for them" if too_many else None
+
+    return [reason or why(at) for at, reason in enumerate(reasons)]
 
 
 def _ways_to_split(
@@ -217,7 +243,7 @@ def _require_variety(targets: Targets, used: Numbers, origin: str) -> None:
     if targets.kind == POSITIONS:
         distinct = np.flatnonzero(_counts(targets, used))
     else:
-        distinct = np.unique(targets.values[used], axis=0)
+        distinct = np.unique(targets.values[used], axis=0 if targets.kind == LABELS else None)
     if len(distinct) < 2:
         is_class = targets.kind in (CLASS, POSITIONS)
         which = f"a single class, {targets.classes[distinct[0]]!r}" if is_class else "one value"
@@ -238,6 +264,8 @@ def _fitted(task: Task, targets: Targets, parts: NDArray[np.int8], origin: str) 
     if task.kind == NUMBER:
         mean, deviation = float(values[train].mean()), float(values[train].std())
         return replace(task, mean=mean, deviation=deviation or 1.0), values
+    if task.kind == TEXT:
+        return replace(task, classes=[text.BLANK, *sorted(set("".join(values[train])))]), values
     counts = _counts(targets, train)
     for part, name in (TEST, "test"), (VALID, "validation"):
         for place in np.flatnonzero(
@@ -257,7 +285,7 @@ def _fitted(task: Task, targets: Targets, parts: NDArray[np.int8], origin: str) 
 
 def _as_trained(targets: Targets, used: Numbers, task: Task, origin: str) -> Any:
     """The targets, with the classes in the model's order."""
-    if task.kind == NUMBER:
+    if task.kind in (NUMBER, TEXT):
         return targets.values
     known = {class_of(name, ()): place for place, name in enumerate(task.classes)}
     places = np.array([known.get(class_of(name, ()), -1) for name in targets.classes])

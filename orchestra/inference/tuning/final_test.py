@@ -1,7 +1,8 @@
 """The one test of a fine-tuning: its best checkpoint on the items that it has never seen."""
 
 import logging
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -19,11 +20,12 @@ from orchestra.inference.predictor import Predictor
 from orchestra.inference.tasks import PREDICTED, SIMPLE, SIMPLE_POSITIONS
 from orchestra.inference.tuning.examples import Examples, find_examples
 from orchestra.inference.tuning.linear import Linear, fit_linear
-from orchestra.inference.tuning.predictions import predicted, write_text
+from orchestra.inference.tuning.predictions import predicted, text_columns, write_text
 from orchestra.inference.tuning.scores import CONSTANT, MODEL, Scores, sums_of
 from orchestra.inference.tuning.source import EXAMPLES, labels_of
 from orchestra.inference.tuning.split import TEST, TRAIN, VALID, Numbers
-from orchestra.inference.tuning.task import CLASS, LABELS, NUMBER, POSITIONS, Task
+from orchestra.inference.tuning.task import CLASS, LABELS, NUMBER, POSITIONS, TEXT, Task
+from orchestra.inference.tuning.text import spelt
 from orchestra.inference.tuning.workload import Tuned
 from orchestra.storage import Location
 
@@ -51,7 +53,7 @@ def final_test(run: Location, predictor: Predictor) -> dict[str, Any]:
                 f"The input or its labels have changed since {run} began, so its test items are "
                 "not known. Put them back to test it, or choose another run.name."
             )
-        test = _Test(workload, staged, entries, found)
+        test = (_TextTest if found.task.kind == TEXT else _Test)(workload, staged, entries, found)
         with output_file((run / PREDICTIONS).uri) as file:
             write_text(",", file, test.predictions())
     tested = found.content[found.splits == TEST]
@@ -83,11 +85,7 @@ class _Test:
         for items, vectors in self._vectors(kinds, np.flatnonzero(self._found.splits == TEST)):
             outputs, targets = vectors[PREDICTED], self._found.targets_of(items)
             table = self._found.items.take(items)
-            if not (finite := np.isfinite(outputs).all(1)).all():
-                raise TrainingError(
-                    f"The tuned model gives NaN or infinity for {table['name'][finite.argmin()]}. "
-                    "Mend that item, or start a new run with a lower optim.lr."
-                )
+            _require_finite(outputs, table)
             if task.kind == POSITIONS:
                 yield predicted(
                     task, table.append_column(WEIGHT, [self._found.targets.sizes[items]]), outputs
@@ -146,6 +144,45 @@ class _Test:
         with closing(self._staged.some(kinds, self._entries, wanted, windows)) as stream:
             for vectors in stream:
                 yield items[first : (first := first + count_rows(vectors))], vectors
+
+
+class _TextTest(_Test):
+    """Beside the commonest transcript, and that of the training item with the nearest features."""
+
+    def predictions(self) -> Iterator[pa.Table]:
+        found, first = self._found, 0
+        train = np.flatnonzero(found.splits == TRAIN)
+        ((commonest, count),) = Counter(found.targets[train]).most_common(1)
+        nearest = self._nearest(train) if SIMPLE in self._kinds else None
+        kinds = (PREDICTED, SIMPLE) if nearest else (PREDICTED,)
+        for items, vectors in self._vectors(kinds, np.flatnonzero(found.splits == TEST)):
+            _require_finite(vectors[PREDICTED], table := found.items.take(items))
+            heard, true = spelt(self._task, vectors[PREDICTED]), found.targets[items]
+            table = table.append_column("prediction", [heard])
+            yield text_columns(table).add_column(5, "label", [true])
+            own, first = slice(first, first + len(items)), first + len(items)
+            self.scores.add(MODEL, own, heard, true)
+            self.scores.add(
+                CONSTANT, own, np.full(len(true), commonest * (count > 1), object), true
+            )
+            if nearest:
+                self.scores.add(SIMPLE, own, nearest(vectors[SIMPLE]), true)
+
+    def _nearest(self, train: Numbers) -> Callable[[Array], Array]:
+        from sklearn.metrics import pairwise_distances_argmin
+
+        train = np.sort(self._random.permutation(train)[:_MOST_TARGETS])
+        known = joined_vectors([one for _, one in self._vectors((SIMPLE,), train)])[SIMPLE]
+        scale, texts = known.std(0).clip(min=1e-12), self._found.targets[train]
+        return lambda features: texts[pairwise_distances_argmin(features / scale, known / scale)]
+
+
+def _require_finite(outputs: Array, items: pa.Table) -> None:
+    if not (finite := np.isfinite(outputs).all(1)).all():
+        raise TrainingError(
+            f"The tuned model gives NaN or infinity for {items['name'][finite.argmin()]}. "
+            "Mend that item, or start a new run with a lower optim.lr."
+        )
 
 
 def _constant(task: Task) -> Array:

@@ -13,7 +13,8 @@ from orchestra.config.schema import AUTO, HEADS, FinetuneSettings
 from orchestra.contract.batch import Batch
 from orchestra.contract.workload import Positions
 from orchestra.errors import ConfigError
-from orchestra.inference.tuning.task import NUMBER, POSITIONS, Task
+from orchestra.inference.tuning.task import NUMBER, TEXT, Task
+from orchestra.training.muon import is_matrix_layer
 
 MEAN, MAX, POSITION = HEADS
 _POSITION_WIDTH, _MOST_POSITION_WEIGHTS = 32, 1 << 25
@@ -41,7 +42,7 @@ class TunedModel(nn.Module):
         self.width = width = example.vectors.shape[-1]
         places = example.count or task.longest or example.vectors.shape[1]
         is_small = places * min(width, _POSITION_WIDTH) * task.outputs <= _MOST_POSITION_WEIGHTS
-        if task.kind == POSITIONS:
+        if task.by_position:
             heads = (POSITION,)
         elif settings.head != AUTO:
             heads = (settings.head,)
@@ -49,7 +50,7 @@ class TunedModel(nn.Module):
             heads = tuple(head for head in heads if head != POSITION)
         self.heads = nn.ModuleDict()
         for name in heads:
-            is_placed = name == POSITION and task.kind != POSITIONS
+            is_placed = name == POSITION and not task.by_position
             head = _ByPosition(width, places, task.outputs) if is_placed else None
             self.heads[name] = head or _zeroed(nn.Linear(width, task.outputs))
         self.head = heads[0]
@@ -58,15 +59,22 @@ class TunedModel(nn.Module):
         _choose_weights(backbone, settings)
 
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
-        task, outputs = self._task, self.outputs(batch, [self.head])[self.head]
+        return self.answers(self.positions(batch), batch)
+
+    def positions(self, batch: Mapping[str, Tensor]) -> Positions:
+        return self._embed(self.backbone, batch)
+
+    def answers(self, found: Positions, batch: Mapping[str, Tensor]) -> Tensor:
+        task, outputs = self._task, self.outputs(found, batch, [self.head])[self.head]
         return outputs * task.deviation + task.mean if task.kind == NUMBER else outputs
 
-    def outputs(self, batch: Mapping[str, Tensor], heads: list[str]) -> dict[str, Tensor]:
-        found = self._embed(self.backbone, batch)
+    def outputs(
+        self, found: Positions, batch: Mapping[str, Tensor], heads: list[str]
+    ) -> dict[str, Tensor]:
         with torch.autocast(found.vectors.device.type, enabled=False):
             real = found.real[..., None]
             vectors = torch.where(real, found.vectors.float(), 0)
-            if self._task.kind == POSITIONS:
+            if self._task.by_position:
                 return {name: self.heads[name](vectors) for name in heads}
             outputs, mean, count = {}, found.mean(), real.sum(1).clamp(min=1)
             for name in heads:
@@ -81,6 +89,20 @@ class TunedModel(nn.Module):
                     apart = _dropped(apart, batch) if self.training else apart
                     outputs[name] = self.heads[name](apart, mean, found.places, count)
             return outputs
+
+    @torch.no_grad()
+    def take_letters(self, earlier: "TunedModel") -> None:
+        """Go on from a model that transcribes, with the letters that the two share in any case."""
+        if not self._task.kind == earlier._task.kind == TEXT:
+            return
+        theirs = {letter.casefold(): place for place, letter in enumerate(earlier.classes)}
+        theirs |= {letter: place for place, letter in enumerate(earlier.classes)}
+        theirs[self.classes[self._task.blank]] = earlier._task.blank
+        pairs = zip(self.heads.parameters(), earlier.heads.parameters(), strict=True)
+        for own, given in pairs:
+            for place, letter in enumerate(self.classes):
+                if (found := theirs.get(letter, theirs.get(letter.casefold()))) is not None:
+                    own[place] = given[found]
 
     def train(self, mode: bool = True) -> "TunedModel":
         super().train(mode)
@@ -168,7 +190,7 @@ def _matrices(backbone: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     """Not a tied one, which could not be merged."""
     uses = Counter(id(one) for _, one in backbone.named_parameters(remove_duplicate=False))
     for module in backbone.modules():
-        if isinstance(module, nn.Linear | nn.RNNBase) or type(module).__name__ == "Conv1D":
+        if is_matrix_layer(module):
             for name, weight in module.named_parameters(recurse=False):
                 if weight.ndim == 2 and weight.requires_grad and uses[id(weight)] == 1:
                     yield module, name

@@ -1,20 +1,38 @@
 """A tuned model's outputs as the columns that `predict` writes, and those as a file."""
 
 import csv
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from orchestra.contract.outputs import escape_formula
 from orchestra.inference.listing import PLACE, REASON
-from orchestra.inference.pooling import WEIGHT
+from orchestra.inference.pooling import WEIGHT, Items
+from orchestra.inference.tasks import PREDICTED
 from orchestra.inference.tuning.stretches import spans_of
-from orchestra.inference.tuning.task import LABELS, NUMBER, POSITIONS, Task
+from orchestra.inference.tuning.task import LABELS, NUMBER, POSITIONS, TEXT, Task
+from orchestra.inference.tuning.text import transcribed
+
+
+def prediction_tables(task: Task, stream: Iterable[Items]) -> Iterator[pa.Table]:
+    """The `stream` is of windows if the task has outputs for each position."""
+    if task.kind == TEXT:
+        yield from map(text_columns, transcribed(task, stream, PREDICTED))
+        return
+    for items in stream:
+        sized = items.table.append_column(WEIGHT, [items.weights])
+        yield predicted(task, sized, items.vectors[PREDICTED])
+
+
+def text_columns(items: pa.Table) -> pa.Table:
+    texts = pc.if_else(items[REASON].is_valid(), None, items["prediction"].cast(pa.string()))
+    return items.select([*PLACE, REASON]).append_column("prediction", texts)
 
 
 def predicted(task: Task, items: pa.Table, outputs: NDArray[Any]) -> pa.Table:

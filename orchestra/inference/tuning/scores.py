@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from orchestra.inference.tuning import objective
 from orchestra.inference.tuning.split import Numbers, numbered
-from orchestra.inference.tuning.task import CLASS, LABELS, NUMBER, POSITIONS, Task
+from orchestra.inference.tuning.task import CLASS, LABELS, NUMBER, TEXT, Task
+from orchestra.inference.tuning.text import error_sums
 from orchestra.runs.progress import metric_name
 
 MODEL, CONSTANT, SIMPLE = "model", "constant", "simple_features"
@@ -19,6 +20,8 @@ Array = NDArray[Any]
 
 
 def sums_of(task: Task, outputs: Array, targets: Array) -> Array:
+    if task.kind == TEXT:
+        return error_sums(outputs, targets)
     tensors = torch.tensor(outputs), torch.tensor(targets), torch.ones(len(targets))
     return objective.sums(task, *tensors).numpy()
 
@@ -44,7 +47,7 @@ class Scores:
             if predictor not in self._sums:
                 self._sums[predictor] = np.zeros((self._count, *own.shape))
             self._sums[predictor][bucket] += own
-        if self._task.kind != POSITIONS:  # Ranks are not sums.
+        if not self._task.by_position:  # Ranks are not sums.
             self._kept[predictor].append((outputs, targets))
 
     def result(self) -> dict[str, Any]:
@@ -54,8 +57,10 @@ class Scores:
             name: np.array([task.figures(np.tensordot(one, sums, 1))[task.metric] for one in draws])
             for name, sums in self._sums.items()
         }
-        rival = max(drawn.keys() - {MODEL}, key=lambda n: (figures[n][task.metric], n == SIMPLE))
-        low, high = _interval(drawn[MODEL] - drawn[rival])
+        rival = max(
+            drawn.keys() - {MODEL}, key=lambda n: (task.sign * figures[n][task.metric], n == SIMPLE)
+        )
+        low, high = _interval(task.sign * (drawn[MODEL] - drawn[rival]))
         outcome = "won" if low > 0 else "lost" if high < 0 else "level"
         own, interval = figures.pop(MODEL), _interval(drawn[MODEL])
         scores = own[task.metric], figures[rival][task.metric]
@@ -65,7 +70,7 @@ class Scores:
             "interval": interval,
             "baselines": figures,
             "outcome": outcome,
-            "verdict": _verdict(outcome, rival, metric_name(task.metric), *scores),
+            "verdict": _verdict(task, outcome, rival, *scores),
             **self._picture(),
         }
 
@@ -75,7 +80,7 @@ class Scores:
 
         task = self._task
         figures = task.figures(self._sums[predictor].sum(0))
-        if task.kind == POSITIONS or (task.kind == CLASS and task.outputs > 2):
+        if task.by_position or (task.kind == CLASS and task.outputs > 2):
             return figures
         outputs, targets = self._all(predictor)
         if task.kind == NUMBER:
@@ -100,7 +105,7 @@ class Scores:
             outputs, targets = self._all(MODEL)
             points = np.column_stack([targets, outputs[:, 0]]) * task.deviation + task.mean
             return {"points": points[:: 1 + (len(points) - 1) // _MOST_POINTS].tolist()}
-        if task.kind == LABELS or task.outputs > _MOST_CLASSES_SHOWN:
+        if task.kind in (LABELS, TEXT) or task.outputs > _MOST_CLASSES_SHOWN:
             return {"classes": task.classes}
         return {"classes": task.classes, "matrix": self._sums[MODEL].sum(0).astype(int).tolist()}
 
@@ -109,13 +114,15 @@ def _interval(values: Array) -> list[float]:
     return [float(one) for one in np.percentile(values, [2.5, 97.5])]
 
 
-def _verdict(outcome: str, rival: str, metric: str, own: float, theirs: float) -> str:
-    other = "a linear model on simple features" if rival == SIMPLE else "a constant prediction"
+def _verdict(task: Task, outcome: str, rival: str, own: float, theirs: float) -> str:
+    simple = "the nearest training item by" if task.kind == TEXT else "a linear model on"
+    other = f"{simple} simple features" if rival == SIMPLE else "a constant prediction"
+    metric, lead = metric_name(task.metric), task.sign * (own - theirs)
     if outcome == "lost":
         return f"The tuned model loses to {other}: {metric} {own:.3f} against {theirs:.3f}."
     if outcome == "won":
         return f"The tuned model beats {other}: {metric} {own:.3f} against {theirs:.3f}."
-    side = "ahead of" if own > theirs else "behind" if own < theirs else "level with"
+    side = "ahead of" if lead > 0 else "behind" if lead < 0 else "level with"
     return (
         f"The tuned model is {side} {other}, {metric} {own:.3f} against {theirs:.3f}, but this "
         "test cannot tell the two apart."

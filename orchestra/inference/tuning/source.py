@@ -22,6 +22,7 @@ from orchestra.inference.tuning.examples import describe, find_examples, spelt_o
 from orchestra.inference.tuning.split import TEST, TRAIN, VALID
 from orchestra.inference.tuning.task import TARGET, WEIGHT, Task
 from orchestra.preparation.input import blocks_root
+from orchestra.runs.record import RunRecord
 
 log = logging.getLogger(__name__)
 TASK, PRETRAINED_ON, EXAMPLES = "task", "pretrained_on", "examples"
@@ -32,6 +33,17 @@ _SHAPING = ("column", "groups", "missing", "task", "valid_fraction", "test_fract
 def labels_of(config: Config) -> Labels:
     settings = config.finetune
     return Labels(settings.labels, settings.column, settings.groups, settings.missing)
+
+
+def as_tuned_release(record: RunRecord) -> Dataset:
+    """The dataset of a release that has a head, whose metadata names the `classes`."""
+    metadata = dict(record.dataset.metadata)
+    own = {key: metadata.pop(key) for key in ("classes", "blank") if key in metadata}
+    task, earlier = (
+        Task(record.settings["finetune.task"], **own),
+        replace(record.dataset, metadata=metadata),
+    )
+    return replace(earlier, metadata={TASK: asdict(task), PRETRAINED_ON: vars(earlier)})
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from orchestra.config.schema import AUTO
 from orchestra.errors import ConfigError, InputError
 from orchestra.inference.labelling import Labelled
 from orchestra.inference.labels import class_of, named_classes
-from orchestra.inference.tuning.task import CLASS, LABELS, NUMBER
+from orchestra.inference.tuning.task import CLASS, LABELS, NUMBER, TEXT
 
 _MOST_WHOLE_CLASSES = 20
 """With more, whole numbers are measurements, unless they count up without a gap."""
@@ -28,12 +29,16 @@ class Targets:
     kind: str
     classes: list[str]
     values: NDArray[Any]
-    """A class's place, a mark for each label, or a number."""
+    """A class's place, a mark for each label, a number or a text."""
     known: NDArray[np.bool_]
 
 
 def read_targets(
-    found: Labelled, names: Sequence[str], kind: str, missing: Collection[str] | None
+    found: Labelled,
+    names: Sequence[str],
+    kind: str,
+    missing: Collection[str] | None,
+    is_sound: bool,
 ) -> Targets:
     """`names` are the items', for messages."""
     if len(found.columns) > 1:
@@ -41,6 +46,11 @@ def read_targets(
             raise ConfigError(f"--task {kind} takes one column of labels. Name one.")
         return _from_marks(found, names)
     (written,) = found.columns.values()
+    if kind == TEXT or (kind == AUTO and is_sound and _are_sentences(written)):
+        # "null" and "1.0" may be what was said.
+        texts = [" ".join(unicodedata.normalize("NFC", cell).split()) for cell in written]
+        known = np.array([bool(text) and text not in (missing or ()) for text in texts])
+        return Targets(TEXT, [], np.array(texts, object), known)
     labels = named_classes(written, missing)
     if not (sizes := Counter(filter(None, labels))):
         raise InputError(f"No item has a label in {found.origin}. Choose another column or table.")
@@ -70,6 +80,13 @@ def read_targets(
 def in_order(classes: Collection[str]) -> list[str]:
     are_numbers = all(_number(name) is not None for name in classes)
     return sorted(classes, key=lambda name: (_number(name) if are_numbers else 0, name))
+
+
+def _are_sentences(written: Sequence[str]) -> bool:
+    """Most are of several words, and occur once."""
+    sizes = Counter(filter(None, written))
+    alone = [label for label, size in sizes.items() if size == 1 and not re.search("[;|]", label)]
+    return 2 * sum(len(label.split()) > 2 for label in alone) > sizes.total()
 
 
 def _kind(sizes: Counter[str], origin: str) -> str:

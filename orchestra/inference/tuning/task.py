@@ -10,7 +10,7 @@ import numpy as np
 from orchestra.config.schema import TASKS
 from orchestra.contract.metrics import MetricState, class_figures
 
-CLASS, LABELS, NUMBER, POSITIONS = TASKS
+CLASS, LABELS, NUMBER, POSITIONS, TEXT = TASKS
 TARGET, WEIGHT = "finetune_target", "finetune_weight"
 """The columns that a fine-tuning adds to the rows."""
 IGNORED = -1
@@ -31,6 +31,20 @@ class Task:
     """The most positions in a row, if the source tells."""
     one_length: bool = True
     """Whether every item is one row of that many."""
+    letters: int = 0
+    """The most in a transcript."""
+    blank: int = 0
+    """The class that stands for no letter."""
+
+    @property
+    def by_position(self) -> bool:
+        """Whether the model has outputs for each position."""
+        return self.kind in (POSITIONS, TEXT)
+
+    @property
+    def sign(self) -> int:
+        """Makes the higher `metric` the better."""
+        return -1 if self.kind == TEXT else 1
 
     @property
     def outputs(self) -> int:
@@ -39,12 +53,17 @@ class Task:
     @property
     def metric(self) -> str:
         """The one that chooses the head and the checkpoint."""
-        return {LABELS: "auroc", NUMBER: "pearson"}.get(self.kind, "mcc")
+        return {LABELS: "auroc", NUMBER: "pearson", TEXT: "wer"}.get(self.kind, "mcc")
 
     def figures(self, sums: Any) -> dict[str, float]:
         """From the sum of what `objective.sums` gave."""
         if self.kind == LABELS:
             return _label_figures(sums)
+        if self.kind == TEXT:
+            return {
+                "wer": float(sums[0] / max(1, sums[1])),
+                "cer": float(sums[2] / max(1, sums[3])),
+            }
         if self.kind != NUMBER:
             return class_figures(sums)
         x, y, xx, yy, xy = sums[1:] / sums[0]
@@ -69,7 +88,11 @@ class HeadScores(MetricState):
 
         def rank(head: str) -> list[float]:
             loss = float(self.arrays[f"{head}_loss"])
-            return [-figures[head][metric], loss] if math.isfinite(loss) else [math.inf]
+            return (
+                [-self._task.sign * figures[head][metric], loss]
+                if math.isfinite(loss)
+                else [math.inf]
+            )
 
         best = min(self._heads, key=rank)
         others = {"heads": {head: own[metric] for head, own in figures.items()}}

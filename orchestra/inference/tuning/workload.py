@@ -14,17 +14,20 @@ from orchestra.contract.registry import is_users
 from orchestra.contract.source import Dataset
 from orchestra.contract.workload import Check, Positions, Workload, Wrapper, defines
 from orchestra.errors import ConfigError
+from orchestra.inference.tuning import text
 from orchestra.inference.tuning.source import PRETRAINED_ON, TASK, LabelledSource
-from orchestra.inference.tuning.task import POSITIONS, TARGET, WEIGHT, HeadScores, Task
+from orchestra.inference.tuning.task import IGNORED, TARGET, TEXT, WEIGHT, HeadScores, Task
+from orchestra.preparation.input import for_every_node
 from orchestra.storage.documents import conform
 
 if TYPE_CHECKING:
     import torch
 
+    from orchestra.inference.load import Saved
     from orchestra.inference.tuning.model import TunedModel
 
 _BACKBONE, _HEADS = "backbone.", "heads."
-_EXPORTED_HEAD = "finetune_head."
+EXPORTED_HEAD, _RELEASED_HEAD = "finetune_head.", "lm_head."
 _HEAD_RATE = 0.02
 _BY_POSITION = {"lr": 1e-2, "eps": 1e-3}
 """With the usual epsilon, a gene that is seen once would move as far as a marker."""
@@ -33,9 +36,7 @@ _BY_POSITION = {"lr": 1e-2, "eps": 1e-3}
 class Tuned(Wrapper):
     """`inner` is the pretrained workload, with the dataset that it was pretrained on."""
 
-    def __init__(
-        self, inner: Workload, pretrained: Callable[[], Any] | None = None, weights: str = ""
-    ) -> None:
+    def __init__(self, inner: Workload, pretrained: Saved | None = None, weights: str = "") -> None:
         """Only one that is to train has the `pretrained` model, and a hash of its `weights`."""
         super().__init__(inner)
         self._pretrained, self._weights = pretrained, weights
@@ -63,6 +64,9 @@ class Tuned(Wrapper):
         self.head = evaluation.get("task", {}).get("head")
 
     def source(self) -> LabelledSource:
+        if earlier := self._pretrained:
+            weights = for_every_node(earlier.place, earlier.weights, self)
+            self._pretrained = replace(earlier, weights=weights)
         return LabelledSource(self, None if self._pretrained else self.task, self._weights)
 
     def check_input(self) -> None:
@@ -80,8 +84,8 @@ class Tuned(Wrapper):
         backbone = build_model(self.inner, torch.device("cpu"))
         if is_users(self):  # It may give the same module again.
             backbone = copy.deepcopy(backbone)
-        if self.task.kind == POSITIONS:
-            self._require_positions("A label for each position")
+        if self.task.by_position:
+            self._require_positions(f"--task {self.task.kind}")
         heads = HEADS if self._has_positions else HEADS[:1]
         ones = {
             name: torch.ones(1, *shape, dtype=getattr(torch, dataset.dtypes[name]))
@@ -101,8 +105,9 @@ class Tuned(Wrapper):
 
         if self.config.finetune.from_scratch or not self._pretrained:
             return
-        if isinstance(earlier := self._pretrained(), TunedModel):
+        if isinstance(earlier := self._pretrained.model(), TunedModel):
             earlier.merge()
+            model.take_letters(earlier)
             earlier = earlier.backbone
         own, weights = model.backbone.state_dict(), earlier.state_dict()
         for name in own.keys() - weights.keys():
@@ -119,7 +124,10 @@ class Tuned(Wrapper):
         from orchestra.inference.tuning import objective
 
         task, targets = self.task, (batch[TARGET], batch[WEIGHT])
-        outputs = model.outputs(batch, [self.head] if self.head else list(model.heads))
+        found = model.positions(batch)
+        if task.kind == TEXT:
+            return self._transcribe(model, found, batch)
+        outputs = model.outputs(found, batch, [self.head] if self.head else list(model.heads))
         losses = {head: objective.loss(task, one, *targets) for head, one in outputs.items()}
         totals = {head: total for head, (total, _) in losses.items()}
         loss = Mean(sum(totals.values()) / len(totals), next(iter(losses.values()))[1])
@@ -131,6 +139,8 @@ class Tuned(Wrapper):
     def baseline(self, batch: Batch) -> Mapping[str, MetricState]:
         from orchestra.inference.tuning import objective
 
+        if self.task.kind == TEXT:
+            return {}
         outputs = objective.constant(self.task, batch[TARGET])
         return {"constant": Mean(*objective.loss(self.task, outputs, batch[TARGET], batch[WEIGHT]))}
 
@@ -143,9 +153,12 @@ class Tuned(Wrapper):
         return [*groups, {"params": rest, "lr": rate}, {"params": tables, **_BY_POSITION}]
 
     def predict(self, model: TunedModel, batch: Batch) -> torch.Tensor:
-        """A vector for each row. A task of positions has `data.length` of them, end to end."""
-        outputs: torch.Tensor = model(batch)
-        return _flat(outputs, self.config.data.length) if outputs.ndim == 3 else outputs
+        """A vector for each row. For positions and text, those of a full row, end to end."""
+        outputs = model.answers(found := model.positions(batch), batch)
+        length = found.most or self.config.data.length
+        if self.task.kind == TEXT:
+            return _flat(text.best_path(self.task, outputs, found.real)[..., None], length, IGNORED)
+        return _flat(outputs, length) if outputs.ndim == 3 else outputs
 
     def flat_input(self, batch: Batch) -> torch.Tensor | None:
         given = self.inner.simple_positions(batch)
@@ -175,18 +188,35 @@ class Tuned(Wrapper):
 
     def export_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
         own = f"{_HEADS}{self.config.finetune.head}."
-        head = {_EXPORTED_HEAD + name: one for name, one in _under(own, weights).items()}
+        head = {EXPORTED_HEAD + name: one for name, one in _under(own, weights).items()}
         return {**self.inner.export_weights(_under(_BACKBONE, weights)), **head}
 
     def import_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
         own = f"{_HEADS}{self.config.finetune.head}."
-        head = {own + name: one for name, one in _under(_EXPORTED_HEAD, weights).items()}
-        rest = {name: one for name, one in weights.items() if not name.startswith(_EXPORTED_HEAD)}
-        return {_BACKBONE + n: one for n, one in self.inner.import_weights(rest).items()} | head
+        head = _under(EXPORTED_HEAD, weights)
+        rest = {name: one for name, one in weights.items() if not name.startswith(EXPORTED_HEAD)}
+        rest = dict(self.inner.import_weights(rest))
+        head = head or _under(_RELEASED_HEAD, weights)
+        return {_BACKBONE + n: one for n, one in rest.items()} | {
+            own + n: one for n, one in head.items()
+        }
 
     def export_config(self) -> Mapping[str, Any]:
         names = {"id2label": dict(enumerate(self.classes))} if self.classes else {}
         return {**self.inner.export_config(), **names}
+
+    def _transcribe(
+        self, model: TunedModel, found: Positions, batch: Batch
+    ) -> dict[str, MetricState]:
+        task, true = self.task, text.from_code_points(batch[TARGET])
+        logits = model.answers(found, batch)
+        total, letters = text.loss(task, logits, found.real, true)
+        metrics: dict[str, MetricState] = {"loss": Mean(total, letters)}
+        if not batch.training:
+            heard = text.spelt(task, text.best_path(task, logits, found.real).cpu().numpy())
+            sums = {model.head: text.error_sums(heard, true)}
+            metrics["task"] = HeadScores(task, sums, {model.head: total})
+        return metrics
 
     @property
     def _has_positions(self) -> bool:
@@ -218,7 +248,7 @@ def _under(prefix: str, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.
     return {n.removeprefix(prefix): one for n, one in weights.items() if n.startswith(prefix)}
 
 
-def _flat(values: torch.Tensor, length: int) -> torch.Tensor:
+def _flat(values: torch.Tensor, length: int, fill: int = 0) -> torch.Tensor:
     from torch.nn.functional import pad
 
-    return pad(values.float(), (0, 0, 0, length - values.shape[1])).flatten(1)
+    return pad(values.float(), (0, 0, 0, length - values.shape[1]), value=fill).flatten(1)

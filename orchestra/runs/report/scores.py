@@ -30,8 +30,9 @@ def score_rows(test: Mapping[str, Any]) -> list[list[str]]:
         return [name, *shown[:1], interval, *shown[1:]]
 
     names = [METRIC_NAMES[key][0].upper() + METRIC_NAMES[key][1:] for key in keys]
+    own = {"simple_features": "Nearest, by simple features"} if test["task"] == "text" else {}
     baselines = [
-        (n, test["baselines"][k]) for k, n in _PREDICTORS.items() if k in test["baselines"]
+        (n, test["baselines"][k]) for k, n in (_PREDICTORS | own).items() if k in test["baselines"]
     ]
     return [
         ["Test", *names[:1], "95% interval", *names[1:]],

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from orchestra.runs.journal import Record, is_number, scalars
+from orchestra.runs.journal import Record, has_collapsed, is_number, scalars
 from orchestra.runs.report.history import BASELINE, History
 from orchestra.runs.report.wording import figure, text
 
@@ -45,6 +45,9 @@ def verdict(history: History) -> Verdict:
     if not is_number(loss):
         reason = f"The held-out loss at step {step:,} is not a finite number."
         return Verdict("bad", "The last evaluation gave no loss", reason)
+    if has_collapsed(history.latest["valid"]):
+        reason = f"At step {step:,} most frames have one code, so the low loss means nothing."
+        return Verdict("bad", "The codebook has collapsed", f"{reason} Try a lower optim.lr.")
     curve, opening = history.curves["valid"]["loss"], f"The held-out loss is {figure(loss)}"
     lowest, rise = curve.lowest, ""
     if loss - lowest.value > _NOTABLE_RISE * abs(lowest.value):

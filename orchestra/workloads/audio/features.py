@@ -78,6 +78,16 @@ class Filterbank:
         return np.ascontiguousarray(energy.T)
 
 
+class Samples(Filterbank):
+    """In its place for waveforms: each sample is a frame of one bin."""
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        self.rate, self.window, self.hop, self.bins = metadata["sample_rate"], 1, 1, 1
+
+    def stream(self, chunks: Iterable[Floats]) -> Iterator[Floats]:
+        return (np.ascontiguousarray(chunk)[:, None] for chunk in chunks)
+
+
 @dataclass(frozen=True)
 class Moments:
     """Each bin's sums over frames, in float64."""

@@ -11,6 +11,7 @@ from orchestra.workloads.audio.recordings import REPEATED
 from orchestra.workloads.audio.review import report_losses
 from orchestra.workloads.audio.settings import AudioData
 from orchestra.workloads.audio.source import AudioSource
+from orchestra.workloads.audio.waveform import FRAME_SAMPLES
 
 
 class AudioItems(AudioSource):
@@ -29,6 +30,8 @@ class AudioItems(AudioSource):
             replace(r, problem=None) if r.problem == REPEATED else r for r in self._recordings
         ]
         files = plan_files(listed, self.settings, self.workspace.map)
+        if self.settings.is_waveform:
+            self.settings = replace(self.settings, length=self._whole_length(files))
         self.workspace.require_space(sum(planned.row_bytes(self.settings) for planned in files))
         waiting = {file.recordings[0].stream: (file, iter(file.recordings)) for file in files}
         runs = []
@@ -43,6 +46,14 @@ class AudioItems(AudioSource):
         reader = self._reader(metadata)
         yield from reader.read_in_order(piece, self.settings.length, self._speakers)
         yield reader.losses(piece)
+
+    def _whole_length(self, files: Sequence[Planned]) -> int:
+        """No longer than the longest recording needs, with a margin for an inexact header."""
+        seconds = max(file.seconds_of(one) for file in files for one in file.recordings)
+        return min(
+            self.settings.item_samples,
+            FRAME_SAMPLES + int((1.02 * seconds + 0.1) * self.settings.sample_rate),
+        )
 
     def review(self, dataset: Dataset) -> None:
         report_losses(dataset, "That is the rate at which the model was trained.")

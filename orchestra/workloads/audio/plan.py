@@ -13,6 +13,7 @@ from orchestra import distinct_names
 from orchestra.workloads.audio.recordings import OVERLAPPING, Recording, Unusable, overlap
 from orchestra.workloads.audio.settings import AudioData
 from orchestra.workloads.audio.splits import choose_held_out
+from orchestra.workloads.audio.waveform import FRAME_SAMPLES
 
 PIECE_BYTES = 48 << 20
 _FILES_PER_PIECE = 2000
@@ -38,11 +39,12 @@ class Planned:
         return max(0.0, end - recording.start)
 
     def row_bytes(self, settings: AudioData) -> int:
-        row_seconds = settings.length * settings.hop_samples / settings.sample_rate
+        hop, size = (1, 2) if settings.is_waveform else (settings.hop_samples, 4 * settings.bins)
+        row_seconds = settings.length * hop / settings.sample_rate
         # A damaged header can claim years, and must not get the whole input refused for its size.
         most = self.recordings[0].file.size / _FEWEST_BYTES_A_SECOND
         rows = sum(math.ceil(min(self.seconds_of(r), most) / row_seconds) for r in self.recordings)
-        return rows * settings.length * settings.bins * 4
+        return rows * settings.length * size
 
 
 def plan_files(
@@ -151,7 +153,9 @@ def _without_held_copies(files: list[Planned]) -> list[Planned]:
 
 def _with_split(files: list[Planned], settings: AudioData) -> list[Planned]:
     # Only these can give rows, so only these may stand in when the input is too small to split.
-    shortest = settings.window_samples / settings.sample_rate
+    shortest = (
+        FRAME_SAMPLES if settings.is_waveform else settings.window_samples
+    ) / settings.sample_rate
     # A copy goes where its original does, which is taken to be the one with the shortest name.
     originals: dict[object, list[Recording]] = {}
     for file in sorted(files, key=lambda f: (len(name := f.recordings[0].file.name), name)):

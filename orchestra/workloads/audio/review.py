@@ -9,9 +9,13 @@ from orchestra.workloads.audio.settings import AudioData
 
 logger = logging.getLogger(__name__)
 
-SUGGESTED_LENGTHS = (25, 50, 75, 100, 150, 200, 300, 400, 500, 750, 1000, 1500, 2000, 3000)
+_SUGGESTED_FRAMES = (25, 50, 75, 100, 150, 200, 300, 400, 500, 750, 1000, 1500, 2000, 3000)
 _WELL_FILLED = 0.7
 _NAMES_SHOWN = 10
+
+
+def suggested_lengths(in_samples: bool) -> list[int]:
+    return [frames * (160 if in_samples else 1) for frames in _SUGGESTED_FRAMES]
 
 
 def refuse_too_many_skipped(
@@ -64,7 +68,7 @@ def _suggest_length(dataset: Dataset, current: int, fill: float) -> None:
     rows = dataset.totals["rows_at_suggested_lengths"]
     fills = {
         length: dataset.totals["frames"] / (count * length)
-        for length, count in zip(SUGGESTED_LENGTHS, rows, strict=True)
+        for length, count in zip(suggested_lengths("waveform" in dataset.shapes), rows, strict=True)
         if length < current
     }
     if fills:

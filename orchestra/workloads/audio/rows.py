@@ -12,7 +12,7 @@ import numpy as np
 from orchestra import Rows, Skipped, Totals
 from orchestra.workloads.audio import decode
 from orchestra.workloads.audio.decode import Chunk
-from orchestra.workloads.audio.features import Filterbank, Floats, Moments
+from orchestra.workloads.audio.features import Filterbank, Moments, Samples
 from orchestra.workloads.audio.plan import Planned
 from orchestra.workloads.audio.recordings import (
     EMPTY,
@@ -24,8 +24,9 @@ from orchestra.workloads.audio.recordings import (
     Unusable,
     printable,
 )
-from orchestra.workloads.audio.review import SUGGESTED_LENGTHS
+from orchestra.workloads.audio.review import suggested_lengths
 from orchestra.workloads.audio.spool import Scratch, Spool
+from orchestra.workloads.audio.waveform import FRAME_SAMPLES, as_int16, frames_in
 
 _ROW_BYTES_AT_ONCE = 4 << 20
 
@@ -47,7 +48,8 @@ class PieceReader:
 
     def __init__(self, metadata: Mapping[str, Any], scratch: Scratch) -> None:
         self._metadata, self._scratch = metadata, scratch
-        self._bank = Filterbank(metadata)
+        self._is_waveform = metadata.get("features") == "waveform"
+        self._bank = (Samples if self._is_waveform else Filterbank)(metadata)
         self._cancelling = 0
 
     def training_moments(self, piece: Sequence[Planned]) -> Moments:
@@ -64,11 +66,12 @@ class PieceReader:
                 yield Skipped(heard.problem, names=[heard.recording.name])
             else:
                 # Kaldi's frames stop less than one hop before a recording's end.
-                skipped += heard.seconds - self._bank.span(heard.moments.frames) / self._bank.rate
-                frames.append(heard.moments.frames)
+                frames.append(rows.usable(heard))
+                skipped += heard.seconds - self._bank.span(frames[-1]) / self._bank.rate
                 yield from rows.add(heard, *self._mean_and_deviation(heard))
         yield from rows.flush()
         counts = np.array(frames, np.int64)
+        suggested = suggested_lengths(self._is_waveform)
         kept = self._bank.span(counts).sum() / self._bank.rate
         yield Totals(
             {
@@ -77,7 +80,7 @@ class PieceReader:
                 "seconds_decoded": decoded,
                 "seconds_kept": kept,
                 "seconds_skipped": skipped,
-                "rows_at_suggested_lengths": [(-(-counts // n)).sum() for n in SUGGESTED_LENGTHS],
+                "rows_at_suggested_lengths": [(-(-counts // n)).sum() for n in suggested],
             }
         )
         yield self.losses(piece)
@@ -100,9 +103,10 @@ class PieceReader:
                 place = {"start": float(recording.start), "end": [recording.end]}
                 yield Skipped(heard.problem, origin=origin | place | {"window_number": 0})
                 continue
-            moments = np.concatenate(heard.moments.mean_and_deviation())
+            moments = np.concatenate(self._mel_moments(heard).mean_and_deviation())
             for rows in chain(buffer.add(heard, *self._mean_and_deviation(heard)), buffer.flush()):
                 frames = rows.columns["length"]
+                frames = frames_in(frames) if self._is_waveform else frames
                 numbers = {"window_number": windows + np.arange(len(frames))}
                 windows += len(frames)
                 yield Rows(
@@ -146,12 +150,22 @@ class PieceReader:
             raise Unusable(EMPTY if recording.whole else OUT_OF_RANGE)
         if recording.end and recording.end - recording.start - heard.seconds > recording.overshoot:
             raise Unusable(OUT_OF_RANGE)
-        if not heard.moments.frames:
+        if heard.moments.frames < (FRAME_SAMPLES if self._is_waveform else 1):
             raise Unusable(TOO_SHORT)
         if not np.isfinite(heard.moments.total).all():
             raise Unusable(NOT_FINITE)
 
+    def _mel_moments(self, heard: _Heard) -> Moments:
+        if not self._is_waveform:
+            return heard.moments
+        window = min(self._metadata["window_samples"], FRAME_SAMPLES)
+        bank = Filterbank({**self._metadata, "window_samples": window})
+        chunks = heard.features.chunks(0, heard.features.size, decode.READ_SAMPLES)
+        return sum(map(Moments.of, bank.stream(chunks)), Moments())
+
     def _mean_and_deviation(self, heard: _Heard) -> tuple[Any, Any]:
+        if self._is_waveform:  # A model normalises the samples that it is given.
+            return 0, 1
         if self._metadata["normalize"] == "recording":
             return heard.moments.mean_and_deviation()
         return self._metadata.get("mean", 0), self._metadata.get("deviation", 1)
@@ -166,9 +180,16 @@ class _RowBuffer:
         self._features = np.zeros((self._capacity, length, bank.bins), np.float32)
         self._rows: list[tuple[Recording, int, int]] = []
 
+    def usable(self, heard: _Heard) -> int:
+        """Less the last samples of a waveform, if their row would not make one frame."""
+        rest = heard.moments.frames % self._length
+        return heard.moments.frames - rest * (
+            isinstance(self._bank, Samples) and rest < FRAME_SAMPLES
+        )
+
     def add(self, heard: _Heard, mean: Any, deviation: Any) -> Iterator[Rows]:
-        for first in range(0, heard.moments.frames, self._length):
-            count = min(self._length, heard.moments.frames - first)
+        for first in range(0, frames := self.usable(heard), self._length):
+            count = min(self._length, frames - first)
             row = self._features[len(self._rows)]
             heard.features.read_into(row[:count], first * self._bank.bins)
             row[:count] -= mean
@@ -186,8 +207,12 @@ class _RowBuffer:
         self._rows = []
         bank, lengths = self._bank, np.array(counts, np.int32)
         starts = np.array([r.start for r in recordings]) + np.array(firsts) * bank.hop / bank.rate
+        columns: dict[str, Any] = {"features": self._features[: len(lengths)]}
+        if isinstance(bank, Samples):
+            samples, scales = zip(*map(as_int16, columns["features"][..., 0]), strict=True)
+            columns = {"waveform": np.stack(samples), "scale": np.array(scales, np.float32)}
         yield Rows(
-            {"features": self._features[: len(lengths)], "length": lengths},
+            {**columns, "length": lengths},
             split=np.array([recording.valid for recording in recordings]),
             origin={
                 "file": [recording.file.name for recording in recordings],
@@ -213,9 +238,7 @@ class _Segments:
         spool = self._whole(recording, channel)
         stop = spool.size if recording.end is None else round(recording.end * self._rate)
         stop = min(stop, spool.size)
-        for first in range(round(recording.start * self._rate), stop, decode.READ_SAMPLES):
-            samples: Floats = np.empty(min(decode.READ_SAMPLES, stop - first), np.float32)
-            spool.read_into(samples, first)
+        for samples in spool.chunks(round(recording.start * self._rate), stop, decode.READ_SAMPLES):
             yield self._rate, samples
 
     def close(self) -> None:

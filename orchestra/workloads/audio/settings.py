@@ -1,10 +1,14 @@
 """The audio workload's `data.*`, `model.*` and `objective.*` keys."""
 
+import math
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from orchestra import ConfigError, DataSettings, setting
+from orchestra.workloads.audio.waveform import FRAME_SAMPLES
 
+CODE_GROUPS = 2
 MAX_SAMPLE_RATE = 10_000_000
 MAX_UPSAMPLING = 100
 """A header that claims 1 Hz would turn each megabyte into 16 GB of rows."""
@@ -13,7 +17,7 @@ MAX_WINDOW_SAMPLES = 1 << 18
 
 @dataclass
 class AudioData(DataSettings):
-    length: int = setting(1500, "Frames in a row.", minimum=1)
+    length: int = setting(1500, "Frames in a row, or for waveforms, samples.", minimum=1)
     root: str | None = setting(
         None,
         "Where a list's relative paths start. Default: beside the list.",
@@ -57,8 +61,26 @@ class AudioData(DataSettings):
         choices=("recording", "dataset", "none"),
         fixed=True,
     )
+    features: str = setting(
+        "mel",
+        "What a row holds: log-mel frames, or samples.",
+        choices=("mel", "waveform"),
+        fixed=True,
+    )
+    item_seconds: float = setting(
+        36.0,
+        "Waveforms: `embed`, `probe`, `finetune` and `predict` take a recording whole up to this.",
+        above=0,
+    )
 
     def __post_init__(self) -> None:
+        if self.is_waveform and min(self.length, self.item_samples) < FRAME_SAMPLES:
+            raise ConfigError(
+                f"A row of a waveform needs {FRAME_SAMPLES} samples or more. Raise data.length, "
+                f"which counts samples ({self.sample_rate} make a second), or data.item_seconds."
+            )
+        if self.is_waveform and self.normalize == "dataset":
+            raise ConfigError("A waveform has no bins. Set data.normalize to recording or none.")
         if self.top_hz > self.sample_rate / 2:
             raise ConfigError(
                 f"data.max_hz={self.max_hz:g} is above half of data.sample_rate="
@@ -87,6 +109,28 @@ class AudioData(DataSettings):
         if self.speaker_pattern is not None:
             _check_pattern(self.speaker_pattern)
 
+    def meaning(self) -> dict[str, Any]:
+        """What the rows' values depend on, which is their metadata."""
+        return {
+            "sample_rate": self.sample_rate,
+            "channel": self.channel,
+            "window_samples": self.window_samples,
+            "hop_samples": self.hop_samples,
+            "bins": self.bins,
+            "min_hz": float(self.min_hz),
+            "max_hz": self.top_hz,
+            "normalize": self.normalize,
+            **({"features": self.features} if self.is_waveform else {}),
+        }
+
+    @property
+    def is_waveform(self) -> bool:
+        return self.features == "waveform"
+
+    @property
+    def item_samples(self) -> int:
+        return self._samples(1000 * self.item_seconds)
+
     @property
     def top_hz(self) -> float:
         return float(self.max_hz or self.sample_rate / 2)
@@ -105,16 +149,86 @@ class AudioData(DataSettings):
 
 @dataclass
 class AudioModel:
-    width: int = setting(512, "Units in each GRU.", minimum=1)
-    layers: int = setting(3, "GRU layers.", minimum=1)
+    width: int = setting(512, "Channels at each frame.", minimum=1)
+    layers: int = setting(3, "The number of layers.", minimum=1)
     dropout: float = setting(0.1, "Dropout after each layer.", minimum=0, below=1)
-    codes: int | None = setting(None, "VQ-APC's codebook size; null for APC.", minimum=2)
-    temperature: float = setting(0.5, "The Gumbel softmax's temperature.", above=0)
+    codes: int | None = setting(
+        None,
+        "VQ-APC's codebook size; null for APC. wav2vec2: of each of two, by default 320.",
+        minimum=2,
+    )
+    temperature: float = setting(
+        0.5, "The Gumbel softmax's temperature. wav2vec2 cools to it from 2.", above=0
+    )
+    architecture: str = setting(
+        "apc", "`apc` reads mel frames, and `wav2vec2` waveforms.", choices=("apc", "wav2vec2")
+    )
+    heads: int | None = setting(
+        None, "wav2vec2: attention heads. Default: one for each 64 channels.", minimum=1
+    )
+    feed_forward_width: int | None = setting(
+        None, "wav2vec2: the inner size of each layer. Default: four times `width`.", minimum=1
+    )
+    conv_width: int | None = setting(
+        None, "wav2vec2: the convolutions' channels. Default: `width`, up to 512.", minimum=1
+    )
+    code_width: int | None = setting(
+        None, "wav2vec2: the size of a target. Default: `width`, up to 256.", minimum=2
+    )
+    norm_first: bool = setting(
+        False, "wav2vec2: a layer norm before each part and in each convolution, as in XLS-R."
+    )
+    activation_checkpointing: bool = setting(
+        False, "wav2vec2: recompute each layer in the backward pass, to save memory."
+    )
+
+    def __post_init__(self) -> None:
+        if self.architecture == "wav2vec2" and self.width % self.head_count:
+            raise ConfigError(
+                f"model.width={self.width} is shared among model.heads={self.head_count}. "
+                "Make the first a multiple of the second."
+            )
+
+    @property
+    def head_count(self) -> int:
+        return self.heads or max(1, self.width // 64)
+
+    @property
+    def inner_width(self) -> int:
+        return self.feed_forward_width or 4 * self.width
+
+    @property
+    def channels(self) -> int:
+        return self.conv_width or min(512, self.width)
+
+    @property
+    def target_width(self) -> int:
+        return -(-(self.code_width or min(256, self.width)) // CODE_GROUPS) * CODE_GROUPS
+
+    @property
+    def code_count(self) -> int:
+        return self.codes or 320
+
+    @property
+    def position_groups(self) -> int:
+        return math.gcd(self.width, 16)
 
 
 @dataclass
 class AudioObjective:
-    frames_ahead: int = setting(5, "How far ahead the model predicts.", minimum=1)
+    frames_ahead: int = setting(5, "APC: how far ahead it predicts.", minimum=1)
+    mask_fraction: float = setting(
+        0.65,
+        "wav2vec2: the share of frames that masks would hide if none overlapped.",
+        above=0,
+        maximum=1,
+    )
+    mask_span: int = setting(10, "wav2vec2: frames that a mask hides.", minimum=2)
+    negatives: int = setting(100, "wav2vec2: other frames' codes to tell a target from.", minimum=1)
+    diversity_weight: float = setting(0.1, "wav2vec2: of the loss on unused codes.", minimum=0)
+    cooling_steps: int | None = setting(
+        None, "wav2vec2: steps until `model.temperature`. Default: 70% of the run.", minimum=1
+    )
 
 
 def _check_pattern(pattern: str) -> None:

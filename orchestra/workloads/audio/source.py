@@ -1,4 +1,4 @@
-"""Recordings as rows of log-mel frames."""
+"""Recordings as rows of log-mel frames, or of samples."""
 
 from __future__ import annotations
 
@@ -23,7 +23,11 @@ logger = logging.getLogger(__name__)
 
 
 class AudioSource(Source):
-    """Rows of `features` (float32, frames by bins) and `length` (frames that are not padding)."""
+    """Rows of `features` (float32, frames by bins) and `length` (frames that are not padding).
+
+    With `data.features=waveform`: `waveform` (int16), the `scale` that turns it into values
+    around [-1, 1], and `length` in samples.
+    """
 
     version = 2
 
@@ -41,7 +45,7 @@ class AudioSource(Source):
     def identity(self) -> object:
         origins = split_origins(self._recordings, self.settings.split_by)
         return {
-            **self._feature_settings(),
+            **self.settings.meaning(),
             "length": self.settings.length,
             "valid_fraction": self.settings.valid_fraction,
             "origins": origins if len(set(origins)) > 1 else None,
@@ -63,8 +67,8 @@ class AudioSource(Source):
     def metadata(self, statistics: Mapping[str, Any]) -> Mapping[str, Any]:
         from orchestra.workloads.audio.features import Filterbank, Moments
 
-        metadata = self._feature_settings()
-        if empty := Filterbank(metadata).empty_bins:
+        metadata = self.settings.meaning()
+        if not self.settings.is_waveform and (empty := Filterbank(metadata).empty_bins):
             logger.warning(
                 f"{empty} of the {self.settings.bins} mel bins are too narrow to hold any "
                 "frequency, and will be constant. "
@@ -90,6 +94,8 @@ class AudioSource(Source):
     @classmethod
     def decode(cls, row: Mapping[str, Any], dataset: Dataset) -> Mapping[str, Any]:
         length = int(row["length"])
+        if "waveform" in row:
+            return {"waveform": row["waveform"][:length] * row["scale"], "length": length}
         return {"features": row["features"][:length], "length": length}
 
     @cached_property
@@ -121,16 +127,3 @@ class AudioSource(Source):
         # One empty spill for all. A spill for each recording would stay until the end, and
         # together they would be as large as the corpus.
         return PieceReader(metadata, partial(self.workspace.spill, "audio", lambda _: None))
-
-    def _feature_settings(self) -> dict[str, Any]:
-        settings = self.settings
-        return {
-            "sample_rate": settings.sample_rate,
-            "channel": settings.channel,
-            "window_samples": settings.window_samples,
-            "hop_samples": settings.hop_samples,
-            "bins": settings.bins,
-            "min_hz": float(settings.min_hz),
-            "max_hz": settings.top_hz,
-            "normalize": settings.normalize,
-        }

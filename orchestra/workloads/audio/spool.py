@@ -40,6 +40,11 @@ class Spool:
             file.seek(first * 4)
             file.readinto(out.data)
 
+    def chunks(self, start: int, stop: int, size: int) -> Iterator[NDArray[np.float32]]:
+        for first in range(start, stop, size):
+            self.read_into(values := np.empty(min(size, stop - first), np.float32), first)
+            yield values
+
     def close(self) -> None:
         with _explained():
             self._file.close()

@@ -7,21 +7,20 @@ import torch
 from torch import Tensor
 
 from orchestra import Batch, Positions
-from orchestra.workloads.expression.tokens import FIRST_GENE
 
 SIMPLE_GENES = 2000
 
 
-def gene_states(model: Any, batch: Batch, genes: int) -> Positions:
-    """The last layer's, for the genes whose token is not 0: those that the loss trains."""
+def gene_states(model: Any, batch: Batch, genes: int, first: int) -> Positions:
+    """The last layer's, for the genes that are expressed: those that the loss trains."""
     tokens = batch["tokens"].long()
     if "length" not in batch:
         return Positions(model.encode(tokens), tokens != 0)
     tokens = tokens[:, : int(batch["length"].max())]
-    return Positions(model.encode(tokens), tokens != 0, places=tokens, count=genes + FIRST_GENE)
+    return Positions(model.encode(tokens), tokens >= first, places=tokens, count=genes + first)
 
 
-def gene_levels(batch: Batch, frequencies: Any) -> Tensor:
+def gene_levels(batch: Batch, frequencies: Any, first: int) -> Tensor:
     """The model's own input, for the genes that were seen most in training.
 
     For bins that is each gene's bin. For ranks it falls from 1 for a cell's first gene towards 0
@@ -34,5 +33,5 @@ def gene_levels(batch: Batch, frequencies: Any) -> Tensor:
         places = torch.arange(tokens.shape[1], device=tokens.device)
         falling = 1 - places / batch["length"][:, None]
         levels = falling.new_zeros(len(tokens), len(frequencies)).scatter_(1, tokens, falling)
-        levels, seen = levels[:, FIRST_GENE:], frequencies[FIRST_GENE:]
+        levels, seen = levels[:, first:], frequencies[first:]
     return levels[:, torch.from_numpy(np.argsort(-seen, kind="stable")[:SIMPLE_GENES])]

@@ -5,12 +5,12 @@ from scipy.sparse import csr_array
 
 from orchestra.workloads.expression.readers.matrix import Array, per_entry
 from orchestra.workloads.expression.settings import MAX_GENES
-from orchestra.workloads.expression.tokens import BIN_EDGES, FIRST_GENE
+from orchestra.workloads.expression.tokens import BIN_EDGES, CLS, EOS, FIRST_GENE, SPECIAL_TOKENS
 
 TARGET_TOTAL = 10_000
 # The medians' grid: steps of 4% in x, from 0.003 to above TARGET_TOTAL.
 GRID_START, GRID_STEP, GRID_SIZE = -5.8, 0.04, 376
-_TOKEN_BITS = (MAX_GENES + FIRST_GENE).bit_length()
+_TOKEN_BITS = (MAX_GENES + len(SPECIAL_TOKENS)).bit_length()
 
 
 def normalise(
@@ -51,20 +51,30 @@ def to_bins(cells: csr_array, exact: bool = True) -> Array:
     return tokens
 
 
-def to_ranks(cells: csr_array, medians: Array, length: int) -> tuple[Array, Array]:
-    """Each cell's genes by falling x / median, ties by token, padded; and how many are kept."""
+def to_ranks(
+    cells: csr_array, medians: Array, length: int, first: int = FIRST_GENE
+) -> tuple[Array, Array]:
+    """Each cell's genes by falling x / median, ties by token, padded; and how many are kept.
+
+    If the `first` gene's token leaves room for them, <cls> and <eos> are among those.
+    """
+    ends = int(first > EOS)
     ratios = (cells.data / medians[cells.indices]).astype(np.float32)
     # Positive floats sort as their bits do, so one integer holds both keys.
     keys = (~ratios.view(np.uint32)).astype(np.uint64) << np.uint64(_TOKEN_BITS)
-    keys |= (cells.indices + FIRST_GENE).astype(np.uint64)
-    lengths = np.minimum(np.diff(cells.indptr), length).astype(np.int32)
-    kind = np.uint16 if cells.shape[1] + FIRST_GENE <= 2**16 else np.int32
+    keys |= (cells.indices + first).astype(np.uint64)
+    lengths = np.minimum(np.diff(cells.indptr), length - 2 * ends).astype(np.int32)
+    kind = np.uint16 if cells.shape[1] + first <= 2**16 else np.int32
     tokens = np.zeros((cells.shape[0], length), kind)
     low_bits = np.uint64(2**_TOKEN_BITS - 1)
     offsets = cells.indptr.tolist()
     for row, kept in enumerate(lengths.tolist()):
-        tokens[row, :kept] = np.sort(keys[offsets[row] : offsets[row + 1]])[:kept] & low_bits
-    return tokens, lengths
+        tokens[row, ends : ends + kept] = (
+            np.sort(keys[offsets[row] : offsets[row + 1]])[:kept] & low_bits
+        )
+    if ends:
+        tokens[:, 0], tokens[np.arange(len(tokens)), lengths + 1] = CLS, EOS
+    return tokens, lengths + 2 * ends
 
 
 def empty_histogram(genes: int) -> Array:

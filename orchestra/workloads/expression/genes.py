@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -48,14 +49,30 @@ class Alignment:
     """Names that are summed with an earlier one."""
 
 
+class Genes(list[str]):
+    """A model's, with the other names that its release knows them by."""
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        super().__init__(metadata["genes"])
+        self._names, self._places = (metadata.get(f"alias_{k}", ()) for k in ("names", "genes"))
+
+    def aliases(self) -> dict[str, int]:
+        names = bytes(self._names).decode().split("\n")
+        return dict(zip(names, map(int, self._places), strict=False))
+
+
 class Vocabulary:
     def __init__(self, genes: Sequence[str]) -> None:
         self.genes = genes
         self._positions = {gene: position for position, gene in enumerate(genes)}
-        self._from_r = _r_spellings(genes)
+        self._aliases = genes.aliases() if isinstance(genes, Genes) else {}
+        self._positions = self._aliases | self._positions
+        self._from_r = _r_spellings(self._positions)
 
     def align(self, label: str, names: Names, key: str) -> Alignment:
         """By whichever of the columns that `key` allows matches best."""
+        if self._aliases and key == "auto" and _of_kind(names, "ensembl"):
+            key = "ensembl"  # An old symbol may since have passed to another gene.
         choices = [self._match(column, names[column]) for column in _columns(label, names, key)]
         best = max(choices, key=lambda choice: int((choice.positions >= 0).sum()))
         if best.shared < MIN_OVERLAP * min(len(best.positions), len(self.genes)):

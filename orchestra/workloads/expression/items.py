@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from orchestra import Dataset, InputError, Rows, Skipped
-from orchestra.workloads.expression.genes import Vocabulary
+from orchestra.workloads.expression.genes import Genes, Vocabulary
 from orchestra.workloads.expression.review import report_files
 from orchestra.workloads.expression.rows import Piece, PieceReader
 from orchestra.workloads.expression.settings import ExpressionData
@@ -23,11 +23,11 @@ _USUAL = re.compile(
 
 class ExpressionItems(ExpressionSource):
     def __init__(
-        self, settings: ExpressionData, genes: Sequence[str], columns: Sequence[str]
+        self, settings: ExpressionData, metadata: Mapping[str, Any], columns: Sequence[str]
     ) -> None:
         self._asked = [name.removeprefix("obs.") for name in columns if name not in _OWN_COLUMNS]
         super().__init__(replace(settings, obs=list(dict.fromkeys(settings.obs + self._asked))))
-        self._genes = list(genes)
+        self._genes = Genes(metadata)
 
     def pieces(self) -> list[Piece]:
         try:

@@ -34,8 +34,8 @@ class Masked:
 class Objective(ABC):
     """Training scores every chosen position, as published. All else scores hidden ones alone."""
 
-    def __init__(self, fraction: float, frequencies: Any) -> None:
-        self.fraction = fraction
+    def __init__(self, fraction: float, frequencies: Any, first: int = FIRST_GENE) -> None:
+        self.fraction, self._first = fraction, first
         self._guess = self._log_probabilities(torch.tensor(frequencies, dtype=torch.float32))
 
     @abstractmethod
@@ -103,9 +103,9 @@ class MaskedRanks(Objective):
         # Waiting for the longest length costs less than attending over padding.
         tokens = batch["tokens"][:, : int(batch["length"].max())].long()
         choice, fate, stand_in = (batch.uniform(tokens.shape[1:]) for _ in range(3))
-        chosen = (tokens != PAD) & (choice < self.fraction)
+        chosen = (tokens >= self._first) & (choice < self.fraction)
         hidden = chosen & (fate < _HIDDEN_SHARE)
-        random_genes = FIRST_GENE + (stand_in * (len(self._guess) - FIRST_GENE)).long()
+        random_genes = self._first + (stand_in * (len(self._guess) - self._first)).long()
         replacement = torch.where(fate < _RANK_MASK_SHARE, RANK_MASK, random_genes)
         return Masked(tokens, torch.where(hidden, replacement, tokens), chosen, hidden)
 
@@ -129,7 +129,7 @@ class MaskedRanks(Objective):
 
     def _log_probabilities(self, counts: Tensor) -> Tensor:
         smoothed = counts + 1
-        smoothed[:FIRST_GENE] = 0
+        smoothed[: self._first] = 0
         return (smoothed / smoothed.sum()).log()
 
 

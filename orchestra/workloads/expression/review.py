@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from orchestra import Dataset, InputError
-from orchestra.workloads.expression.genes import Alignment, Vocabulary, examples
+from orchestra.workloads.expression.genes import Alignment, Genes, Vocabulary, examples
 from orchestra.workloads.expression.readers.matrix import ENSEMBL, INDEX, Array, are_row_numbers
 from orchestra.workloads.expression.settings import ExpressionData
 from orchestra.workloads.expression.survey import Survey
@@ -18,7 +18,7 @@ _FILES_REPORTED = 10
 
 
 def review(dataset: Dataset, settings: ExpressionData, surveys: Sequence[Survey]) -> None:
-    genes = dataset.metadata["genes"]
+    genes = Genes(dataset.metadata)
     found = report_files(surveys, genes, settings)
     # In a list with no heading, only the data can tell a one-word title from a gene.
     # Blocks that are used again come with no surveys.

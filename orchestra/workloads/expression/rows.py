@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 
 from orchestra import Rows, Skipped, Totals, held_out
 from orchestra.workloads.expression import encoding
-from orchestra.workloads.expression.genes import Alignment, Vocabulary
+from orchestra.workloads.expression.genes import Alignment, Genes, Vocabulary
 from orchestra.workloads.expression.readers.files import MatrixFile
 from orchestra.workloads.expression.readers.formats import open_matrix
 from orchestra.workloads.expression.readers.matrix import Array, Matrix
@@ -18,7 +18,7 @@ from orchestra.workloads.expression.readers.spill import Spill
 from orchestra.workloads.expression.settings import ExpressionData
 from orchestra.workloads.expression.splits import split_keys
 from orchestra.workloads.expression.survey import PIECE_CELLS, Survey
-from orchestra.workloads.expression.tokens import BINS, FIRST_GENE, RANK_LENGTH
+from orchestra.workloads.expression.tokens import BINS, FIRST_GENE, RANK_LENGTH, first_gene
 from orchestra.workloads.expression.values import COUNTS, Meaning, linear_values
 
 # Dropped cells are counted by their genes up to here, to suggest a setting.
@@ -80,8 +80,8 @@ class PieceReader:
     def read(self, piece: Piece, metadata: Mapping[str, Any]) -> Iterator[Rows | Skipped | Totals]:
         genes, dropped = len(metadata["genes"]), self._no_cells()
         bins = metadata["encoding"] == "bins"
-        frequencies = np.zeros((genes, BINS) if bins else genes + FIRST_GENE, np.int64)
-        for chunk in self._chunks(piece, metadata["genes"]):
+        frequencies = np.zeros((genes, BINS) if bins else genes + first_gene(metadata), np.int64)
+        for chunk in self._chunks(piece, Genes(metadata)):
             yield from self._skipped(chunk)
             self._count_dropped(dropped, chunk)
             columns = self._encode(chunk, metadata)
@@ -91,7 +91,8 @@ class PieceReader:
                 np.add.at(frequencies, (gene, training[cell, gene]), 1)
             else:
                 frequencies += np.bincount(training.ravel(), minlength=len(frequencies))
-                beyond = chunk.cells.nnz - int(columns["length"].sum())
+                ends = (first_gene(metadata) - FIRST_GENE) * len(chunk.kept)
+                beyond = chunk.cells.nnz + ends - int(columns["length"].sum())
                 yield Skipped("detected genes ranked beyond data.length", beyond)
             if len(chunk.kept):
                 yield Rows(columns, chunk.valid, self._origin(chunk, chunk.kept))
@@ -100,7 +101,7 @@ class PieceReader:
     def read_in_order(self, piece: Piece, metadata: Mapping[str, Any]) -> Iterator[Rows | Skipped]:
         """Every cell in its place, whether or not it passes the filter."""
         why = f"under {self._settings.min_genes} of the run's genes are detected (data.min_genes)"
-        for chunk in self._chunks(piece, metadata["genes"]):
+        for chunk in self._chunks(piece, Genes(metadata)):
             columns = self._encode(chunk, metadata)
             origin = self._origin(chunk, np.arange(len(chunk.detected)))
             origin["file"] = [chunk.stretch.matrix.file.uri] * len(chunk.detected)
@@ -117,7 +118,9 @@ class PieceReader:
         if metadata["encoding"] == "bins":
             return {"tokens": encoding.to_bins(chunk.cells, exact=chunk.stretch.meaning == COUNTS)}
         length = self._settings.length or RANK_LENGTH
-        tokens, lengths = encoding.to_ranks(chunk.cells, metadata["medians"], length)
+        tokens, lengths = encoding.to_ranks(
+            chunk.cells, metadata["medians"], length, first_gene(metadata)
+        )
         return {"tokens": tokens, "length": lengths}
 
     def _chunks(self, piece: Piece, genes: Sequence[str]) -> Iterator[_Chunk]:

@@ -68,8 +68,17 @@ class ExpressionData(DataSettings):
         per_input=True,
     )
     obs: list[str] = setting([], "Columns of `obs` to keep with the rows, as text.", per_input=True)
+    end_tokens: bool = setting(
+        False,
+        "Ranks: put <cls> and <eos> around the genes, within `length`, as V2 does.",
+        fixed=True,
+    )
 
     def __post_init__(self) -> None:
+        if self.end_tokens and (self.encoding == "bins" or (self.length or 3) < 3):
+            raise ConfigError(
+                "data.end_tokens needs ranks, and a data.length of 3 or more. Set it to false."
+            )
         if self.encoding == "bins" and self.length is not None:
             raise ConfigError(
                 f"data.length={self.length} does not apply to bins: a row has a position for "

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from orchestra import ConfigError, Dataset, InputFile, Rows, Skipped, Source, Totals
 from orchestra.workloads.expression.readers.files import MatrixFile, find_matrices, one_file
 from orchestra.workloads.expression.settings import ExpressionData
-from orchestra.workloads.expression.tokens import FIRST_GENE, RANK_LENGTH
+from orchestra.workloads.expression.tokens import RANK_LENGTH, first_gene
 
 if TYPE_CHECKING:
     from orchestra.workloads.expression.rows import Piece, PieceReader
@@ -40,6 +40,8 @@ class ExpressionSource(Source):
     def identity(self) -> object:
         values = asdict(self.settings)
         del values["path"], values["min_gene_overlap"]
+        if not self.settings.end_tokens:  # So blocks from before that setting are found.
+            del values["end_tokens"]
         values["valid_path"] = [matrix.file.name for matrix in self._matrices()[1]]
         return values | {key: bool(values[key]) for key in ("genes", "gene_vectors")}
 
@@ -95,6 +97,7 @@ class ExpressionSource(Source):
             if not statistics["histogram"].any():
                 raise nothing_to_train_on(statistics["dropped_by_genes"], self.settings.min_genes)
             metadata["medians"] = medians_of(statistics["histogram"])
+            metadata |= {"end_tokens": True} if self.settings.end_tokens else {}
         if file := self._gene_files().get("gene_vectors"):
             metadata["gene_vectors"] = read_gene_vectors(
                 file, self._genes, self.settings.max_missing_vectors
@@ -119,7 +122,8 @@ class ExpressionSource(Source):
         genes, tokens = dataset.metadata["genes"], list(map(int, row["tokens"]))
         if dataset.metadata["encoding"] == "bins":
             return {"bins": {genes[place]: level for place, level in enumerate(tokens) if level}}
-        return {"genes": " ".join(genes[token - FIRST_GENE] for token in tokens if token)}
+        first = first_gene(dataset.metadata)
+        return {"genes": " ".join(genes[token - first] for token in tokens if token >= first)}
 
     def _matrices(self) -> tuple[list[MatrixFile], list[MatrixFile]]:
         """The training files and the held-out ones. The second may lie among the first."""

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from orchestra import Batch, ConfigError, Dataset, MetricState, Positions, Workload
-from orchestra.workloads.expression import release
+from orchestra import Batch, ConfigError, Dataset, Head, MetricState, Positions, StockForm, Workload
+from orchestra.workloads.expression import release, stock
 from orchestra.workloads.expression.schedule import RISE_EPOCHS, warm_restarts
 from orchestra.workloads.expression.settings import (
     ExpressionData,
@@ -16,7 +16,7 @@ from orchestra.workloads.expression.settings import (
     ExpressionObjective,
 )
 from orchestra.workloads.expression.source import ExpressionSource
-from orchestra.workloads.expression.tokens import BINS, FIRST_GENE
+from orchestra.workloads.expression.tokens import BINS, first_gene
 
 if TYPE_CHECKING:
     import torch
@@ -44,7 +44,7 @@ class Expression(Workload):
         settings, genes = self.config.model, len(dataset.metadata["genes"])
         if not self._bins:
             self._check_heads()
-            return Bert(settings, genes + FIRST_GENE, dataset.shapes["tokens"][0])
+            return Bert(settings, genes + first_gene(dataset.metadata), dataset.shapes["tokens"][0])
         vectors = dataset.metadata.get("gene_vectors")
         if vectors is not None and (width := vectors.shape[1]) != settings.width:
             raise ConfigError(
@@ -94,25 +94,38 @@ class Expression(Workload):
             return {}
         return release.released_config(self.config, self.dataset)
 
+    def import_config(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        return release.own_settings(config)
+
+    def import_dataset(
+        self, config: Mapping[str, Any], read: Callable[[str], bytes | None]
+    ) -> Dataset | None:
+        return release.own_dataset(config, read) if release.own_settings(config) else None
+
+    def stock_form(self, head: Head | None) -> StockForm | None:
+        if head or not Expression.export_config(self) or "medians" not in self.dataset.metadata:
+            return None
+        return stock.stock_form(self.dataset.metadata, self.dataset.shapes["tokens"][0])
+
     def embed(self, model: Any, batch: Batch) -> torch.Tensor:
         return self.embed_positions(model, batch).mean()
 
     def embed_positions(self, model: Any, batch: Batch) -> Positions:
         from orchestra.workloads.expression.embedding import gene_states
 
-        return gene_states(model, batch, len(self.dataset.metadata["genes"]))
+        return gene_states(model, batch, len(self.dataset.metadata["genes"]), self._first)
 
     def simple_features(self, batch: Batch) -> torch.Tensor:
         from orchestra.workloads.expression.embedding import gene_levels
 
-        return gene_levels(batch, self._frequencies)
+        return gene_levels(batch, self._frequencies, self._first)
 
     def embedding_source(self, columns: Sequence[str]) -> ExpressionSource | None:
         from orchestra.workloads.expression.items import ExpressionItems
 
         if not isinstance(self.source(), ExpressionSource):
             return None
-        return ExpressionItems(self.config.data, self.dataset.metadata["genes"], columns)
+        return ExpressionItems(self.config.data, self.dataset.metadata, columns)
 
     def embedding_writers(self) -> Mapping[str, Callable[..., None]]:
         from orchestra.workloads.expression.annotated import write_h5ad
@@ -132,12 +145,16 @@ class Expression(Workload):
     def _bins(self) -> bool:
         return bool(self.config.data.encoding == "bins")
 
+    @property
+    def _first(self) -> int:
+        return first_gene(self.dataset.metadata)
+
     @cached_property
     def _objective(self) -> Objective:
         from orchestra.workloads.expression.objective import MaskedBins, MaskedRanks
 
         kind = MaskedBins if self._bins else MaskedRanks
-        return kind(self.config.objective.mask_fraction, self._frequencies)
+        return kind(self.config.objective.mask_fraction, self._frequencies, self._first)
 
     @property
     def _frequencies(self) -> Any:
@@ -145,7 +162,7 @@ class Expression(Workload):
         import numpy as np
 
         genes = len(self.dataset.metadata["genes"])
-        even = np.ones((genes, BINS) if self._bins else genes + FIRST_GENE, np.int64)
+        even = np.ones((genes, BINS) if self._bins else genes + self._first, np.int64)
         return self.dataset.totals.get("frequencies", even)
 
     def _epoch(self, step: int) -> int:

@@ -1,4 +1,4 @@
-"""DNA language models on FASTA files: HyenaDNA and Caduceus."""
+"""DNA language models on FASTA files: HyenaDNA, Caduceus and transformers."""
 
 from orchestra.workloads.genome.scoring import score
 from orchestra.workloads.genome.settings import GenomeData, GenomeModel, GenomeObjective

@@ -5,26 +5,26 @@ from typing import Any
 from torch import Tensor
 
 from orchestra import Positions
-from orchestra.workloads.genome.layers import is_base
-from orchestra.workloads.genome.tokens import PAD, A, N
+from orchestra.workloads.genome.layers import as_read, is_base
+from orchestra.workloads.genome.settings import GenomeModel
+from orchestra.workloads.genome.tokens import PAD, A
 
 WORD = 4
 
 
-def base_states(model: Any, tokens: Tensor, architecture: str) -> Positions:
+def base_states(model: Any, tokens: Tensor, kind: GenomeModel) -> Positions:
     """The final norm's output. Caduceus-PS has the other strand's beside it."""
     tokens = tokens[:, : int((tokens != PAD).sum(1).max())].long()
     real = tokens != PAD
-    if architecture == "hyenadna":
+    if kind.is_causal:
         return Positions(model.hidden_states(tokens), real)
-    # As in training, N is read as [PAD].
-    return Positions(model.hidden_states(tokens.masked_fill(tokens == N, PAD), real), real)
+    return Positions(model.hidden_states(as_read(tokens, kind), real), real)
 
 
-def mean_state(model: Any, tokens: Tensor, architecture: str) -> Tensor:
+def mean_state(model: Any, tokens: Tensor, kind: GenomeModel) -> Tensor:
     """Their mean over the bases. Caduceus-PS gives both strands the same one."""
-    mean = base_states(model, tokens, architecture).mean()
-    if architecture != "caduceus-ps":
+    mean = base_states(model, tokens, kind).mean()
+    if kind.architecture != "caduceus-ps":
         return mean
     given, other = mean.chunk(2, dim=-1)
     return (given + other.flip(-1)) / 2

@@ -1,4 +1,4 @@
-"""What the two architectures and their objectives share."""
+"""What the architectures and their objectives share."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from orchestra.workloads.genome.tokens import LOGITS, A, T
+from orchestra.workloads.genome.settings import GenomeModel
+from orchestra.workloads.genome.tokens import LOGITS, PAD, A, N, T
 
 
 def is_base(tokens: Tensor) -> Tensor:
@@ -15,6 +16,11 @@ def is_base(tokens: Tensor) -> Tensor:
 
 def complement(tokens: Tensor) -> Tensor:
     return torch.where(is_base(tokens), A + T - tokens, tokens)
+
+
+def as_read(tokens: Tensor, model: GenomeModel) -> Tensor:
+    """The published Caduceus saw N as [PAD], though it is a position like any other."""
+    return tokens.masked_fill(tokens == N, PAD) if model.is_caduceus else tokens
 
 
 class Embeddings(nn.Module):

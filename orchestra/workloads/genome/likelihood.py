@@ -9,9 +9,10 @@ from torch import Tensor
 
 from orchestra import ConfigError
 from orchestra.workloads.genome.alleles import Substitution
-from orchestra.workloads.genome.layers import complement, is_base
+from orchestra.workloads.genome.layers import as_read, complement, is_base
 from orchestra.workloads.genome.reference import Reference
-from orchestra.workloads.genome.tokens import LETTERS, MASK, PAD, UNK, N
+from orchestra.workloads.genome.settings import GenomeModel
+from orchestra.workloads.genome.tokens import LETTERS, MASK, UNK
 
 _TOKENS = bytes(LETTERS.get(byte, UNK) for byte in range(256))
 
@@ -23,9 +24,9 @@ class _Site(NamedTuple):
 
 class Scorer:
     def __init__(
-        self, model: torch.nn.Module, architecture: str, window: int, device: torch.device
+        self, model: torch.nn.Module, kind: GenomeModel, window: int, device: torch.device
     ) -> None:
-        self._model, self._architecture = model.to(device), architecture
+        self._model, self._kind = model.to(device), kind
         self._window, self._device = window, device
 
     @torch.inference_mode()
@@ -59,7 +60,7 @@ class Scorer:
         windows = self._encode(letters).view(-1, length)
         at, row = (torch.tensor(values, device=self._device) for values in (offsets, rows))
         alt = self._encode("".join(one.alt for one in group))
-        if self._architecture == "hyenadna":
+        if self._kind.is_causal:
             changed = windows[row].scatter(1, at[row, None], alt[:, None])
             before = self._log_likelihood(windows)
             after = torch.cat([self._log_likelihood(part) for part in changed.split(len(windows))])
@@ -79,12 +80,11 @@ class Scorer:
 
     def _masked_logits(self, windows: Tensor, at: Tensor) -> Tensor:
         """At each window's masked site, averaged over both strands."""
-        # As in training, N is given as [PAD], though it is a position like any other.
-        inputs = windows.masked_fill(windows == N, PAD).scatter(1, at[:, None], MASK)
+        inputs = as_read(windows, self._kind).scatter(1, at[:, None], MASK)
         real = torch.ones_like(inputs, dtype=torch.bool)
         rows = torch.arange(len(inputs), device=self._device)
         given: Tensor = self._model(inputs, real)[rows, at]
-        if self._architecture == "caduceus-ps":  # Its two strands agree by construction.
+        if self._kind.architecture == "caduceus-ps":  # Its two strands agree by construction.
             return given
         other: Tensor = self._model(complement(inputs).flip(1), real).flip(1)[rows, at]
         paired = complement(torch.arange(given.shape[1], device=self._device))

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from orchestra import Batch, Mean
 from orchestra.workloads.genome import markov
-from orchestra.workloads.genome.layers import complement, is_base
-from orchestra.workloads.genome.settings import GenomeObjective
-from orchestra.workloads.genome.tokens import MASK, PAD, VOCABULARY, N
+from orchestra.workloads.genome.layers import as_read, complement, is_base
+from orchestra.workloads.genome.settings import GenomeModel, GenomeObjective
+from orchestra.workloads.genome.tokens import MASK, PAD, VOCABULARY
 
 
 def next_base(model: Any, batch: Batch, settings: GenomeObjective) -> dict[str, Mean]:
@@ -17,13 +17,14 @@ def next_base(model: Any, batch: Batch, settings: GenomeObjective) -> dict[str, 
     return {"loss": _mean(_cross_entropy(model(tokens[:, :-1]), tokens[:, 1:]), weights[:, 1:])}
 
 
-def masked_bases(model: Any, batch: Batch, settings: GenomeObjective) -> dict[str, Mean]:
+def masked_bases(
+    model: Any, batch: Batch, settings: GenomeObjective, kind: GenomeModel
+) -> dict[str, Mean]:
     tokens, weights = _strand(batch, settings)
     real = tokens != PAD
     selected, hidden, replaced = _select(batch, real, settings)
     noise = (batch.uniform(tokens.shape[1:]) * len(VOCABULARY)).long()
-    # The published models saw N as [PAD], though it is a position like any other.
-    inputs = tokens.masked_fill(tokens == N, PAD).masked_fill(hidden, MASK)
+    inputs = as_read(tokens, kind).masked_fill(hidden, MASK)
     losses = _cross_entropy(model(torch.where(replaced, noise, inputs), real), tokens)
     published = _mean(losses, weights * selected)
     if batch.training:

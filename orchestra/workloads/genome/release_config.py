@@ -1,4 +1,4 @@
-"""`config.json` as the Hugging Face releases of HyenaDNA and Caduceus have it."""
+"""`config.json` as the Hugging Face releases of HyenaDNA and Caduceus have it, and Llama."""
 
 import logging
 import math
@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from orchestra import Config, ConfigError, Dataset
-from orchestra.workloads.genome.tokens import LOGITS, PAD, VOCABULARY, A, T
+from orchestra.workloads.genome.settings import TRANSFORMERS
+from orchestra.workloads.genome.tokens import LOGITS, MASK, PAD, VOCABULARY, A, T
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,13 @@ _CADUCEUS_FIXED = {
     "norm_epsilon": 1e-5,
 }
 _SCAN_FIXED = {"d_conv": 4, "expand": 2, "conv_bias": True, "bias": False}
+_TRANSFORMER_FIXED = {
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-5,
+    "attention_bias": False,
+    "mlp_bias": False,
+    "tie_word_embeddings": False,
+}
 # These only shape training.
 _HYENA_TRAINING = {
     "activation_freq": 10,
@@ -60,10 +68,32 @@ _SCAN_TRAINING = {
 
 def released_config(config: Config, dataset: Dataset) -> dict[str, Any]:
     model = config.model
+    if model.architecture in TRANSFORMERS:
+        return _transformer_config(model, dataset.shapes.get("tokens", [config.data.length])[0])
     common = {"d_model": model.width, "n_layer": model.layers, "pad_vocab_size_multiple": 8}
     if model.architecture == "hyenadna":
         return common | _hyena_config(model, model.max_length or dataset.shapes["tokens"][0] + 2)
     return common | _caduceus_config(model)
+
+
+def _transformer_config(model: Any, length: int) -> dict[str, Any]:
+    return {
+        "model_type": "llama" if model.is_causal else "eurobert",
+        "architectures": ["LlamaForCausalLM" if model.is_causal else "EuroBertForMaskedLM"],
+        "vocab_size": LOGITS,
+        "vocabulary": list(VOCABULARY),
+        "hidden_size": model.width,
+        "num_hidden_layers": model.layers,
+        "num_attention_heads": model.head_count,
+        "intermediate_size": model.inner_width,
+        "max_position_embeddings": length,
+        "rope_theta": model.rope_theta,
+        "pad_token_id": PAD,
+        "mask_token_id": MASK,
+        "bos_token_id": None,
+        "eos_token_id": None,
+        **_TRANSFORMER_FIXED,
+    }
 
 
 def _hyena_config(model: Any, max_length: int) -> dict[str, Any]:
@@ -110,12 +140,36 @@ def _caduceus_config(model: Any) -> dict[str, Any]:
 
 def own_settings(released: Mapping[str, Any]) -> dict[str, Any]:
     kind = released.get("model_type")
+    if kind in ("llama", "eurobert"):
+        return _transformer_settings(released)
     if kind not in ("hyenadna", "caduceus"):
         return {}
     _require_our_tokens(released)
     width, layers = _size(released, "d_model"), _size(released, "n_layer")
     settings = (_hyena_settings if kind == "hyenadna" else _caduceus_settings)(released, width)
     return {"model.width": width, "model.layers": layers, **settings}
+
+
+def _transformer_settings(released: Mapping[str, Any]) -> dict[str, Any]:
+    """Of one that was exported, and perhaps trained on in transformers."""
+    if released.get("vocabulary") != list(VOCABULARY):
+        raise ConfigError(
+            f"it does not say that its tokens are {' '.join(VOCABULARY)}, so bases would be "
+            'misread. If they are, list them under "vocabulary".'
+        )
+    width, heads = _size(released, "hidden_size"), _size(released, "num_attention_heads")
+    rotation = released.get("rope_parameters") or released.get("rope_scaling") or {}
+    sizes = {"num_key_value_heads": heads, "head_dim": width // heads}
+    _require({**released, **rotation}, _TRANSFORMER_FIXED | sizes | {"rope_type": "default"})
+    return {
+        "data.length": _size(released, "max_position_embeddings"),
+        "model.architecture": "llama" if released["model_type"] == "llama" else "encoder",
+        "model.width": width,
+        "model.layers": _size(released, "num_hidden_layers"),
+        "model.heads": heads,
+        "model.feed_forward_width": _size(released, "intermediate_size"),
+        "model.rope_theta": {**released, **rotation}.get("rope_theta", 10000.0),
+    }
 
 
 def _hyena_settings(released: Mapping[str, Any], width: int) -> dict[str, Any]:

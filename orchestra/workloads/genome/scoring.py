@@ -75,7 +75,7 @@ def score(
 
     genome = orchestra.load_workload(path, workload=workload)
     if not isinstance(genome, Genome):
-        raise InputError(f"{path} holds no genome model. Give a HyenaDNA or Caduceus one.")
+        raise InputError(f"{path} holds no genome model. Give one that was trained on DNA.")
     fasta_file, vcf_file, out = _one_file(fasta, "FASTA"), _one_file(vcf, "VCF"), os.fspath(out)
     model, chosen = orchestra.load(path, checkpoint=checkpoint, workload=genome), _device(device)
     window = _window(genome.config.data.length if window is None else window, model)
@@ -83,10 +83,10 @@ def score(
         batch_size = max(1, _BATCH_BASES[chosen.type] // window)
     if batch_size < 1:
         raise ConfigError(f"A batch size of {batch_size} is not allowed: it must be at least 1.")
-    scorer = Scorer(model, genome.config.model.architecture, window, chosen)
+    scorer = Scorer(model, genome.config.model, window, chosen)
     reasons: Counter[str | None] = Counter()
     # A table in a run's directory is an earlier result, not one of the run's own files.
-    own = [] if is_table_name(out) else [path]
+    own = [] if is_table_name(out) or str(path).lower().startswith("hf://") else [path]
     with orchestra.output_file(out, [fasta_file, vcf_file, *own]) as unfinished:
         require_table_name(out)
         next(read_vcf(vcf_file), None)  # A wrong file is refused before a long scan.

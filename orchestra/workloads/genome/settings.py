@@ -5,6 +5,8 @@ from typing import Any
 
 from orchestra import ConfigError, DataSettings, setting
 
+TRANSFORMERS = ("llama", "encoder")
+
 
 @dataclass
 class GenomeData(DataSettings):
@@ -46,8 +48,8 @@ class GenomeData(DataSettings):
 class GenomeModel:
     architecture: str = setting(
         "hyenadna",
-        "HyenaDNA predicts the next base; Caduceus predicts masked ones.",
-        choices=("hyenadna", "caduceus-ps", "caduceus-ph"),
+        "`hyenadna` and `llama` predict the next base; the others predict masked ones.",
+        choices=("hyenadna", "caduceus-ps", "caduceus-ph", *TRANSFORMERS),
     )
     width: int = setting(128, "Channels at each position.", minimum=1)
     layers: int = setting(2, "The number of layers.", minimum=1)
@@ -70,12 +72,44 @@ class GenomeModel:
     fused_add_norm: bool = setting(
         True, "Caduceus-PS: exchange the strands at each layer, as the released models do."
     )
+    heads: int | None = setting(
+        None, "Transformer: attention heads. Default: one for each 64 channels.", minimum=1
+    )
+    feed_forward_width: int | None = setting(
+        None, "Transformer: the gated layer's size. Default: about 8/3 of `width`.", minimum=1
+    )
+    rope_theta: float = setting(
+        10000.0, "Transformer: the base of the rotary positions. Raise it for long rows.", above=1
+    )
+
+    def __post_init__(self) -> None:
+        if self.architecture in TRANSFORMERS and self.width % (2 * self.head_count):
+            raise ConfigError(
+                f"model.width={self.width} cannot be shared among model.heads={self.head_count} "
+                "in pairs of channels. Make it a multiple of twice the heads."
+            )
+
+    @property
+    def is_causal(self) -> bool:
+        return self.architecture in ("hyenadna", "llama")
+
+    @property
+    def is_caduceus(self) -> bool:
+        return self.architecture.startswith("caduceus")
+
+    @property
+    def head_count(self) -> int:
+        return self.heads or max(1, self.width // 64)
+
+    @property
+    def inner_width(self) -> int:
+        return self.feed_forward_width or -(-self.width // 12) * 32
 
 
 @dataclass
 class GenomeObjective:
     mask_fraction: float = setting(
-        0.15, "Caduceus: the share of bases that are targets.", above=0, maximum=1
+        0.15, "Masked models: the share of bases that are targets.", above=0, maximum=1
     )
     repeat_weight: float = setting(1.0, "The loss's weight on lower-case bases.", minimum=0)
     reverse_complement: bool = setting(False, "Train on the other strand of half the rows.")

@@ -1,4 +1,4 @@
-"""The genome workload: HyenaDNA predicts the next base, or Caduceus masked ones."""
+"""The genome workload: a causal model predicts the next base, and the others masked ones."""
 
 from __future__ import annotations
 
@@ -6,9 +6,25 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from orchestra import Batch, Check, ConfigError, Dataset, MetricState, Positions, Source, Workload
-from orchestra.workloads.genome import release, release_config
-from orchestra.workloads.genome.settings import GenomeData, GenomeModel, GenomeObjective
+from orchestra import (
+    Batch,
+    Check,
+    ConfigError,
+    Dataset,
+    Head,
+    MetricState,
+    Positions,
+    Source,
+    StockForm,
+    Workload,
+)
+from orchestra.workloads.genome import release, release_config, stock
+from orchestra.workloads.genome.settings import (
+    TRANSFORMERS,
+    GenomeData,
+    GenomeModel,
+    GenomeObjective,
+)
 from orchestra.workloads.genome.source import GenomeSource
 
 if TYPE_CHECKING:
@@ -27,7 +43,10 @@ class Genome(Workload):
     def model(self, dataset: Dataset) -> torch.nn.Module:
         from orchestra.workloads.genome.caduceus import Caduceus
         from orchestra.workloads.genome.hyena import HyenaDNA
+        from orchestra.workloads.genome.transformer import Transformer
 
+        if self._architecture in TRANSFORMERS:
+            return Transformer(self.config.model)
         if self._masked:
             return Caduceus(self.config.model)
         (length,) = dataset.shapes.get("tokens", (self.config.data.length,))
@@ -36,19 +55,23 @@ class Genome(Workload):
     def step(self, model: Any, batch: Batch) -> Mapping[str, MetricState]:
         from orchestra.workloads.genome.objective import masked_bases, next_base
 
-        return (masked_bases if self._masked else next_base)(model, batch, self.config.objective)
+        if self._masked:
+            return masked_bases(model, batch, self.config.objective, self.config.model)
+        return next_base(model, batch, self.config.objective)
 
     def check_input(self) -> None:
-        if not self._masked:
+        if self._architecture == "hyenadna":
             self._max_length(self.config.data.length)
         if type(self).source is Genome.source:
             self.source().glance(self.config.train.batch_size)
 
     def operators(self) -> Sequence[str]:
+        if self._architecture in TRANSFORMERS:
+            return ("attention",)
         return ("conv", "scan") if self._masked else ("conv", "fft")
 
     def checks(self) -> Sequence[Check]:
-        if not (self._masked and self.config.model.triton):
+        if not (self.config.model.is_caduceus and self.config.model.triton):
             return ()
         remedy = (
             "Training goes on with the slower portable scan. "
@@ -82,13 +105,10 @@ class Genome(Workload):
         return release.released_weights(self.config, weights)
 
     def export_config(self) -> Mapping[str, Any]:
-        from orchestra.workloads.genome.caduceus import Caduceus
-        from orchestra.workloads.genome.hyena import HyenaDNA
+        return release_config.released_config(self.config, self.dataset) if self._is_ours else {}
 
-        is_replaced = type(self).model is not Genome.model
-        if is_replaced and not isinstance(self.model(self.dataset), HyenaDNA | Caduceus):
-            return {}
-        return release_config.released_config(self.config, self.dataset)
+    def stock_form(self, head: Head | None) -> StockForm | None:
+        return stock.stock_form(self.config.model, head) if self._is_ours else None
 
     def import_config(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
         return release_config.own_settings(config)
@@ -96,7 +116,7 @@ class Genome(Workload):
     def embed(self, model: Any, batch: Batch) -> torch.Tensor:
         from orchestra.workloads.genome.embedding import mean_state
 
-        return mean_state(model, batch["tokens"], self.config.model.architecture)
+        return mean_state(model, batch["tokens"], self.config.model)
 
     def simple_features(self, batch: Batch) -> torch.Tensor:
         from orchestra.workloads.genome.embedding import word_frequencies
@@ -106,7 +126,7 @@ class Genome(Workload):
     def embed_positions(self, model: Any, batch: Batch) -> Positions:
         from orchestra.workloads.genome.embedding import base_states
 
-        return base_states(model, batch["tokens"], self.config.model.architecture)
+        return base_states(model, batch["tokens"], self.config.model)
 
     def simple_positions(self, batch: Batch) -> torch.Tensor:
         from orchestra.workloads.genome.embedding import one_hot
@@ -125,8 +145,18 @@ class Genome(Workload):
         return GenomeItems(data, columns)
 
     @property
+    def _is_ours(self) -> bool:
+        """Whether the model is one of these, even in a subclass."""
+        is_replaced = type(self).model is not Genome.model
+        return not is_replaced or type(self.model(self.dataset)).__module__.startswith(__package__)
+
+    @property
     def _masked(self) -> bool:
-        return bool(self.config.model.architecture != "hyenadna")
+        return not self.config.model.is_causal
+
+    @property
+    def _architecture(self) -> str:
+        return str(self.config.model.architecture)
 
     def _max_length(self, length: int) -> int:
         limit: int = self.config.model.max_length or length + 2
