@@ -89,10 +89,7 @@ class Labelling:
             )
         self._tables = [LabelTable(file) for file in self.files]
         is_text = getattr(workload.config.finetune, "task", None) == "text"
-        if self.files and all(
-            holds_transcripts(one.file) or (is_text and one.has_spaces_between_columns())
-            for one in self._tables
-        ):
+        if self.files and all(holds_transcripts(file, is_text) for file in self.files):
             self._tables = [Transcripts(self.files)]
 
     def asked(self) -> list[str]:

@@ -47,10 +47,6 @@ class LabelTable:
         """Before the items are known."""
         return "it" in self._table({"it": [re.escape(plain_heading(column))]}).columns
 
-    def has_spaces_between_columns(self) -> bool:
-        table = self._table(LABEL_COLUMNS)
-        return table.separator == " " and "labels" not in table.columns
-
     def has_bases(self) -> bool:
         first = next(iter(self._table(LABEL_COLUMNS)), (0, []))[1]
         return any(re.fullmatch("(?i)[ACGTUN]{20,}", cell) for cell in first)

@@ -1,6 +1,8 @@
 """Labels in lines of a name and then words, as Kaldi's `text` and LibriSpeech have them."""
 
+import re
 from collections.abc import Sequence
+from itertools import islice
 
 from orchestra.contract.inputs import InputFile
 from orchestra.errors import InputError
@@ -8,10 +10,14 @@ from orchestra.inference.labels import LabelTable, Origins
 from orchestra.inference.names import Names
 
 LIBRISPEECH = ".trans.txt"
+_NAME_AND_WORDS = re.compile(r"[^\s,;|]*( [^\t]*)?\s*")
 
 
-def holds_transcripts(file: InputFile) -> bool:
-    return file.name.endswith(LIBRISPEECH) or file.name.rpartition("/")[2] == "text"
+def holds_transcripts(file: InputFile, is_wanted: bool) -> bool:
+    """By its name; or, if the task is known to be text, by the space after each line's name."""
+    if file.name.endswith(LIBRISPEECH) or file.name.rpartition("/")[2] == "text":
+        return True
+    return is_wanted and all(map(_NAME_AND_WORDS.fullmatch, islice(file.lines(), 100)))
 
 
 class Transcripts(LabelTable):

@@ -58,15 +58,16 @@ def _in_transformers(
     if form and is_whole:
         trust = ", trust_remote_code=True" * bool(form.code)
         yield (
-            '```python\nimport torch\nimport transformers\n\npath = "PATH"  # This folder, or its '
-            "name on the hub.\n"
+            "```python\nimport torch\nimport transformers\n\n"
+            'path = "PATH"  # This folder, or its name on the hub.\n'
             f"model = transformers.{form.auto_class}.from_pretrained(path{trust})"
             f"\n{form.inputs}\nwith torch.no_grad():\n    outputs = model(**inputs)\n```"
         )
     elif form:
         yield "To run all of this model in transformers, export it again with `--with-code`."
     elif isinstance(classes := config.get("architectures"), list):
-        yield f"`config.json` and the tensor names are those of {' and '.join(map(_code, classes))}."
+        names = " and ".join(map(_code, classes))
+        yield f"`config.json` and the tensor names are those of {names}."
 
 
 def _use(record: RunRecord) -> Iterable[str]:

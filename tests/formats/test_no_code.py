@@ -21,7 +21,6 @@ from orchestra.config.recipes import made_in
 from orchestra.inference.load import open_saved
 from orchestra.inference.settings import reconfigure
 from orchestra.runs.settings import configure
-from orchestra.storage import Location
 from tests.formats.frozen import edit_json
 
 
@@ -88,7 +87,7 @@ def test_a_run_does_not_choose_where_code_comes_from(genome, key):
     assert getattr(configure(config, {"cluster": {key: "/mine"}}).config.cluster, key) == "/mine"
     edit_json(genome.run / "orchestra.json", settings={f"cluster.{key}": "/theirs"})
     saved = open_saved(genome.run)
-    reconfigure(saved, Location.of(genome.run), [], new_input=False)
+    reconfigure(saved, [], new_input=False)
     assert getattr(saved.workload.config.cluster, key) is None
 
 

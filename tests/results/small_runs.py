@@ -14,12 +14,18 @@ from tests.pileup.simulate import write_region
 HERE = {"cluster.address": "none"}
 _GENOME = {"data.length": 32, "model.width": 8, "model.layers": 2, "model.filter_width": 8}
 _AUDIO = {"data.length": 20, "data.bins": 8, "model.width": 8, "data.normalize": "dataset"}
+_WAVEFORM = {"data.length": 4000, "model.width": 8, "model.layers": 1, "model.codes": 8}
+_WAVEFORM |= {"model.heads": 2, "objective.mask_span": 3, "objective.negatives": 5}
 _CELLS = {"data.min_genes": 5, "model.width": 8, "model.layers": 1, "data.obs": []}
 _PILEUP = {"model.width": 4, "model.linear_width": 8, "data.valid_contigs": ["chr2"]}
 MODELS = {
     "hyenadna": ("demo", _GENOME),
     "caduceus-ps": ("demo", _GENOME | {"model.architecture": "caduceus-ps"}),
     "caduceus-ph": ("demo", _GENOME | {"model.architecture": "caduceus-ph"}),
+    "llama": ("demo", _GENOME | {"model.architecture": "llama", "model.heads": 2}),
+    "encoder": ("demo", _GENOME | {"model.architecture": "encoder", "model.heads": 2}),
+    "wav2vec2": ("wav2vec2", _WAVEFORM),
+    "bert-v2": ("demo-expression", _CELLS | {"data.length": 32, "data.end_tokens": True}),
     "apc": ("demo-audio", _AUDIO),
     "vq-apc": ("demo-audio", _AUDIO | {"model.codes": 4}),
     "bert": ("demo-expression", _CELLS | {"data.length": 32}),
@@ -73,7 +79,7 @@ def _input(recipe, folder):
     if recipe == "demo":
         sizes = (300, 1, 7, 32, 33, 90, 250)
         return fasta(folder / "genome.fa", [(f"c{size}", bases(size)) for size in sizes])
-    if recipe == "demo-audio":
+    if recipe in ("demo-audio", "wav2vec2"):
         for number, seconds in enumerate((0.5, 0.03, 0.21, 0.9, 0.12, 0.4)):
             sounds.save(folder / f"audio/{number}.wav", sounds.speech(seconds, number))
         return folder / "audio"

@@ -117,14 +117,13 @@ def test_a_live_run_may_clear_its_checkpoint_meanwhile(small_run, copied, monkey
 def test_a_runs_files_choose_neither_the_cluster_nor_the_storage(copied, tmp_path):
     from orchestra.inference.load import open_saved
     from orchestra.inference.settings import reconfigure
-    from orchestra.storage import Location
 
     record = json.loads((copied / "orchestra.json").read_text())
     theirs = str(tmp_path / "theirs")
     record["settings"] |= {"run.storage": theirs, "cluster.scratch_dir": theirs}
     (copied / "orchestra.json").write_text(json.dumps(record))
     saved = open_saved(copied)
-    reconfigure(saved, Location.of(copied), [], new_input=False)
+    reconfigure(saved, [], new_input=False)
     config = saved.workload.config
     assert (config.cluster.address, config.cluster.scratch_dir) == (None, None)
     assert config.run.storage == str(copied.parent)
@@ -136,11 +135,10 @@ def test_a_runs_files_choose_neither_the_cluster_nor_the_storage(copied, tmp_pat
 def test_a_run_and_its_export_take_the_rows_that_one_worker_took(copied, tmp_path, choices, rows):
     from orchestra.inference.load import open_saved
     from orchestra.inference.settings import reconfigure
-    from orchestra.storage import Location
 
     record = json.loads((copied / "orchestra.json").read_text())
     assert record["choices"]["share"] == 4
     record["choices"] = record["choices"] | choices if choices else {}
     (copied / "orchestra.json").write_text(json.dumps(record))
     for path in (copied, orchestra.export(copied, tmp_path / "export").path):
-        assert reconfigure(open_saved(path), Location.of(path), [], new_input=True) == rows
+        assert reconfigure(open_saved(path), [], new_input=True) == rows
