@@ -29,6 +29,8 @@ SETTINGS = {
     "train.steps": 1_000_000,
     "train.precision": "fp32",
     "train.compile": False,
+    "optim.name": "adamw",
+    "optim.lr": 1e-3,
     "optim.warmup": 100,
     "optim.schedule": "constant",
     "cluster.device": "cpu",

@@ -15,13 +15,14 @@ from unittest import mock
 
 import torch
 
-from benchmarks.accept import models, runs, stopping
+from benchmarks.accept import models, runs, stock, stopping
 from benchmarks.accept.lines import FAILED, Line, Machine, table
 from orchestra.cluster.private import usable_cores
 
 # These share the GPU, the slowest first.
 CHECKS = [
     *((models.agreement, recipe, kind) for recipe in models.RECIPES for kind in ("bf16", "fp32")),
+    *((stock.same_as_on_a_cpu, recipe) for recipe in stock.RECIPES),
     (runs.on_ray,),
     *((runs.resume, name) for name in runs.RESUMED),
     (stopping.two_ranks,),
@@ -36,6 +37,8 @@ TIMINGS = [
     (models.speeds,),
     (runs.genome, "hyenadna"),
     (runs.genome, "caduceus"),
+    (stock.beside_transformers,),
+    (stock.beside_the_trainer,),
 ]
 _GPU_BYTES_A_CHECK = 4 << 30
 _LIMIT_S = 900

@@ -34,13 +34,13 @@ NOT_RUN = {
     "docker build": "it needs Docker and a registry",
     "export AWS_ACCESS_KEY_ID": "it needs the reader's own keys",
     "export RAY_AUTH_MODE": "it needs a running KubeRay cluster",
-    "hf download": "it needs the Hugging Face hub",
     "kind load": "it needs Docker",
     "kubectl create secret": "it needs a Kubernetes cluster",
     "kubectl logs": "it needs a running pod",
     "kubectl port-forward": "it needs a running pod",
     "pip install": "it needs a package index",
     "python benchmarks/finetuning.py": "it trains for half an hour, on data that is not shipped",
+    "python -m benchmarks.to_loss": "it trains for ten minutes, on data that is not shipped",
     "python benchmarks/probes.py": "it trains for minutes, on data that is not shipped",
     "ray get-auth-token": "it writes to the home directory",
 }
@@ -79,7 +79,13 @@ def shrinking(config):
     """The settings that make a run last a moment."""
     given = flat_settings(config)
     keys = [k for k in AT_MOST if given.get(k) and not (config.run.init_from and "model." in k)]
-    return HERE | BRIEF | {key: min(given[key], AT_MOST[key]) for key in keys}
+    small = {key: min(given[key], AT_MOST[key]) for key in keys}
+    return (
+        HERE
+        | BRIEF
+        | small
+        | ({"data.length": 4000} if given.get("data.features") == "waveform" else {})
+    )
 
 
 class Reader:
@@ -168,6 +174,7 @@ class Reader:
         text = " ".join(words)
         kind = "CELL" if ".h5ad" in text else "AUDIO" if "recordings" in text else "GENOME"
         runs = {"RUN_DIR": self._runs[f"{kind}_RUN"], "OTHER_RUN_DIR": self._runs["AUDIO_RUN"]}
+        words = [re.sub(r"hf://([^@]*).*", r"hub/\1", word) for word in words]  # Small stand-ins.
         return [runs[word].path if word in runs else _ELSEWHERE.sub(r"\1", word) for word in words]
 
 

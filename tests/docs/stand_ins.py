@@ -46,6 +46,7 @@ def _recordings(folder):
             sounds.save(folder / place / name, samples)
         sounds.save(folder / "bats" / name, samples, rate=250_000)
     _put(folder / "labels.csv", "file,label\n" + "".join(f"{n},{n[0]}\n" for n in names))
+    _put(folder / "transcripts.csv", "file,text\n" + "".join(f"{n},no {n[0]}\n" for n in names))
     _put(folder / "train-clean-360.csv", "\n".join(["file_path", *names]))
 
 

@@ -33,12 +33,17 @@ def runs(files, tmp_path_factory):
         return orchestra.pretrain(recipe, given | shrinking(configure(recipe, given).config))
 
     made = {name: train(*how) for name, how in RUNS.items()}
-    # In place of a release from the Hugging Face hub: the same two files.
-    with chdir(files):
-        orchestra.export(made["GENOME_RUN"], "tiny")
-        for file in Path("tiny").iterdir():
-            if file.name not in ("config.json", "model.safetensors"):
-                file.unlink()
+    with chdir(files):  # In place of releases from the Hugging Face hub.
+        orchestra.export(made["GENOME_RUN"], tiny := "hub/LongSafari/hyenadna-tiny-1k-seqlen-hf")
+        Path(tiny, "orchestra-export.json").unlink()
+        made["SPEECH_RUN"] = train("wav2vec2", "recordings")
+        made["LLAMA_RUN"] = train("genome-llama", "hg38.fa")
+        tuning = {"cluster.address": "none", "train.steps": 1}
+        tuned = orchestra.finetune(
+            made["SPEECH_RUN"], "recordings", "transcripts.csv", tuning, task="text"
+        )
+        orchestra.export(tuned, "hub/facebook/wav2vec2-base-960h")
+        orchestra.export(made["CELL_RUN"], "hub/ctheodoris/Geneformer/Geneformer-V2-104M")
     return made
 
 

@@ -24,7 +24,7 @@ def labelled_input(name, run, folder):
         table = labelled(30)
         table["sequence"] = [sequences(1, 3 + 3 * row, row)[0] for row in range(30)]
         return saved(table, folder / "table.csv"), None
-    if recipe == "demo-audio":
+    if recipe in ("demo-audio", "wav2vec2"):
         for take in range(14):
             sound = sounds.speech(0.05 + 0.03 * take, take)
             sounds.save(folder / f"takes/{'ab'[take % 2]}/{take}.wav", sound)

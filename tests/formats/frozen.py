@@ -1,6 +1,6 @@
 """A tiny run of each built-in model, as a release stored it: `version-N/models/NAME.zip`.
 
-`python -m tests.formats.frozen version-N` freezes today's, once, for a new format version.
+`python -m tests.formats.frozen version-N` freezes, once, each of today's that is not frozen yet.
 """
 
 import json
@@ -26,7 +26,7 @@ class Thawed:
 
 
 def thaw(name, folder):
-    shutil.unpack_archive(Path(__file__).with_name("version-1") / f"models/{name}.zip", folder)
+    shutil.unpack_archive(next(Path(__file__).parent.glob(f"version-*/models/{name}.zip")), folder)
     (run,), (blocks,) = folder.glob("runs/*-*"), folder.glob("runs/blocks/*")
     (given,) = (folder / "input").iterdir()
     return Thawed(run, blocks, folder / "export", given, folder / "embeddings.parquet")
@@ -67,6 +67,7 @@ if __name__ == "__main__":
     from tests.results.small_runs import MODELS
 
     models = Path(__file__).with_name(sys.argv[1]) / "models"
-    models.mkdir(parents=True)
+    models.mkdir(parents=True, exist_ok=True)
     for model in MODELS:
-        freeze(model, models / f"{model}.zip")
+        if not any(Path(__file__).parent.glob(f"version-*/models/{model}.zip")):
+            freeze(model, models / f"{model}.zip")

@@ -13,6 +13,7 @@ from orchestra.config import first_release, recipes
 from orchestra.workloads.audio import AudioData, AudioSource
 from tests.formats.frozen import HERE, edit_json, thaw
 from tests.formats.test_formats import Frozen
+from tests.formats.test_models import FIRST_MODELS
 from tests.results.small_runs import MODELS
 from tests.support import final_weights, journal
 
@@ -41,7 +42,7 @@ def command(name, stored):
     return recipe, HERE | GIVEN | own | {"data.path": path, "run.storage": stored.run.parent}
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", FIRST_MODELS)
 def test_a_finished_run_is_returned_with_a_notice(name, tmp_path, changed_defaults, caplog):
     stored = thaw(name, tmp_path)
     assert orchestra.pretrain(*command(name, stored)).path == str(stored.run)

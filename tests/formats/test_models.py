@@ -9,7 +9,7 @@ import orchestra
 from tests.formats.frozen import HERE, thaw
 from tests.support import journal
 
-LOSSES = {
+FIRST_MODELS = {
     "hyenadna": 2.644322,
     "caduceus-ps": 2.707556,
     "caduceus-ph": 2.740805,
@@ -18,6 +18,12 @@ LOSSES = {
     "bert": 3.723246,
     "performer": 1.473701,
     "pepper": 1.135885,
+}
+LOSSES = FIRST_MODELS | {
+    "llama": 2.526582,
+    "encoder": 2.500277,
+    "wav2vec2": 2.326070,
+    "bert-v2": 3.777994,
 }
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -109,19 +110,21 @@ def release():
 
 @pytest.mark.slow
 def test_a_real_release_transcribes_as_it_does_in_transformers(release, tmp_path):
-    """On one speaker's folder; all of them take four minutes on one core."""
-    folder = shared_file("data/audio/librispeech/1688")
+    folder = shared_file("data/audio/librispeech")
     settings = HERE | {"run.storage": tmp_path}
     done = run_cli("predict", WAV2VEC2, folder, tmp_path / "out.csv", "--json", settings=settings)
     assert json.loads(done.stdout)["revision"] == f"{WAV2VEC2}@{Path(release).name}", done.stderr
     found = pd.read_csv(tmp_path / "out.csv").set_index("name").prediction
-    assert found["1688-142285-0002.flac"] == "YOU DON'T MEAN THAT YOU THOUGHT ME SO SILLY"
+    assert found["1688/1688-142285-0002.flac"] == "YOU DON'T MEAN THAT YOU THOUGHT ME SO SILLY"
     processor = transformers.AutoProcessor.from_pretrained(release)
     stock = transformers.AutoModelForCTC.from_pretrained(release)
-    for file in sorted(folder.iterdir()):
-        inputs = processor(soundfile.read(file)[0], sampling_rate=16000, return_tensors="pt")
+    assert len(found) == 80
+    for name in found.index[:: 1 if os.environ.get("ALL_RECORDINGS") else 8]:
+        inputs = processor(
+            soundfile.read(folder / name)[0], sampling_rate=16000, return_tensors="pt"
+        )
         with torch.no_grad():
-            assert processor.batch_decode(stock(**inputs).logits.argmax(-1)) == [found[file.name]]
+            assert processor.batch_decode(stock(**inputs).logits.argmax(-1)) == [found[name]]
 
 
 @pytest.mark.slow
