@@ -11,7 +11,9 @@ from typing import Any
 from orchestra.blocks.manifest import MANIFEST, Manifest
 from orchestra.config.merge import flat_settings
 from orchestra.config.recipes import Layer
+from orchestra.config.schema import Config
 from orchestra.errors import DamagedBlockError, InputError, users_code
+from orchestra.inference.labelling import NO_GROUPS
 from orchestra.inference.load import GivenWorkload, Saved, open_saved
 from orchestra.inference.predictor import Predictor, open_predictor
 from orchestra.inference.settings import (
@@ -21,6 +23,9 @@ from orchestra.inference.settings import (
     with_batch_size,
 )
 from orchestra.inference.tasks import Evaluation
+from orchestra.inference.tuning.source import labels_of
+from orchestra.inference.tuning.stretches import lists_items
+from orchestra.inference.tuning.workload import Tuned
 from orchestra.preparation.input import Input, blocks_root, repair_block
 from orchestra.preparation.overlap import has_training_rows
 from orchestra.runs.journal import json_safe
@@ -66,7 +71,10 @@ def _evaluate(saved: Saved, layer: Layer, progress: Progress) -> dict[str, Any]:
     if values.get("data.valid_path") not in (None, "null"):  # No other input would be evaluated.
         values["data.path"] = values.pop("data.valid_path")
     new_input = "data.path" in values
+    before = workload.config
     size = reconfigure(saved, [replace(layer, values=values)], new_input)
+    if new_input and isinstance(workload, Tuned):
+        _choose_labels(workload, before, "finetune.labels" in values)
     settings = flat_settings(workload.config)
     asks_split = any(key.startswith("data.valid_") and settings.get(key) for key in values)
     splits = ("train", "valid") if new_input and not asks_split else ("valid",)
@@ -108,6 +116,19 @@ def _evaluate(saved: Saved, layer: Layer, progress: Progress) -> dict[str, Any]:
         "baselines": baselines if has_baselines else {},
     }
     return dict(json_safe(result))
+
+
+def _choose_labels(workload: Tuned, before: Config, are_given: bool) -> None:
+    """The table of the earlier input may have the same names for other items."""
+    config = workload.config
+    config.finetune.groups = NO_GROUPS  # Nothing is split.
+    if labels_of(config).is_file and not are_given and config.data.path != before.data.path:
+        config.finetune.labels = None
+    is_known = workload.task.by_position or getattr(before.data, "intervals", None)
+    kind = workload.task.kind if is_known else None
+    data = {key: v for key, v in flat_settings(config).items() if key.startswith("data.")}
+    if lists_items(labels_of(config), kind, data):
+        config.data = replace(config.data, intervals=config.finetune.labels)
 
 
 def _own_blocks(saved: Saved) -> Manifest | None:

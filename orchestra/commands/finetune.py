@@ -14,7 +14,6 @@ from orchestra.commands.pretrain import Run, run_pretrain
 from orchestra.config.merge import flat_settings
 from orchestra.config.recipes import Layer
 from orchestra.config.schema import Config
-from orchestra.contract.inputs import find_files
 from orchestra.contract.source import Dataset
 from orchestra.contract.workload import unwrapped
 from orchestra.errors import ConfigError
@@ -24,8 +23,7 @@ from orchestra.inference.listing import item_source
 from orchestra.inference.load import GivenWorkload, Saved, open_saved
 from orchestra.inference.predictor import Predictor
 from orchestra.inference.settings import as_layer, require_input_is_read, storage_beside
-from orchestra.inference.tuning.stretches import are_items, read_stretches
-from orchestra.inference.tuning.task import POSITIONS, TEXT
+from orchestra.inference.tuning.stretches import lists_items
 from orchestra.inference.tuning.workload import Tuned
 from orchestra.nodes.pool import NodePool
 from orchestra.runs.progress import Progress, notices_shown
@@ -115,7 +113,7 @@ class FineTuning(Request):
             for key, value in flat_settings(saved.workload.config).items()
             if key.startswith(("data.", "model.", "objective."))
         }
-        if _lists_items(labels, task, inherited):
+        if lists_items(labels, task, inherited):
             inherited["data.intervals"] = where
         storage = os.environ.get("ORCHESTRA_STORAGE") or storage_beside(saved.place.directory)
         defaults = inherited | _DEFAULTS | {"run.storage": storage}
@@ -171,16 +169,6 @@ def _require_usable(given: Layer) -> None:
                 f"{key} does not apply. Set finetune.valid_fraction, finetune.test_fraction or "
                 "--groups, or give the items a column called split."
             )
-
-
-def _lists_items(labels: Labels, task: str | None, settings: dict[str, Any]) -> bool:
-    """Whether the labels are regions of the input's FASTA that are each to be an item."""
-    if settings.get("data.intervals", True) or not labels.is_file or task in (POSITIONS, TEXT):
-        return False
-    files = find_files(labels.where, key="--labels")
-    is_fasta = not re.search(r"\.([ct]sv|parquet|bed)\b", str(settings["data.path"]), re.I)
-    stretches = read_stretches(files[0], labels.column) if is_fasta and not files[1:] else []
-    return bool(stretches) and (task is not None or are_items(stretches))
 
 
 def _test(

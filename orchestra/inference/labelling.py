@@ -87,8 +87,8 @@ class Labelling:
                 f"--column chooses a column of a table, but {labels.where} is not a file. "
                 "Correct --labels, or leave --column out."
             )
-        self._tables = [LabelTable(file) for file in self.files]
         is_text = getattr(workload.config.finetune, "task", None) == "text"
+        self._tables = [LabelTable(file, is_text) for file in self.files]
         if self.files and all(holds_transcripts(file, is_text) for file in self.files):
             self._tables = [Transcripts(self.files)]
 
@@ -127,7 +127,8 @@ class Labelling:
         else:
             raise InputError(
                 f"The input has no labels: no column called label, and no folder for each class. "
-                f"Give --labels a table, or one of its columns: {own}."
+                f"Give --labels (for `evaluate`, finetune.labels) a table, or one of its columns: "
+                f"{own}."
             )
         if not labels.where:
             log.info("The labels are from %s. --labels chooses others.", origin)
@@ -247,6 +248,10 @@ def _names(columns: str) -> list[str]:
 def _tables_in(path: object) -> list[InputFile]:
     """The input's own list, or the tables in its folder that are named for labels or splits."""
     with suppress(InputError):
+        if isinstance(path, str):  # Kaldi keeps the transcripts beside the list of recordings.
+            folder = Location.of(path.removesuffix("wav.scp") or ".")
+            if (folder / "wav.scp").exists() and (folder / "text").exists():
+                return find_files((folder / "text").uri)
         files = find_files(path, [*_TABLES, LIBRISPEECH])
         tables = [file for file in files if file.name.lower().endswith(tuple(_TABLES))]
         if [file.uri for file in tables] == [path]:

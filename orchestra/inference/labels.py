@@ -36,8 +36,9 @@ _MISSING = re.compile(r"na|#?n/a|nan|null|<na>|#[a-z/0]+[!?]")  # The last is a 
 
 
 class LabelTable:
-    def __init__(self, file: InputFile) -> None:
+    def __init__(self, file: InputFile, is_text: bool = False) -> None:
         self.file = file
+        self._usual = {"labels": LABEL_COLUMNS["labels"][:: -1 if is_text else 1]}
         self.grouped_by: str | None = None
         """The heading of the groups that `columns` gave."""
         self.listed: list[bool] = []
@@ -68,7 +69,7 @@ class LabelTable:
         if "interval" in fields and 2 * len(set(origins["interval"])) <= len(origins["interval"]):
             fields.remove("interval")  # The BED file has labels, not names.
         names = {field: Names(origins[field]) for field in fields}
-        table = self._table(LABEL_COLUMNS | asked, names.values())
+        table = self._table(LABEL_COLUMNS | self._usual | asked, names.values())
         at, rows = table.columns, list(table)
         width = max((len(cells) for _, cells in rows), default=0)
         if width < 2:

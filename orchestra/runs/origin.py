@@ -11,7 +11,7 @@ from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError
 from orchestra.runs.hub import find_model
 from orchestra.runs.record import RunRecord, begun_record
-from orchestra.runs.saved import find_weights, read_record
+from orchestra.runs.saved import find_weights, is_release, read_record
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
 
@@ -40,7 +40,12 @@ def inherited_by(workload: Workload, own: RunRecord | None = None) -> Inherited 
         return None
     if own:
         return Inherited.from_run(own) if own.inherits_metadata else None
-    record = read_record(find_model(origin).directory, workload)
+    record = read_record(directory := find_model(origin).directory, workload)
+    if record.is_tuned and not is_release(directory):
+        raise ConfigError(
+            f"{origin} is fine-tuned, so pretraining cannot go on from it. Give run.init_from the "
+            "model that it was tuned from, or give it to `orchestra finetune`."
+        )
     return Inherited.from_run(record) if record.source or record.dataset.metadata else None
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 
 from orchestra.cluster.base import Cluster, Placement
@@ -96,6 +97,8 @@ class Supervisor:
                 case Ending.GROWING:
                     log.info("There is room for more workers; saved at step %d", self._ledger.step)
                 case Ending.UNSAVED if self._ledger.save_errors:
+                    with suppress(StorageError):  # A worker may have ended in mid-write.
+                        Checkpoint.remove_unfinished(self._run)
                     raise StorageError(self._ledger.save_errors[-1])
                 case Fault() as fault:
                     self._respond(fault, plan, placement)

@@ -121,6 +121,9 @@ def test_recordings_take_their_split_from_tables_and_else_from_speakers(tune, tm
     assert len({int(name[:-4]) // 6 for name in by_speaker}) == 1
     saved(takes[:20], tmp_path / "in/train.csv"), saved(takes[20:], tmp_path / "in/test.csv")
     assert set(held_out(tune(tmp_path / "in", model="apc")).file) == set(takes.file[20:])
+    apart = takes.assign(file="../in/" + takes.file)
+    saved(apart[:19], tmp_path / "lists/train.csv"), saved(apart[19:], tmp_path / "lists/test.csv")
+    assert list(held_out(tune(tmp_path / "lists", model="apc")).label) == list(takes.label[19:])
 
 
 def test_equal_and_overlapping_items_stay_on_one_side(tune, tmp_path):
@@ -169,8 +172,49 @@ def test_a_split_keeps_groups_whole_and_trains_on_every_class(seed, groups, clas
 )
 def test_the_task_follows_from_the_labels(labels, kind, classes):
     found = Labelled({"label": labels}, "here", [True] * len(labels), None, None, None)
-    targets = read_targets(found, labels, "auto", None)
+    targets = read_targets(found, labels, "auto", None, False)
     assert (targets.kind, targets.classes) == (kind, classes)
+
+
+def test_spaces_and_separators_of_thousands_are_not_misread():
+    def read(labels, kind):
+        found = Labelled({"label": labels}, "here", [True] * len(labels), None, None, None)
+        return read_targets(found, labels, kind, None, False)
+
+    assert read(["T cell", "B cell", ""], "labels").classes == ["B cell", "T cell"]
+    assert read(["a b", "a", "b"], "labels").classes == ["a", "b"]
+    assert list(read(["1,000", "12.5", "3,073"], "auto").values) == [1000, 12.5, 3073]
+    assert list(read(["1,250", "0,125", "3"], "auto").values) == [1.25, 0.125, 3]
+    with pytest.raises(orchestra.InputError, match="'3,073', the comma may mark thousands"):
+        read(["950", "3,073", "1,000"], "auto")
+
+
+def test_a_new_input_is_never_scored_by_the_labels_of_the_old(tune, tmp_path):
+    labels = saved(TABLE[["name", "label"]], tmp_path / "labels.csv")
+    run = tune(fasta(tmp_path / "a.fa", TABLE.to_numpy()[:, :2]), labels)
+    other = TABLE.assign(label=np.roll(TABLE.label, 1), sequence=sequences(60, seed=5))
+    new = saved(other, tmp_path / "new.csv")
+    right = predictions(run, new, tmp_path / "p.parquet").prediction == other.label
+    found = orchestra.evaluate(run, HERE | {"data.path": new})
+    assert found["task"]["accuracy"] == pytest.approx(right.mean())
+    bare = HERE | {"data.path": fasta(tmp_path / "b.fa", other.to_numpy()[:, :2])}
+    with pytest.raises(orchestra.InputError, match=r"no labels.*finetune\.labels"):
+        orchestra.evaluate(run, bare)
+    own = saved(other[["name", "label"]], tmp_path / "own.csv")
+    assert orchestra.evaluate(run, bare | {"finetune.labels": own})["task"] == found["task"]
+
+
+def test_a_model_tuned_on_intervals_is_evaluated_on_others(tune, tmp_path):
+    genome, options = intervals(tmp_path)
+    run = tune(genome, **options)
+    few = saved(pd.read_table(options["labels"])[50:], tmp_path / "few.csv")
+    found = orchestra.evaluate(run, HERE | {"data.path": genome, "finetune.labels": few})
+    assert found["rows"] == 10
+    assert found["task"]["accuracy"] == pytest.approx(run.summary["test"]["accuracy"])
+    with pytest.raises(orchestra.ConfigError, match="is fine-tuned, so pretraining cannot"):
+        orchestra.pretrain(
+            "demo", HERE | {"run.init_from": run.path, "run.storage": tmp_path / "runs"}
+        )
 
 
 NUMBERS = [f"{n / 7:.2f}" for n in range(59)]

@@ -119,3 +119,15 @@ def test_what_ctc_cannot_take_is_left_out_and_told(tune, tmp_path):
         tune(tmp_path / "in", tmp_path / "text", model="wav2vec2", task="text")
     with pytest.raises(orchestra.InputError, match=r"longer than a row: .*data\.length"):
         tune(tmp_path / "in", tmp_path / "text", model="apc", task="text")
+
+
+def test_transcripts_are_found_in_a_kaldi_folder_and_beside_a_column_of_classes(tune, tmp_path):
+    texts = tones(tmp_path / "in", 14)
+    table = pd.DataFrame({"file": list(texts), "label": list("xy" * 7), "text": texts.values()})
+    saved(table, tmp_path / "in/labels.csv")
+    (kaldi := tmp_path / "kaldi").mkdir()
+    (kaldi / "wav.scp").write_text("".join(f"{n} {tmp_path}/in/{n}.wav\n" for n in texts))
+    (kaldi / "text").write_text("".join(f"{n} {words}\n" for n, words in texts.items()))
+    for folder in tmp_path / "in", kaldi:
+        tested = held_out(tune(folder, None, {"train.steps": 1}, "wav2vec2", task="text"))
+        assert list(tested.label) == [texts[name.removesuffix(".wav")] for name in tested.name]

@@ -202,7 +202,11 @@ def _freeze_layers(backbone: nn.Module, count: int) -> None:
     def size(module: nn.Module) -> int:
         return sum(one.numel() for one in module.parameters())
 
-    lists = [module for module in backbone.modules() if isinstance(module, nn.ModuleList)]
+    lists = [
+        module
+        for name, module in backbone.named_modules()
+        if isinstance(module, nn.ModuleList) and not name.endswith("conv_layers")  # A front end.
+    ]
     layers = list(filter(size, max(lists, key=size, default=backbone).children()))
     if count > len(layers):
         raise ConfigError(

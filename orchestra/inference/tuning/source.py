@@ -22,6 +22,7 @@ from orchestra.inference.tuning.examples import describe, find_examples, spelt_o
 from orchestra.inference.tuning.split import TEST, TRAIN, VALID
 from orchestra.inference.tuning.task import TARGET, WEIGHT, Task
 from orchestra.preparation.input import blocks_root
+from orchestra.runs.journal import json_safe
 from orchestra.runs.record import RunRecord
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ def as_tuned_release(record: RunRecord) -> Dataset:
         Task(record.settings["finetune.task"], **own),
         replace(record.dataset, metadata=metadata),
     )
-    return replace(earlier, metadata={TASK: asdict(task), PRETRAINED_ON: vars(earlier)})
+    return replace(earlier, metadata=json_safe({TASK: asdict(task), PRETRAINED_ON: vars(earlier)}))
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from orchestra.contract.inputs import InputFile
+from orchestra.contract.inputs import InputFile, find_files
 from orchestra.contract.tables import Table, plain_heading
 from orchestra.errors import InputError
+from orchestra.inference.labelling import Labels
 from orchestra.inference.labels import LABEL_COLUMNS, class_of
 from orchestra.inference.names import Names
 from orchestra.inference.tuning.targets import in_order
-from orchestra.inference.tuning.task import IGNORED
+from orchestra.inference.tuning.task import IGNORED, POSITIONS, TEXT
 
 BACKGROUND, UNNAMED = "none", "inside"
 _COLUMNS = {
@@ -77,13 +78,23 @@ def _is_stretch(cells: list[str]) -> bool:
     return len(cells) > 2 and all(map(_NUMBER.fullmatch, cells[1:3]))
 
 
-def are_items(stretches: Sequence[Stretch]) -> bool:
+def _are_items(stretches: Sequence[Stretch]) -> bool:
     """Whether these are examples of classes or numbers, rather than features of a genome."""
     labels = {one.label for one in stretches}
     are_numbers = all(_NUMBER.fullmatch(label.lstrip("+-")) for label in labels)
     has_negatives = any(_NEGATIVE.match(label) for label in labels)
     one_length = len({one.end - one.start for one in stretches}) == 1
     return len(labels) > 1 and (are_numbers or has_negatives or one_length)
+
+
+def lists_items(labels: Labels, task: str | None, settings: dict[str, Any]) -> bool:
+    """Whether the labels are regions of the input's FASTA that are each to be an item."""
+    if settings.get("data.intervals", True) or not labels.is_file or task in (POSITIONS, TEXT):
+        return False
+    files = find_files(labels.where, key="--labels")
+    is_fasta = not re.search(r"\.([ct]sv|parquet|bed)\b", str(settings["data.path"]), re.I)
+    stretches = read_stretches(files[0], labels.column) if is_fasta and not files[1:] else []
+    return bool(stretches) and (task is not None or _are_items(stretches))
 
 
 def owners(stretches: Sequence[Stretch], items: pa.Table) -> tuple[list[str], dict[str, str]]:

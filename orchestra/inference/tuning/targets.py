@@ -21,6 +21,7 @@ _MOST_WHOLE_CLASSES = 20
 """With more, whole numbers are measurements, unless they count up without a gap."""
 _FEWEST_IN_A_CLASS = 5
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _MARKS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
 
 
@@ -51,6 +52,8 @@ def read_targets(
         texts = [" ".join(unicodedata.normalize("NFC", cell).split()) for cell in written]
         known = np.array([bool(text) and text not in (missing or ()) for text in texts])
         return Targets(TEXT, [], np.array(texts, object), known)
+    if kind in (AUTO, NUMBER):
+        written = _without_thousands(written, found.origin)
     labels = named_classes(written, missing)
     if not (sizes := Counter(filter(None, labels))):
         raise InputError(f"No item has a label in {found.origin}. Choose another column or table.")
@@ -69,7 +72,10 @@ def read_targets(
         classes = in_order(sizes)
         places = {name: place for place, name in enumerate(classes)}
         return Targets(kind, classes, np.array([places.get(one, 0) for one in labels]), known)
-    separator = next((one for one in ";|," if any(one in label for label in sizes)), " ")
+    # A space is part of a name, unless the words around it are labels by themselves.
+    are_words = any(" " in label and set(label.split()) <= sizes.keys() for label in sizes)
+    usual = " " if are_words else ";"
+    separator = next((one for one in ";|," if any(one in label for label in sizes)), usual)
     parts = {label: _parts(label, separator) for label in sizes}
     classes = in_order({part for own in parts.values() for part in own})
     marks = {label: [name in own for name in classes] for label, own in [*parts.items(), ("", [])]}
@@ -80,6 +86,19 @@ def read_targets(
 def in_order(classes: Collection[str]) -> list[str]:
     are_numbers = all(_number(name) is not None for name in classes)
     return sorted(classes, key=lambda name: (_number(name) if are_numbers else 0, name))
+
+
+def _without_thousands(written: list[str], origin: str) -> list[str]:
+    commas = [cell.strip() for cell in written if "," in cell]
+    if not commas or not all(map(_THOUSANDS.fullmatch, commas)):
+        return written
+    if not any("." in cell or cell.count(",") > 1 for cell in written):
+        raise InputError(
+            f"In the labels in {origin}, such as {commas[0]!r}, the comma may mark thousands or "
+            "decimals. Save them with no separator of thousands, and with a decimal point; for "
+            "lists, give --task labels."
+        )
+    return [cell.replace(",", "") for cell in written]
 
 
 def _are_sentences(written: Sequence[str]) -> bool:

@@ -98,7 +98,8 @@ def _tiles(record: RunRecord | None, summary: Record, history: History) -> list[
             f"{test['items']:,} items",
         )
         marks = ((name, one.get(metric) or 0.0) for name, one in test["baselines"].items())
-        baseline = max(marks, key=lambda mark: mark[1], default=None)
+        best = min if metric == "wer" else max
+        baseline = best(marks, key=lambda mark: mark[1], default=None)
     return [
         own,
         (

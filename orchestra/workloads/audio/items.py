@@ -1,11 +1,13 @@
 """Recordings to embed: each one once, in the order of the input."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, islice
 from typing import Any
 
-from orchestra import Dataset, InputFile, Rows, Skipped, Totals
+from orchestra import Dataset, InputFile, Rows, Skipped, Totals, find_files
+from orchestra.workloads.audio.lists import AUDIO_SUFFIXES, LIST_SUFFIXES
 from orchestra.workloads.audio.plan import Planned, make_pieces, plan_files
 from orchestra.workloads.audio.recordings import REPEATED
 from orchestra.workloads.audio.review import report_losses
@@ -13,12 +15,14 @@ from orchestra.workloads.audio.settings import AudioData
 from orchestra.workloads.audio.source import AudioSource
 from orchestra.workloads.audio.waveform import FRAME_SAMPLES
 
+_SPLIT_LIST = re.compile(r"(?i)(train|dev|val|valid|validation|test)\.[ct]sv(\.gz)?")
+
 
 class AudioItems(AudioSource):
     """Also gives `moments`: each bin's mean and deviation over the whole recording."""
 
     def __init__(self, settings: AudioData, speakers: bool) -> None:
-        super().__init__(settings)
+        super().__init__(replace(settings, path=_lists_by_split(settings.path) or settings.path))
         self._speakers = speakers
 
     def files(self) -> list[InputFile]:
@@ -57,3 +61,13 @@ class AudioItems(AudioSource):
 
     def review(self, dataset: Dataset) -> None:
         report_losses(dataset, "That is the rate at which the model was trained.")
+
+
+def _lists_by_split(path: Any) -> list[str]:
+    """Those of a folder with no audio. Pretraining does not take them: it would see the test."""
+    if not isinstance(path, str):
+        return []
+    files = find_files(path, AUDIO_SUFFIXES + LIST_SUFFIXES)
+    if any(file.name.lower().endswith(AUDIO_SUFFIXES) for file in files):
+        return []
+    return [file.uri for file in files if _SPLIT_LIST.fullmatch(file.name)]

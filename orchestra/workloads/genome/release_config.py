@@ -157,6 +157,12 @@ def _transformer_settings(released: Mapping[str, Any]) -> dict[str, Any]:
             f"it does not say that its tokens are {' '.join(VOCABULARY)}, so bases would be "
             'misread. If they are, list them under "vocabulary".'
         )
+    for name in released.get("architectures") or ():
+        if not name.endswith(("CausalLM", "MaskedLM")):
+            raise ConfigError(
+                f"it is a {name}, which does not predict bases. Give the pretrained model, or a "
+                "tuned one as `orchestra export` wrote it."
+            )
     width, heads = _size(released, "hidden_size"), _size(released, "num_attention_heads")
     rotation = released.get("rope_parameters") or released.get("rope_scaling") or {}
     sizes = {"num_key_value_heads": heads, "head_dim": width // heads}
