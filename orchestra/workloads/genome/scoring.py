@@ -76,8 +76,8 @@ def score(
     genome = orchestra.load_workload(path, workload=workload)
     if not isinstance(genome, Genome):
         raise InputError(
-            f"{path} holds no genome model that predicts bases. Give one that was pretrained on DNA, "
-            "and not fine-tuned."
+            f"{path} holds no genome model that predicts bases. Give one that was pretrained on "
+            "DNA, and not fine-tuned."
         )
     fasta_file, vcf_file, out = _one_file(fasta, "FASTA"), _one_file(vcf, "VCF"), os.fspath(out)
     model, chosen = orchestra.load(path, checkpoint=checkpoint, workload=genome), _device(device)
