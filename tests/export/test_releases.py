@@ -180,7 +180,8 @@ def test_half_precision_weights_load(release):
         ({"ssm_cfg": {"expand": 4}}, "expand=4 is not supported"),
         ({"d_model": None}, "d_model is missing"),
         ({"n_layer": 4}, r"(?s)do not fit.*layers.3.norm.weight: only in the model"),
-        ({"model_type": "llama"}, "'llama', which no built-in workload can read"),
+        ({"model_type": "gpt2"}, "'gpt2', which no built-in workload can read"),
+        ({"model_type": "llama"}, "does not say that its tokens are"),
     ],
 )
 def test_a_release_that_would_be_misread_is_refused(release, change, message):
