@@ -259,7 +259,7 @@ def _tables_in(path: object) -> list[InputFile]:
         top = [file for file in tables if "/" not in file.name]
         by_split = [file for file in top if _split_word(file.name)]
         named = [file for file in top if re.match(r"(?i)(labels|metadata)\.", file.name)]
-        return by_split or named[:1] or [file for file in files if file.name.endswith(LIBRISPEECH)]
+        return by_split or named[:1] or [file for file in files if holds_transcripts(file, False)]
     return []
 
 

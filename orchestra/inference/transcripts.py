@@ -15,7 +15,7 @@ _NAME_AND_WORDS = re.compile(r"[^\s,;|]*( [^\t]*)?\s*")
 
 def holds_transcripts(file: InputFile, is_wanted: bool) -> bool:
     """By its name; or, if the task is known to be text, by the space after each line's name."""
-    if file.name.endswith(LIBRISPEECH) or file.name.rpartition("/")[2] == "text":
+    if file.name.lower().endswith(LIBRISPEECH) or file.name.rpartition("/")[2] == "text":
         return True
     return is_wanted and all(map(_NAME_AND_WORDS.fullmatch, islice(file.lines(), 100)))
 

@@ -187,6 +187,9 @@ def test_spaces_and_separators_of_thousands_are_not_misread():
     assert list(read(["1,250", "0,125", "3"], "auto").values) == [1.25, 0.125, 3]
     with pytest.raises(orchestra.InputError, match="'3,073', the comma may mark thousands"):
         read(["950", "3,073", "1,000"], "auto")
+    for number in "3 073", "3\xa0073,5", "1.250,5":
+        with pytest.raises(orchestra.InputError, match="with a separator of thousands"):
+            read(["950", number], "auto")
 
 
 def test_a_new_input_is_never_scored_by_the_labels_of_the_old(tune, tmp_path):

@@ -22,6 +22,7 @@ _MOST_WHOLE_CLASSES = 20
 _FEWEST_IN_A_CLASS = 5
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2}(([\s'’]\d{3})+([.,]\d+)?|(\.\d{3})+,\d+)")
 _MARKS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
 
 
@@ -89,6 +90,11 @@ def in_order(classes: Collection[str]) -> list[str]:
 
 
 def _without_thousands(written: list[str], origin: str) -> list[str]:
+    if grouped := next(filter(_GROUPED.fullmatch, map(str.strip, written)), None):
+        raise InputError(
+            f"The label {grouped!r} in {origin} seems to be a number with a separator of "
+            "thousands. Save the numbers without; for classes, give --task class."
+        )
     commas = [cell.strip() for cell in written if "," in cell]
     if not commas or not all(map(_THOUSANDS.fullmatch, commas)):
         return written
