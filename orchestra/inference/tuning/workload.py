@@ -192,7 +192,8 @@ class Tuned(Wrapper):
         return {**self.inner.export_weights(_under(_BACKBONE, weights)), **head}
 
     def import_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
-        own = f"{_HEADS}{self.config.finetune.head}."
+        # A release does not name its head.
+        own = f"{_HEADS}{'position' if self.task.by_position else self.config.finetune.head}."
         head = _under(EXPORTED_HEAD, weights)
         rest = {name: one for name, one in weights.items() if not name.startswith(EXPORTED_HEAD)}
         rest = dict(self.inner.import_weights(rest))
