@@ -12,7 +12,7 @@ import transformers
 
 import orchestra
 from orchestra.runs import hub
-from tests.finetune.helpers import QUICK, labelled, saved
+from tests.finetune.helpers import QUICK, labelled, predictions, saved
 from tests.modern.helpers import WAV2VEC2
 from tests.results.small_runs import HERE, embedded
 from tests.support import require, run_cli, shared_file
@@ -139,4 +139,11 @@ def test_tuning_a_real_release_goes_on_from_its_letters(release, tmp_path):
         "run.storage": tmp_path,
     }
     run = orchestra.finetune(WAV2VEC2, table, table, HERE | settings, task="text")
-    assert run.summary["test"]["cer"] < 0.5
+    before, after = (
+        predictions(model, table, tmp_path / "a.pq", {"run.storage": tmp_path}).prediction
+        for model in (WAV2VEC2, run)
+    )
+    # It mishears many of these, and with letters that the new head lacks.
+    can_be_spelt = before.str.fullmatch("[ENOSV]+")
+    assert can_be_spelt.sum() >= 4
+    assert list(after[can_be_spelt]) == list(before[can_be_spelt].str.lower())
