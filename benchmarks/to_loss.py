@@ -108,7 +108,8 @@ def trainer(settings, rate, target):
 
         def on_evaluate(self, arguments, state, control, metrics, **_):
             self.taken += time.perf_counter() - self.since - metrics["eval_runtime"]
-            self.has_reached = control.should_training_stop = metrics["eval_loss"] <= target
+            self.has_reached = metrics["eval_loss"] <= target
+            control.should_training_stop |= self.has_reached
             self.since = time.perf_counter()
 
     data = {
