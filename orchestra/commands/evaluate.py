@@ -126,8 +126,7 @@ def _choose_labels(workload: Tuned, before: Config, are_given: bool) -> None:
         config.finetune.labels = None
     is_known = workload.task.by_position or getattr(before.data, "intervals", None)
     kind = workload.task.kind if is_known else None
-    data = {key: v for key, v in flat_settings(config).items() if key.startswith("data.")}
-    if lists_items(labels_of(config), kind, data):
+    if lists_items(labels_of(config), kind, flat_settings(config)):
         config.data = replace(config.data, intervals=config.finetune.labels)
 
 

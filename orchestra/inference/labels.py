@@ -23,9 +23,10 @@ _NAMES = (
     r"(\w+_)?(name|id|accession|barcode|path|file(name|path)?)|header|cell|wav|audio"
     r"|chr(om(osome)?)?|contig|seq(uence|names?)?"
 )
+_CLASSES, _TRANSCRIPTS = r"labels?|class", r"text|transcript(ion)?|sentence"
 LABEL_COLUMNS = {
     "names": (_NAMES,),
-    "labels": (r"labels?|class", r"text|transcript(ion)?|sentence"),
+    "labels": (_CLASSES, _TRANSCRIPTS),
     "groups": (PEOPLE,),
     "start": (_PLACE.format("start|begin"),),
     "end": (_PLACE.format("end|stop"),),
@@ -38,7 +39,7 @@ _MISSING = re.compile(r"na|#?n/a|nan|null|<na>|#[a-z/0]+[!?]")  # The last is a 
 class LabelTable:
     def __init__(self, file: InputFile, is_text: bool = False) -> None:
         self.file = file
-        self._usual = {"labels": LABEL_COLUMNS["labels"][:: -1 if is_text else 1]}
+        self._preferred = {"labels": (_TRANSCRIPTS, _CLASSES)} if is_text else {}
         self.grouped_by: str | None = None
         """The heading of the groups that `columns` gave."""
         self.listed: list[bool] = []
@@ -69,7 +70,7 @@ class LabelTable:
         if "interval" in fields and 2 * len(set(origins["interval"])) <= len(origins["interval"]):
             fields.remove("interval")  # The BED file has labels, not names.
         names = {field: Names(origins[field]) for field in fields}
-        table = self._table(LABEL_COLUMNS | self._usual | asked, names.values())
+        table = self._table(LABEL_COLUMNS | self._preferred | asked, names.values())
         at, rows = table.columns, list(table)
         width = max((len(cells) for _, cells in rows), default=0)
         if width < 2:

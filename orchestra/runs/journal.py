@@ -157,11 +157,16 @@ def has_collapsed(evaluation: Record) -> bool:
 
 
 def task_score(evaluation: Record) -> float | None:
-    """The figure by which a fine-tuning's checkpoint is chosen. An error rate is negated."""
+    """The figure by which a fine-tuning's checkpoint is chosen."""
     task = evaluation.get("task")
     if not (isinstance(task, dict) and is_number(score := task.get(str(task.get("chosen_by"))))):
         return None
-    return -score if task["chosen_by"] == "wer" else score
+    return higher_is_better(task["chosen_by"], score)
+
+
+def higher_is_better(metric: str, score: float) -> float:
+    """The score, negated if it is an error rate."""
+    return -score if metric == "wer" else score
 
 
 def _line(record: Record) -> bytes:

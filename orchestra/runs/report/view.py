@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from orchestra.runs.journal import Record
+from orchestra.runs.journal import Record, higher_is_better
 from orchestra.runs.progress import metric_name, size
 from orchestra.runs.record import RECORD, RunRecord
 from orchestra.runs.report import scores, tables
@@ -98,8 +98,7 @@ def _tiles(record: RunRecord | None, summary: Record, history: History) -> list[
             f"{test['items']:,} items",
         )
         marks = ((name, one.get(metric) or 0.0) for name, one in test["baselines"].items())
-        best = min if metric == "wer" else max
-        baseline = best(marks, key=lambda mark: mark[1], default=None)
+        baseline = max(marks, key=lambda mark: higher_is_better(metric, mark[1]), default=None)
     return [
         own,
         (
