@@ -47,6 +47,12 @@ class Manifest:
     dataset: Dataset
     inherits_metadata: bool
 
+    @property
+    def folders(self) -> set[str]:
+        """The names of the directories of blocks that it needs, its own among them."""
+        files = (block.file.split("/") for blocks in self.blocks.values() for block in blocks)
+        return {self.directory.name, *(parts[0] for parts in files if len(parts) > 2)}
+
     def write(self) -> None:
         dataset = write_dataset(self.directory, self.dataset)
         splits = {
