@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from orchestra import InputError
-from orchestra.workloads.genome.layers import CausalConv, Embeddings, run_layer, spread
+from orchestra.workloads.genome.layers import Cache, CausalConv, Embeddings, run_layer, spread
 from orchestra.workloads.genome.long_conv import long_conv
 from orchestra.workloads.genome.settings import GenomeModel
 from orchestra.workloads.genome.tokens import LOGITS
+
+_SHORT_TAPS = 3
 
 
 class HyenaDNA(nn.Module):
@@ -25,11 +27,15 @@ class HyenaDNA(nn.Module):
         self.lm_head = None if settings.tie_head else _linear(settings.width, LOGITS, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        head = self.embeddings.logits if self.lm_head is None else self.lm_head
-        logits: Tensor = head(self.hidden_states(tokens))
+        return self._logits(self.hidden_states(tokens))
+
+    def next_logits(self, tokens: Tensor, cache: Cache) -> Tensor:
+        """Of the token after these, which follow those in `cache`: (batch, 16)."""
+        logits = self._logits(self.hidden_states(tokens, cache)[:, -1])
+        cache.length += tokens.shape[1]
         return logits
 
-    def hidden_states(self, tokens: Tensor) -> Tensor:
+    def hidden_states(self, tokens: Tensor, cache: Cache | None = None) -> Tensor:
         """The final norm's output, (batch, length, width)."""
         if tokens.shape[1] > self.max_length:
             raise InputError(
@@ -38,13 +44,18 @@ class HyenaDNA(nn.Module):
             )
         residual = self.embeddings(tokens)
         for layer in self.layers:
-            residual = run_layer(layer, self.recompute, residual)
+            residual = run_layer(layer, self.recompute, residual, cache)
         hidden: Tensor = self.ln_f(residual)
         return hidden
 
     def undecayed(self) -> list[str]:
         """The parameters that the published recipe exempts from weight decay."""
         return [name for name, _ in self.named_parameters() if ".implicit_filter." in name]
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        head = self.embeddings.logits if self.lm_head is None else self.lm_head
+        logits: Tensor = head(hidden)
+        return logits
 
 
 class _Layer(nn.Module):
@@ -59,8 +70,8 @@ class _Layer(nn.Module):
         self.mlp.add_module("gelu", _Gelu())
         self.mlp.add_module("fc2", _linear(4 * width, width, residuals=2 * settings.layers))
 
-    def forward(self, residual: Tensor) -> Tensor:
-        residual = residual + self.mixer(self.norm1(residual))
+    def forward(self, residual: Tensor, cache: Cache | None) -> Tensor:
+        residual = residual + self.mixer(self.norm1(residual), cache)
         return torch.add(residual, self.mlp(self.norm2(residual)))
 
 
@@ -81,13 +92,19 @@ class _Mixer(nn.Module):
         super().__init__()
         width = settings.width
         self.in_proj = _linear(width, 3 * width)
-        self.short_filter = CausalConv(3 * width, 3)
+        self.short_filter = CausalConv(3 * width, _SHORT_TAPS)
         self.filter_fn = _LongFilter(settings, max_length)
         self.out_proj = _linear(width, width, residuals=2 * settings.layers)
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        outer_gate, inner_gate, value = self.short_filter(self.in_proj(hidden)).chunk(3, dim=-1)
-        filtered = self.filter_fn(inner_gate * value)
+    def forward(self, hidden: Tensor, cache: Cache | None) -> Tensor:
+        projected, new = self.in_proj(hidden), hidden.shape[1]
+        if cache:
+            recent = cache.joined(self, projected)[:, 1 - _SHORT_TAPS - new :]
+            short = self.short_filter(recent)[:, -new:]
+        else:
+            short = self.short_filter(projected)
+        outer_gate, inner_gate, value = short.chunk(3, dim=-1)
+        filtered = self.filter_fn(inner_gate * value, cache)
         mixed: Tensor = self.out_proj(outer_gate * filtered.to(outer_gate.dtype))
         return mixed
 
@@ -116,7 +133,13 @@ class _LongFilter(nn.Module):
         self.pos_emb = _frozen(z=torch.cat([time, angles.cos(), -angles.sin()], dim=-1), t=time)
         self.modulation = _frozen(deltas=rates[None, None])
 
-    def forward(self, signal: Tensor) -> Tensor:
+    def forward(self, signal: Tensor, cache: Cache | None = None) -> Tensor:
+        if cache:
+            past = cache.joined(self, signal)
+            if cache.length:
+                taps = cache.kept[self, "taps"][-past.shape[1] :]
+                return (past[:, -len(taps) :] * taps).sum(1, keepdim=True) + self.bias * signal
+            cache.kept[self, "taps"] = self._taps(cache.capacity)[0].to(signal.dtype).flip(0)
         # Half precision would give neighbouring positions of a long row the same tap.
         with torch.autocast(signal.device.type, enabled=False):
             signal, taps = signal.float(), self._taps(signal.shape[1])[0].float()

@@ -1,5 +1,6 @@
 """What the architectures and their objectives share."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -21,6 +22,25 @@ def complement(tokens: Tensor) -> Tensor:
 def as_read(tokens: Tensor, model: GenomeModel) -> Tensor:
     """The published Caduceus saw N as [PAD], though it is a position like any other."""
     return tokens.masked_fill(tokens == N, PAD) if model.is_caduceus else tokens
+
+
+class Cache:
+    """What a causal model keeps of its input, so that each further token costs one position.
+
+    The first call may bring any number of tokens, and each later call brings one.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.length = capacity, 0
+        self.kept: dict[Hashable, Tensor] = {}
+
+    def joined(self, key: Hashable, new: Tensor) -> Tensor:
+        """`new`, (batch, positions, ...), after all that came earlier under `key`."""
+        if key not in self.kept:
+            self.kept[key] = new.new_empty(len(new), self.capacity, *new.shape[2:])
+        end = self.length + new.shape[1]
+        self.kept[key][:, self.length : end] = new
+        return self.kept[key][:, :end]
 
 
 class Embeddings(nn.Module):
@@ -77,7 +97,7 @@ class _Spread(torch.autograd.Function):
         return (rows.new_ones(1, len(rows)) @ rows)[0].to(grad.dtype), None
 
 
-def run_layer(layer: nn.Module, recompute: bool, *inputs: Tensor) -> Tensor:
+def run_layer(layer: nn.Module, recompute: bool, *inputs: Tensor | Cache | None) -> Tensor:
     if recompute and torch.is_grad_enabled():
         output: Tensor = checkpoint(layer, *inputs, use_reentrant=False)
     else:

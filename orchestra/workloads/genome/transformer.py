@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from orchestra.workloads.genome.layers import run_layer, spread
+from orchestra.workloads.genome.layers import Cache, run_layer, spread
 from orchestra.workloads.genome.settings import GenomeModel
 from orchestra.workloads.genome.tokens import LOGITS, PAD
 
@@ -34,23 +34,33 @@ class Transformer(nn.Module):
 
     def hidden_states(self, tokens: Tensor, real: Tensor | None = None) -> Tensor:
         """The final norm's output, (batch, length, width)."""
-        inputs = list(self._rotation(tokens.shape[1], tokens.device))
-        if not self.is_causal:  # To the causal one, padding on the right is invisible anyway.
-            inputs.append((tokens != PAD if real is None else real)[:, None, None])
-        residual = self.dropout(self.model.embed_tokens(tokens.long()))
-        for layer in self.model.layers:
-            residual = run_layer(layer, self.recompute, residual, *inputs)
-        hidden: Tensor = self.model.norm(residual)
-        return hidden
+        if self.is_causal:  # Padding on the right is invisible to it anyway.
+            return self._states(tokens, None, None)
+        return self._states(tokens, (tokens != PAD if real is None else real)[:, None, None], None)
+
+    def next_logits(self, tokens: Tensor, cache: Cache) -> Tensor:
+        """Of the token after these, which follow those in `cache`: (batch, 16)."""
+        logits: Tensor = self.lm_head(self._states(tokens, None, cache)[:, -1])
+        cache.length += tokens.shape[1]
+        return logits
 
     def undecayed(self) -> list[str]:
         return [n for n, one in self.named_parameters() if one.ndim < 2 or "embed_tokens" in n]
 
+    def _states(self, tokens: Tensor, visible: Tensor | None, cache: Cache | None) -> Tensor:
+        start = cache.length if cache else 0
+        cos, sin = self._rotation(start, start + tokens.shape[1], tokens.device)
+        residual = self.dropout(self.model.embed_tokens(tokens.long()))
+        for layer in self.model.layers:
+            residual = run_layer(layer, self.recompute, residual, cos, sin, visible, cache)
+        hidden: Tensor = self.model.norm(residual)
+        return hidden
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _rotation(self, length: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    def _rotation(self, start: int, end: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """In single precision: half would merge positions past 256."""
         pairs = torch.arange(0, self.head_width, 2, device=device) / self.head_width
-        angles = torch.arange(length, device=device)[:, None, None] * (1 / self.theta**pairs)
+        angles = torch.arange(start, end, device=device)[:, None, None] * (1 / self.theta**pairs)
         return angles.cos(), angles.sin()
 
 
@@ -72,9 +82,15 @@ class _Layer(nn.Module):
         self.mlp = _FeedForward(settings)
 
     def forward(
-        self, residual: Tensor, cos: Tensor, sin: Tensor, visible: Tensor | None = None
+        self,
+        residual: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        visible: Tensor | None,
+        cache: Cache | None,
     ) -> Tensor:
-        residual = residual + self.self_attn(self.input_layernorm(residual), cos, sin, visible)
+        normed = self.input_layernorm(residual)
+        residual = residual + self.self_attn(normed, cos, sin, visible, cache)
         return torch.add(residual, self.mlp(self.post_attention_layernorm(residual)))
 
 
@@ -85,18 +101,22 @@ class _Attention(nn.Module):
         self.q_proj, self.k_proj, self.v_proj = (_linear(width, width) for _ in range(3))
         self.o_proj = _linear(width, width, residuals=2 * settings.layers)
 
-    def forward(self, hidden: Tensor, cos: Tensor, sin: Tensor, visible: Tensor | None) -> Tensor:
+    def forward(
+        self, hidden: Tensor, cos: Tensor, sin: Tensor, visible: Tensor | None, cache: Cache | None
+    ) -> Tensor:
         query, key, value = (
             project(hidden).unflatten(-1, (self.heads, -1))
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         query, key = _rotated(query, cos, sin), _rotated(key, cos, sin)
+        if cache:
+            key, value = cache.joined(self.k_proj, key), cache.joined(self.v_proj, value)
         mixed = functional.scaled_dot_product_attention(
             query.transpose(1, 2),
             key.transpose(1, 2),
             value.transpose(1, 2),
             visible,
-            is_causal=visible is None,
+            is_causal=visible is None and not (cache and cache.length),
         )
         output: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
         return output

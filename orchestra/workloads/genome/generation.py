@@ -1,0 +1,173 @@
+"""Sampling sequences from a causal genome model into a FASTA file."""
+
+from __future__ import annotations
+
+import gzip
+import logging
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING
+
+import orchestra
+from orchestra import ConfigError, InputError, InputFile, StorageError, Workload
+from orchestra.workloads.genome.tokens import VOCABULARY, tokens_of
+from orchestra.workloads.genome.workload import Genome
+
+if TYPE_CHECKING:
+    import torch
+
+    from orchestra.workloads.genome.sampling import Sampler
+
+logger = logging.getLogger(__name__)
+
+DEVICES = ("auto", "cpu", "cuda")
+_SUFFIXES = tuple(
+    f".{kind}{packing}" for kind in ("fa", "fasta", "fna", "fas", "fsa") for packing in ("", ".gz")
+)
+_LINE = 60
+_LETTERS = bytes.maketrans(
+    bytes(range(len(VOCABULARY))), "".join(name[-1] for name in VOCABULARY).encode()
+)
+_CACHED_VALUES = {"cpu": 1 << 24, "cuda": 1 << 28}
+"""Positions times channels times layers, for the samples that are drawn at once."""
+_BATCH_BASES = 1 << 26
+_NOTICE_EVERY_S = 10.0
+
+
+@dataclass(frozen=True)
+class Generated:
+    """What `generate` wrote."""
+
+    path: str
+    sequences: int
+    length: int
+    """Of each, with the prompt."""
+    window: int
+    seed: int
+
+
+def generate(
+    path: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    length: int,
+    prompt: str = "",
+    count: int = 1,
+    seed: int = 0,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    checkpoint: str | int = "last",
+    window: int | None = None,
+    batch_size: int | None = None,
+    device: str = "auto",
+    workload: Workload | type[Workload] | str | None = None,
+) -> Generated:
+    """Write `count` sequences to a FASTA file: each is the `prompt`, then `length` new bases.
+
+    `path` is a run, an export or a release. `window` defaults to its `data.length`.
+    At `temperature` 0 each base is the likeliest one.
+    """
+    import torch
+
+    from orchestra.workloads.genome.sampling import Sampler
+
+    out, prompt = os.fspath(out), "".join(prompt.split())
+    _require_at_least(length=(length, 1), count=(count, 1), seed=(seed, 0), top_k=(top_k, 1))
+    _require_at_least(temperature=(temperature, 0), window=(window, 2), batch_size=(batch_size, 1))
+    given = tokens_of(prompt, "The prompt")
+    if not out.lower().endswith(_SUFFIXES):
+        raise ConfigError(f"{out} is no name for a FASTA file. End it in .fa, .fasta or .fa.gz.")
+    genome, chosen = _causal_genome(path, workload), _device(device)
+    window = window or genome.config.data.length
+    if len(given) >= window:
+        logger.warning(f"The model sees only the prompt's last {window - 1:,} bases.")
+    # A cache is as long as its window, which a short sample does not fill.
+    reach, sizes = min(window, max(2, len(given) + length)), genome.config.model
+    values = reach * sizes.width * sizes.layers
+    size = batch_size or max(1, min(_CACHED_VALUES[chosen.type] // values, _BATCH_BASES // length))
+    model = orchestra.load(path, checkpoint=checkpoint, workload=genome).to(chosen)
+    sampler = Sampler(model, chosen, reach, temperature, top_k or 4)
+    about = f"prompt_length={len(given)} seed={seed} temperature={temperature:g} top_k={top_k or 4}"
+    trained_on = _training_files(genome)
+    opened = gzip.open if out.lower().endswith(".gz") else open
+    try:
+        with orchestra.output_file(out, trained_on) as unfinished, opened(unfinished, "wb") as file:
+            for number, new in enumerate(_samples(sampler, given, length, count, seed, size), 1):
+                bases = prompt.encode() + new
+                file.write(f">sample_{number} {about}\n".encode())
+                file.writelines(
+                    bases[at : at + _LINE] + b"\n" for at in range(0, len(bases), _LINE)
+                )
+    except OSError as error:
+        raise StorageError(f"Cannot write {out}: {error}. Check its disk.") from None
+    except torch.OutOfMemoryError:
+        raise ConfigError(f"{chosen} ran out of memory. Lower the batch size or window.") from None
+    return Generated(out, count, len(given) + length, window, seed)
+
+
+def _samples(
+    sampler: Sampler, prompt: bytes, length: int, count: int, seed: int, size: int
+) -> Iterator[bytes]:
+    import numpy as np
+
+    told = time.monotonic()
+    for first in range(0, count, size):
+        randoms = [np.random.default_rng([seed, n]) for n in range(first, min(first + size, count))]
+        drawn = np.empty((len(randoms), length), np.uint8)
+        for at, tokens in enumerate(islice(sampler.bases(list(prompt), randoms), length)):
+            drawn[:, at] = tokens
+            if time.monotonic() - told > _NOTICE_EVERY_S:
+                told, done = time.monotonic(), first * length + at * len(randoms)
+                logger.info(f"Generating: {done:,} of {count * length:,} bases")
+        yield from (row.tobytes().translate(_LETTERS) for row in drawn)
+
+
+def _causal_genome(
+    path: str | os.PathLike[str], workload: Workload | type[Workload] | str | None
+) -> Genome:
+    genome = orchestra.load_workload(path, workload=workload)
+    if not isinstance(genome, Genome):
+        raise InputError(
+            f"{path} holds no genome model that predicts bases. Give one that was pretrained on "
+            "DNA, and not fine-tuned."
+        )
+    if not genome.config.model.is_causal:
+        raise InputError(
+            f"{path} is a masked model ({genome.config.model.architecture}), which does not "
+            "predict the next base. Give one of the recipe hyenadna or genome-llama."
+        )
+    return genome
+
+
+def _training_files(genome: Genome) -> list[InputFile]:
+    """Those that are still on this disk, so that no sample takes a genome's place."""
+    data, files = genome.config.data, []
+    for paths in data.path, data.valid_path:
+        for path in paths if isinstance(paths, list) else [paths]:
+            with suppress(InputError, StorageError):
+                files += orchestra.find_files(path, _SUFFIXES) if "://" not in str(path) else []
+    return files
+
+
+def _require_at_least(**bounded: tuple[float | None, int]) -> None:
+    for name, (value, least) in bounded.items():
+        if value is not None and not least <= value < math.inf:
+            raise ConfigError(
+                f"A {name.replace('_', ' ')} of {value} is not allowed: it must be a number of "
+                f"at least {least}."
+            )
+
+
+def _device(name: str) -> torch.device:
+    import torch
+
+    if name not in DEVICES:
+        raise ConfigError(f"There is no device '{name}'. Choose one of {', '.join(DEVICES)}.")
+    if name == "cuda" and not torch.cuda.is_available():
+        raise ConfigError("torch sees no GPU here. Choose the device auto or cpu.")
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
