@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from orchestra.commands.clean import clean as clean
     from orchestra.commands.doctor import doctor as doctor
     from orchestra.commands.embed import embed as embed
     from orchestra.commands.estimate import estimate as estimate
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from orchestra.commands.pretrain import pretrain as pretrain
     from orchestra.commands.probe import probe as probe
     from orchestra.commands.report import report as report
+    from orchestra.commands.runs import list_runs as list_runs
     from orchestra.config.fields import setting as setting
     from orchestra.config.schema import Config as Config
     from orchestra.config.schema import DataSettings as DataSettings
@@ -88,6 +90,7 @@ _HOMES = {
     "TrainingError": "errors",
     "Workload": "contract.workload",
     "check_hdf5": "contract.hdf5",
+    "clean": "commands.clean",
     "distinct_names": "contract.splits",
     "doctor": "commands.doctor",
     "embed": "commands.embed",
@@ -99,6 +102,7 @@ _HOMES = {
     "finetune": "commands.finetune",
     "held_out": "contract.splits",
     "least_fraction": "contract.splits",
+    "list_runs": "commands.runs",
     "load": "inference.load",
     "load_workload": "inference.load",
     "output_file": "contract.outputs",

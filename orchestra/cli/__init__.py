@@ -10,11 +10,11 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any, TextIO
 
 from orchestra import __version__
-from orchestra.cli import models, stored, training
+from orchestra.cli import models, storage, stored, training
 from orchestra.cli.command import STOPPED_STATUS, Command, Result, printable
 from orchestra.cli.workload_commands import commands_of, workloads_with_commands
 from orchestra.errors import OrchestraError
-from orchestra.runs.progress import closable, output_may_close
+from orchestra.runs.progress import as_command, closable
 
 _VERBS = {
     "pretrain": training.PRETRAIN,
@@ -25,6 +25,8 @@ _VERBS = {
     "recipes": training.RECIPES,
     "status": stored.STATUS,
     "report": stored.REPORT,
+    "runs": storage.RUNS,
+    "clean": storage.CLEAN,
     "evaluate": models.EVALUATE,
     "embed": models.EMBED,
     "probe": models.PROBE,
@@ -46,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = verbs[words[0]].parse_intermixed_args(words[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a name's letters.
         sys.stdout.reconfigure(errors="backslashreplace")
-    with _only_our_output(options.json) as output, output_may_close():
+    with _only_our_output(options.json) as output, as_command():
         try:
             result: Result = options.run(options)
         except OrchestraError as error:

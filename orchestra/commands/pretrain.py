@@ -24,6 +24,7 @@ from orchestra.preparation.input import Input, repair_block, warn_of_small_cache
 from orchestra.preparation.lookup import Found, find_run
 from orchestra.runs.claim import claim
 from orchestra.runs.followers import followed
+from orchestra.runs.in_use import hold_run
 from orchestra.runs.journal import Journal
 from orchestra.runs.moves import StopOnMove
 from orchestra.runs.origin import inherited_by, initial_weights, starting_revision
@@ -116,6 +117,7 @@ def _run(
         require_picklable(workload)
     with stop, claim(run), ExitStack() as running:
         stop.watch()
+        hold_run(run)
         if record := begun_record(run):
             resume.require_same_run(run, record, config)
         log.info("Run: %s", run)

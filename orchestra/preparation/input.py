@@ -28,6 +28,7 @@ from orchestra.contract.workload import Workload
 from orchestra.contract.workspace import Workspace
 from orchestra.errors import ConfigError, DamagedBlockError, InputError, StorageError, users_code
 from orchestra.runs.hub import Model, find_model, shared_weights
+from orchestra.runs.in_use import hold
 from orchestra.runs.origin import Inherited, initial_weights
 from orchestra.runs.progress import Progress
 from orchestra.runs.settings import storage_of
@@ -40,6 +41,7 @@ _ROOM_TO_FETCH_AHEAD = 1.6
 
 def for_every_node(model: Model, weights: Location, workload: Workload) -> Location:
     """Where the workers can read these `weights` of `model`."""
+    hold(*(blocks_root(workload) / copies for copies in (".temporary-*", "release-*")))
     if not model.revision or is_one_machine(workload.config.cluster):
         return weights
     return shared_weights(model, blocks_root(workload))
@@ -78,7 +80,10 @@ class Input:
         return self._source.files()
 
     def existing(self) -> Manifest | None:
-        if self.fingerprint is None or not (self._root / self.fingerprint / MANIFEST).exists():
+        if self.fingerprint is None:
+            return None
+        hold(self._root / self.fingerprint)
+        if not (self._root / self.fingerprint / MANIFEST).exists():
             return None
         manifest = Manifest.read(self._root / self.fingerprint)
         log.info("The blocks are ready in %s", manifest.directory)
@@ -97,10 +102,13 @@ class Input:
                 self.details.state.own_changes_ignored(),
                 piece_tasks(source, self._config, directory, cluster, progress, stop) as tasks,
             ):
-                return build(source, directory, self.fingerprint, tasks, self._metadata)
+                manifest = build(source, directory, self.fingerprint, tasks, self._metadata)
         finally:
             if self.fingerprint is None:  # Nothing could ever find its finished pieces.
                 directory.remove()
+        hold(manifest.directory)  # Blocks that are named only now may just have been cleaned away.
+        is_there = (manifest.directory / MANIFEST).exists()
+        return manifest if is_there else self.blocks(cluster, progress, stop)
 
     def repair(
         self, manifest: Manifest, pieces: set[int], cluster: Cluster, progress: Progress
@@ -202,6 +210,7 @@ def piece_tasks(
     workspace = Workspace(
         config.data.valid_fraction, secrets.token_hex(6), config.cluster.scratch_dir, directory
     )
+    hold(directory, spill=workspace._root())
     source.workspace = replace(workspace, _map=lambda f, items: tasks("Scanning", f, items))
     try:
         with users_code("Preparing the data failed"):

@@ -90,15 +90,23 @@ def number(value: Any) -> str:
 
 @contextmanager
 def notices_shown() -> Iterator[None]:
-    """Print Orchestra's notices, unless the caller has set up logging."""
+    """A command called from Python. It prints its notices, unless the caller has set up logging."""
     logger = logging.getLogger("orchestra")
-    with output_may_close(), ExitStack() as stack:
+    with as_command(), ExitStack() as stack:
         if not logger.hasHandlers():
             handler = logging.StreamHandler()
             logger.addHandler(handler)
             stack.callback(logger.removeHandler, handler)
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logger.level or logging.INFO)
+        yield
+
+
+@contextmanager
+def as_command() -> Iterator[None]:
+    from orchestra.runs.in_use import holding  # Not for --help.
+
+    with output_may_close(), holding():
         yield
 
 

@@ -45,7 +45,10 @@ class Buckets(Store):
         return None
 
     def names(self, uri: str) -> list[str]:
-        return [name for name in self._entries(uri) if not name.startswith(PARTIAL)]
+        with suppress(FileNotFoundError), connected(f"{uri}/") as (client, prefix):
+            keys = client.entries(prefix)
+            return list({key.removeprefix(prefix).rstrip("/") for key in keys} - {""})
+        return []
 
     def describe(self, uri: str) -> Listed:
         with connected(uri) as (client, key):
@@ -126,18 +129,13 @@ class Buckets(Store):
                     _delete(folder)
 
     def remove_unpublished(self, uri: str, names: str, seal: str) -> None:
-        for name in self._entries(uri):
+        for name in self.names(uri):
             entry = f"{uri}/{name}"
             if name.startswith(PARTIAL) or (
                 re.fullmatch(names, name)
                 and not (self._is_object(entry) or self.is_published(entry, seal))
             ):
                 self.remove(entry, None)
-
-    def _entries(self, uri: str) -> set[str]:
-        with suppress(FileNotFoundError), connected(f"{uri}/") as (client, prefix):
-            return {key.removeprefix(prefix).rstrip("/") for key in client.entries(prefix)} - {""}
-        return set()
 
     def _is_object(self, uri: str) -> bool:
         with suppress(FileNotFoundError):

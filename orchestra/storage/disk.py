@@ -3,11 +3,13 @@
 import errno
 import os
 import shutil
+import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from orchestra.storage.store import PARTIAL, Bytes, Store, partial_name
+from orchestra.storage.client import Listed
+from orchestra.storage.store import LINK, PARTIAL, Bytes, Store, partial_name
 
 RETRY_DELAYS_S = (0.1, 0.3, 1.0, 3.0)
 _PERMANENT = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST}
@@ -36,7 +38,17 @@ class Disk(Store):
         return shutil.disk_usage(next(filter(os.path.exists, places))).free
 
     def names(self, uri: str) -> list[str]:
-        return [name for name in os.listdir(uri) if not name.startswith(PARTIAL)]
+        return os.listdir(uri)
+
+    def files(self, uri: str) -> list[Listed]:
+        try:
+            found = os.lstat(uri)
+            if stat.S_ISDIR(found.st_mode):
+                return [file for name in os.listdir(uri) for file in self.files(f"{uri}/{name}")]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        tag = "" if stat.S_ISREG(found.st_mode) else LINK
+        return [Listed(uri, found.st_size, found.st_mtime_ns, tag)]
 
     def read(self, uri: str, span: range | None = None) -> bytes:
         with open(uri, "rb") as file:

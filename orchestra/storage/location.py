@@ -19,7 +19,7 @@ from orchestra.errors import ConfigError, StorageError, masked
 from orchestra.storage.buckets import Buckets
 from orchestra.storage.client import Listed
 from orchestra.storage.disk import Disk
-from orchestra.storage.store import Bytes, Store
+from orchestra.storage.store import PARTIAL, Bytes, Store
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -96,12 +96,17 @@ class Location:
         """None in a bucket."""
         return self._store.free_bytes(self.uri)
 
-    def children(self) -> list["Location"]:
-        """The entries of this directory; none if it is missing."""
+    def children(self, partial: bool = False) -> list["Location"]:
+        """The entries of this directory, `partial` ones only if asked; none if it is missing."""
         try:
-            return [self / name for name in sorted(self._retry("list", self._store.names))]
+            names = sorted(self._retry("list", self._store.names))
         except FileNotFoundError:
             return []
+        return [self / name for name in names if partial or not name.startswith(PARTIAL)]
+
+    def walk(self) -> list[Listed]:
+        """This file, or all below this directory, partial ones too. No link is followed."""
+        return self._retry("list", self._store.files)
 
     def read_bytes(self) -> bytes:
         """The content. A missing file raises FileNotFoundError."""

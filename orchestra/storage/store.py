@@ -6,6 +6,10 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from orchestra.storage.client import Listed
+
+LINK = "link"
+"""The tag of a link, or of anything else that is neither a file nor a directory."""
 Bytes = bytes | memoryview
 PARTIAL = ".partial-"
 
@@ -36,7 +40,12 @@ class Store(ABC):
     def free_bytes(self, uri: str) -> int | None: ...
 
     @abstractmethod
-    def names(self, uri: str) -> list[str]: ...
+    def names(self, uri: str) -> list[str]:
+        """Partial ones too."""
+
+    @abstractmethod
+    def files(self, uri: str) -> list[Listed]:
+        """The file of that name, or else all below it. A link is not followed, and has LINK."""
 
     @abstractmethod
     def read(self, uri: str, span: range | None = None) -> bytes: ...
