@@ -1,4 +1,4 @@
-"""Measure Orchestra beside its peers, and rewrite the table of docs/performance.md."""
+"""Measure Orchestra beside its peers, and rewrite the table and chart of docs/performance.md."""
 
 import argparse
 import ast
@@ -15,7 +15,8 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import table
+from benchmarks import chart, table
+from benchmarks.figures import FIGURES
 from tests.ray_nodes import keep_ray_local
 
 FOLDER = Path(__file__).parent
@@ -57,6 +58,18 @@ def run(module, quick):
             rows.append(ours.recv())
             print(table.sentence(rows[-1]), flush=True)
     return rows, process.exitcode == 0
+
+
+def record(name, rows):
+    """Whether the benchmark gave all the figures that the page shows of it."""
+    try:
+        page = table.rewritten(PAGE.read_text("utf-8"), FIGURES, {name: rows})
+    except LookupError as error:
+        print(f"  FAILED: {error}")
+        return False
+    PAGE.write_text(page, "utf-8")
+    PAGE.with_suffix(".svg").write_text(chart.drawn(page, FIGURES), "utf-8")
+    return True
 
 
 def machine():
@@ -102,11 +115,8 @@ def main():
         started = time.monotonic()
         results[name], finished = run(f"benchmarks.{name}", options.quick)
         print(f"  {'took' if finished else 'FAILED after'} {time.monotonic() - started:.0f} s")
-        if not finished:
+        if not finished or not (options.quick or record(name, results[name])):
             failed.append(name)
-        elif results[name] and not options.quick:
-            page = table.rewritten(PAGE.read_text("utf-8"), {name: results[name]}, known)
-            PAGE.write_text(page, "utf-8")
         if options.json:
             save_json(options.json, results, failed, options.quick)
     verdicts = [row.holds for rows in results.values() for row in rows if row.target]

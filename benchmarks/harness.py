@@ -2,7 +2,8 @@
 
 A benchmark is a module of this folder with a function `rows(quick)` that yields `Row`s. It runs in
 a process of its own, on one thread, with Ray kept on loopback. With `quick` it does the least that
-shows it to work, and its figures are not recorded.
+shows it to work, and its figures are not recorded. Every row is printed with its target;
+`figures.py` chooses the few that the manual shows.
 
     def rows(quick):
         rates = alternate({"ours": ours, "peer": peer}, rounds=1 if quick else 5)

@@ -40,7 +40,7 @@ SETTINGS = {
 MODELS = {"HyenaDNA tiny": ("hyenadna", 8, 20), "the demo's model": ("demo", 16, 150)}
 PEERS = {
     "torchrun": ("Bare torchrun DDP, data in RAM", None),
-    "bare-ray-train": ("That loop, started by Ray Train", at_least(0.98)),
+    "bare-ray-train": ("Bare DDP, started by Ray Train", at_least(0.98)),
     "lightning": ("Lightning", above(1)),
     "ray-train": ("Ray Train and Ray Data", above(1)),
 }

@@ -4,7 +4,7 @@ import math
 import re
 import statistics
 
-HEADINGS = ["Benchmark", "What", "Orchestra", "Beside", "Its figure", "Ratio", "Target", "Holds"]
+HEADINGS = ["Benchmark", "What", "Orchestra", "Beside", "Its figure", "Ratio"]
 _TABLE = re.compile(r"^\| Benchmark \| What \|.*\n\|[-|]+\n((?:\|.*\n)*)", re.MULTILINE)
 
 
@@ -24,46 +24,50 @@ def figure(values, unit):
     return f"{number(statistics.median(values))} {unit}".strip() + spread
 
 
-def cells(benchmark, row):
-    target = ""
-    if row.target:
-        unit = "×" if row.theirs else f" {row.unit}"
-        target = f"{row.target.sign} {row.target.bound:g}{unit}".strip()
-    return [
-        f"`{benchmark}`",
-        row.what,
-        figure(row.ours, row.unit),
-        row.beside,
-        figure(row.theirs, row.unit),
-        "" if row.ratio is None else f"{number(row.ratio)}×",
-        target,
-        {True: "yes", False: "**no**", None: ""}[row.holds],
-    ]
+def cells(row):
+    """Our figure, the peer, its figure and the ratio."""
+    ratio = "" if row.ratio is None else f"{number(row.ratio)}×"
+    return [figure(row.ours, row.unit), row.beside, figure(row.theirs, row.unit), ratio]
 
 
 def sentence(row):
-    """A row for the terminal."""
-    _, what, ours, beside, theirs, ratio, target, _ = cells("", row)
+    """A row for the terminal, with its target."""
+    ours, beside, theirs, ratio = cells(row)
     verdict = {True: "holds", False: "MISSED", None: ""}[row.holds]
-    text = f"  {verdict:6}  {what}: {ours}"
+    text = f"  {verdict:6}  {row.what}: {ours}"
     if beside:
         text += f"\n{'':10}beside {beside}: {theirs}; ratio {ratio}"
-    return text + (f"; target {target}" if target else "")
+    if row.target:
+        unit = "×" if row.theirs else f" {row.unit}"
+        text += f"; target {row.target.sign} {row.target.bound:g}{unit}".rstrip()
+    return text
 
 
-def rewritten(page, results, order):
-    """`page` with the rows of each benchmark in `results` replaced, and all others kept."""
-    table = _TABLE.search(page)
-    if not table:
+def recorded(page):
+    """The cells of the page's table, by each row's title and then by heading."""
+    lines = (line[2:-2].split(" | ") for line in _find(page)[1].splitlines())
+    rows = ([text.replace("\\|", "|") for text in line] for line in lines)
+    return {row[1]: dict(zip(HEADINGS, row, strict=True)) for row in rows}
+
+
+def rewritten(page, figures, results):
+    """`page` with a row for each of `figures`: from `results` if it has one, or as it was."""
+    old, lines = recorded(page), []
+    for one in figures:
+        if one.benchmark in results:
+            row = one.pick(results[one.benchmark])
+            lines.append(_line([f"`{one.benchmark}`", one.title, *cells(row)]))
+        elif one.title in old:
+            lines.append(_line(old[one.title].values()))
+    table = _find(page)
+    return page[: table.start(1)] + "".join(lines) + page[table.end(1) :]
+
+
+def _find(page):
+    if not (table := _TABLE.search(page)):
         raise ValueError(f"it has no table that begins with | {' | '.join(HEADINGS)} |")
-    lines = {name: [] for name in order}
-    for line in table[1].splitlines():
-        lines.setdefault(line.split("|")[1].strip(" `"), []).append(line)
-    for name, rows in results.items():
-        lines[name] = [_line(cells(name, row)) for row in rows]
-    body = "".join(f"{line}\n" for group in lines.values() for line in group)
-    return page[: table.start(1)] + body + page[table.end(1) :]
+    return table
 
 
 def _line(texts):
-    return "| " + " | ".join(text.replace("|", "\\|") for text in texts) + " |"
+    return "| " + " | ".join(text.replace("|", "\\|") for text in texts) + " |\n"

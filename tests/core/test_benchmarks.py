@@ -4,11 +4,13 @@ import json
 import os
 import sys
 from unittest import mock
+from xml.etree import ElementTree
 
 import pytest
 
 from benchmarks import __main__ as runner
-from benchmarks import table
+from benchmarks import chart, table
+from benchmarks.figures import FIGURES, Figure, cost
 from benchmarks.harness import Row, above, alternate, at_least, at_most, below
 
 PAGE = f"Before\n\n| {' | '.join(table.HEADINGS)} |\n|---|---|\n\nAfter\n"
@@ -35,37 +37,66 @@ def test_contenders_take_turns_and_none_is_always_first():
     assert alternate(dict.fromkeys("ab", turns.__next__), 3) == {"a": [0, 3, 4], "b": [1, 2, 5]}
 
 
-def test_a_row_gives_medians_spreads_and_a_verdict():
+def test_the_page_gives_medians_and_spreads_and_only_the_terminal_a_verdict():
     row = Row("A | B", "rows/s", [12345, 999.9, 20000], "Peer", [0.5], at_most(2))
-    line = "| `x` | A \\| B | 12,300 rows/s (1,000 to 20,000) | Peer | 0.500 rows/s | 24,700× "
-    assert f"{line}| ≤ 2× | **no** |\n\nAfter" in table.rewritten(PAGE, {"x": [row]}, [])
+    figures, results = [Figure("x", "A | B")], {"x": [row, Row("Not chosen", "s", [1])]}
+    page = table.rewritten(PAGE, figures, results)
+    line = "| `x` | A \\| B | 12,300 rows/s (1,000 to 20,000) | Peer | 0.500 rows/s | 24,700× |"
+    assert page == PAGE.replace("\n\nAfter", f"\n{line}\n\nAfter")
+    assert table.rewritten(page, figures, {}) == page
+    assert table.sentence(row).startswith("  MISSED")
+    assert table.sentence(row).endswith("; target ≤ 2×")
 
 
-def test_a_crash_loses_no_other_benchmark_and_no_earlier_figure(tmp_path, monkeypatch, capsys):
-    earlier = {name: [Row(f"Old {name}", "s", [1])] for name in ("crashing", "good", "other")}
-    (page := tmp_path / "page.md").write_text(table.rewritten(PAGE, earlier, []), "utf-8")
+def test_a_figure_stands_beside_its_strongest_peer():
+    peers = {"Low": 1, "High": 9, "Middle": 4, "Middling": 5}
+    rows = [Row("What", "s", [3]), *(Row("What", "s", [3], n, [v]) for n, v in peers.items())]
+    figures = [Figure("x", "What"), cost("x", "What"), Figure("x", "What", beside="Mid")]
+    assert [figure.pick(rows).beside for figure in figures] == ["High", "Low", "Middling"]
+
+
+def test_the_chart_draws_a_win_to_the_right_and_a_loss_to_the_left():
+    figures = [Figure("x", "Rate <", charted=True), cost("x", "Time", charted=True)]
+    rows = [Row(figure.what, "s", [4], "Peer", [1]) for figure in figures]
+    svg = ElementTree.fromstring(chart.drawn(table.rewritten(PAGE, figures, {"x": rows}), figures))
+    win, loss = ((int(bar.get("x")), int(bar.get("width"))) for bar in svg.findall("{*}rect[@x]"))
+    assert (sum(loss), loss[1]) == win
+    assert {"Rate <", "4.00×", "0.250×"} <= set(svg.itertext())
+
+
+def test_a_failure_loses_no_other_benchmark_and_no_earlier_figure(tmp_path, monkeypatch, capsys):
+    names = ["crashing", "good", "other", "renamed"]
+    figures = [Figure(name, name, charted=True) for name in names]
+    earlier = {name: [Row(name, "s", [1], "Peer", [1])] for name in names}
+    (page := tmp_path / "page.md").write_text(table.rewritten(PAGE, figures, earlier), "utf-8")
     header = "import os\nfrom benchmarks.harness import *\ndef rows(quick):\n"
-    for name, ending in {"crashing": "os._exit(9)", "good": "return", "other": "return"}.items():
-        row = f"Row('New {name}', 's', [3], 'Peer', [2], at_most(1))"
+    for name in names:
+        row = f"Row('{name.replace('renamed', 'new')}', 's', [3], 'Peer', [2], at_most(1))"
+        ending = "os._exit(9)" if name == "crashing" else "return"
         (tmp_path / f"{name}.py").write_text(f"{header}    yield {row}\n    {ending}\n")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["", "crashing,good", "--json", str(tmp_path / "out.json")])
+    words = ["crashing,renamed,good", "--json", str(tmp_path / "out.json")]
+    monkeypatch.setattr(sys, "argv", ["", *words])
     run = runner.run
     replaced = {"run": lambda module, quick: run(module.removeprefix("benchmarks."), quick)}
     with (
         mock.patch.dict(os.environ),
-        mock.patch.multiple(runner, FOLDER=tmp_path, PAGE=page, **replaced),
+        mock.patch.multiple(runner, FOLDER=tmp_path, PAGE=page, FIGURES=figures, **replaced),
     ):
         assert runner.main() == 1
-    whats = [line.split(" | ")[1] for line in page.read_text("utf-8").splitlines() if "`" in line]
-    assert whats == ["Old crashing", "New good", "Old other"]
-    assert "MISSED  New good" in capsys.readouterr().out
+    ratios = [cells["Ratio"] for cells in table.recorded(page.read_text("utf-8")).values()]
+    assert ratios == ["1.00×", "1.50×", "1.00×", "1.00×"]
+    assert "1.50×" in (tmp_path / "page.svg").read_text("utf-8")
+    assert "MISSED  good" in capsys.readouterr().out
     saved = json.loads((tmp_path / "out.json").read_text())
-    assert saved["failed"] == ["crashing"]
-    assert [(row["ratio"], row["holds"]) for row in saved["rows"]] == [(1.5, False)] * 2
+    assert saved["failed"] == ["crashing", "renamed"]
+    assert [(row["ratio"], row["holds"]) for row in saved["rows"]] == [(1.5, False)] * 3
 
 
-def test_the_page_has_the_table_and_it_names_only_benchmarks_that_exist():
+def test_the_page_has_each_chosen_figure_its_method_and_the_chart_of_them():
     page = runner.PAGE.read_text("utf-8")
-    emptied = table.rewritten(page, {name: [] for name in runner.benchmarks()}, [])
-    assert emptied.split("|---|\n")[1].startswith("\n")
+    assert list(table.recorded(page)) == [figure.title for figure in FIGURES]
+    assert runner.PAGE.with_suffix(".svg").read_text("utf-8") == chart.drawn(page, FIGURES)
+    names, methods = {figure.benchmark for figure in FIGURES}, page.partition("## Methods")[2]
+    assert names <= set(runner.benchmarks())
+    assert [name for name in names if f"| `{name}` |" not in methods] == []
