@@ -1,4 +1,4 @@
-"""A model of your own on the built-in genome source: a convolution that predicts the next base.
+"""A model of your own on the built-in genome reader: a convolution that predicts the next base.
 
 python examples/genome_model.py [data.path=hg38.fa] [KEY=VALUE ...]
 """

@@ -7,7 +7,12 @@ from markdown_it import MarkdownIt
 
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+WALKTHROUGHS = [page for page in PAGES if page.parent.name == "walkthroughs"]
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 @cache

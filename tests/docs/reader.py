@@ -173,9 +173,9 @@ class Reader:
         """RUN_DIR becomes a run that suits the input. Buckets and `/` become this directory."""
         text = " ".join(words)
         kind = "CELL" if ".h5ad" in text else "AUDIO" if "recordings" in text else "GENOME"
-        runs = {"RUN_DIR": self._runs[f"{kind}_RUN"], "OTHER_RUN_DIR": self._runs["AUDIO_RUN"]}
+        runs = {"RUN_DIR": f"{kind}_RUN", "OTHER_RUN_DIR": "AUDIO_RUN"}
         words = [re.sub(r"hf://([^@]*).*", r"hub/\1", word) for word in words]  # Small stand-ins.
-        return [runs[word].path if word in runs else _ELSEWHERE.sub(r"\1", word) for word in words]
+        return [self._runs[runs[w]].path if w in runs else _ELSEWHERE.sub(r"\1", w) for w in words]
 
 
 def _call_small(verb, *arguments, **options):

@@ -9,8 +9,8 @@ import pytest
 import orchestra
 from orchestra.runs.settings import configure
 from tests.docs import stand_ins
-from tests.docs.pages import PAGES, blocks
-from tests.docs.reader import NOT_RUN, TESTED_BY, Reader, commands, listed, shrinking
+from tests.docs.pages import PAGES, WALKTHROUGHS, blocks, name_of
+from tests.docs.reader import AT_MOST, HERE, NOT_RUN, TESTED_BY, Reader, commands, listed, shrinking
 from tests.support import ROOT
 
 RUNS = {
@@ -58,13 +58,36 @@ def reader(files, runs, tmp_path, monkeypatch):
     reader.notebook.names.clear()  # Or `load` would find these classes in other tests.
 
 
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_the_pages_blocks_run(page, reader):
+def follow(page, reader):
     for line, language, text in blocks(page):
         try:
             reader.follow(language, text)
         except (Exception, SystemExit) as error:
             raise AssertionError(f"The block at {page.name}:{line} fails") from error
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page) and page not in WALKTHROUGHS], ids=name_of
+)
+def test_the_pages_blocks_run(page, reader):
+    follow(page, reader)
+
+
+@pytest.mark.parametrize("page", WALKTHROUGHS, ids=name_of)
+def test_a_walkthrough_needs_only_an_empty_folder(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("ORCHESTRA_STORAGE", raising=False)
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "hf"))
+    monkeypatch.syspath_prepend(tmp_path / "hf")
+    monkeypatch.setitem(AT_MOST, "data.length", 128)  # Its items fit in a row, as on the page.
+    monkeypatch.setitem(HERE, "train.batch_size", 32)
+    reader = Reader(monkeypatch, {})
+    for name in ("np", "torch", "orchestra"):  # It must import what it uses.
+        del reader.notebook.names[name]
+    follow(page, reader)
+    shown = {text.splitlines()[0] for _, language, text in blocks(page) if language == "csv"}
+    assert shown <= {file.read_text().splitlines()[0] for file in tmp_path.glob("*.csv")}
+    assert len(list(tmp_path.glob("*/orchestra-export.json"))) == 1
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import orchestra
 from orchestra.config.merge import flat_settings
 from orchestra.config.recipes import recipe_names
 from orchestra.runs.settings import configure
-from tests.docs.pages import PAGES, anchors, code_spans, links
+from tests.docs.pages import PAGES, anchors, code_spans, links, name_of
 from tests.docs.reader import PROJECT_PATH
 from tests.support import ROOT
 
@@ -27,7 +27,7 @@ NOT_SETTINGS = {
 # `orchestra.json`, and the keys of an embeddings file.
 METADATA = {"json", "format_version", "step", "width", "workloads", "__all__", "__version__"}
 
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+every_page = pytest.mark.parametrize("page", PAGES, ids=name_of)
 
 
 @pytest.fixture(scope="module")
@@ -55,11 +55,14 @@ def test_the_settings_names_and_files_in_the_prose_exist(page, settings):
     assert [s for s in filter(PROJECT_PATH.fullmatch, spans) if not any(ROOT.glob(s))] == []
 
 
-def test_the_readme_leads_to_every_page_and_every_credit():
-    readme, credits = ROOT / "README.md", ROOT / "docs/credits.md"
-    reached = {
-        (page.parent / link.partition("#")[0]).resolve()
-        for page in (readme, credits)
-        for link in links(page)
-    }
-    assert {*PAGES[1:], *ROOT.glob("orchestra/samples/*/CREDITS.md"), ROOT / "LICENSE"} <= reached
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [
+        ("docs/README.md", [page for page in PAGES if page.name != "README.md"]),
+        ("docs/credits.md", [*ROOT.glob("orchestra/samples/*/CREDITS.md"), ROOT / "LICENSE"]),
+    ],
+)
+def test_the_index_leads_to_every_page_and_the_credits_to_every_licence(name, wanted):
+    page = ROOT / name
+    reached = {(page.parent / link.partition("#")[0]).resolve() for link in links(page)}
+    assert set(wanted) - reached == set()
