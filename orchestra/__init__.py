@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from orchestra.contract.arrays import ArraySource as ArraySource
     from orchestra.contract.batch import Batch as Batch
     from orchestra.contract.columns import token_rows as token_rows
+    from orchestra.contract.encoded import Encoded as Encoded
     from orchestra.contract.hdf5 import check_hdf5 as check_hdf5
     from orchestra.contract.inputs import InputFile as InputFile
     from orchestra.contract.inputs import find_files as find_files
@@ -71,6 +72,7 @@ _HOMES = {
     "Confusion": "contract.metrics",
     "DataSettings": "config.schema",
     "Dataset": "contract.source",
+    "Encoded": "contract.encoded",
     "Head": "contract.stock",
     "InputError": "errors",
     "InputFile": "contract.inputs",

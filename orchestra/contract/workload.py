@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from orchestra.config.schema import Config, DataSettings, NoSettings
+from orchestra.errors import ConfigError
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     import torch
 
     from orchestra.contract.batch import Batch
+    from orchestra.contract.encoded import Encoded
     from orchestra.contract.metrics import MetricState
     from orchestra.contract.source import Dataset
     from orchestra.contract.stock import Head, StockForm
@@ -146,6 +148,13 @@ class Workload(ABC):
         """How `transformers` takes an export; None if it cannot, or has no class with `head`."""
         return None
 
+    def encode(self, items: Any, /, *args: Any, **options: Any) -> Encoded:
+        """Items in memory as the model's arguments, by the code that prepares files."""
+        raise ConfigError(
+            f"{type(self).__name__} does not say how items in memory become its model's input. "
+            "Give it a method encode(self, items) that returns orchestra.Encoded(columns)."
+        )
+
     def embed(self, model: Any, batch: Batch) -> torch.Tensor | None:
         """A vector for each row, `(rows, width)`, for `embed`, `probe` and `finetune`."""
         return None
@@ -196,6 +205,12 @@ class Wrapper(Workload):
     @config.setter
     def config(self, config: Config) -> None:
         self.inner.config = config
+
+    def encode(self, items: Any, /, *args: Any, **options: Any) -> Encoded:
+        """Its model takes the whole batch."""
+        encoded = self.inner.encode(items, *args, **options)
+        encoded.arguments = {"batch": encoded.batch}
+        return encoded
 
     @abstractmethod
     def initialize(self, model: Any) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from operator import itemgetter
 from typing import Any, BinaryIO
 
@@ -72,15 +72,27 @@ def decode(
     recording: Recording, channel: int | None, start: float = 0.0, end: float | None = None
 ) -> Iterator[Chunk]:
     """The file's samples. Only one that seeks exactly may be given a `start` or an `end`."""
-    apart = together = 0.0
     with _opened(recording) as (file, parts):
-        for part in parts:
-            for rate, samples in _decode_part(file, part, start, end):
-                mono = _mono(samples, channel)
-                if channel is None and (channels := samples.shape[1]) > 1:
-                    apart += float(np.vdot(samples, samples))
-                    together += float(np.vdot(mono, mono)) * channels**2
-                yield rate, mono
+        chunks = (chunk for part in parts for chunk in _decode_part(file, part, start, end))
+        with closing(chunks):
+            yield from _one_channel(chunks, channel)
+
+
+def in_chunks(samples: Floats, rate: int, channel: int | None) -> Iterator[Chunk]:
+    """Of (samples, channels), as `decode` would give them from a file."""
+    size = max(1, READ_SAMPLES // samples.shape[1])
+    starts = range(0, len(samples), size)
+    return _one_channel(((rate, samples[at : at + size]) for at in starts), channel)
+
+
+def _one_channel(chunks: Iterable[Chunk], channel: int | None) -> Iterator[Chunk]:
+    apart = together = 0.0
+    for rate, samples in chunks:
+        mono = _mono(samples, channel)
+        if channel is None and (channels := samples.shape[1]) > 1:
+            apart += float(np.vdot(samples, samples))
+            together += float(np.vdot(mono, mono)) * channels**2
+        yield rate, mono
     if together < _CANCELLED * apart < np.inf:
         raise Cancelling
 

@@ -1,18 +1,19 @@
 """A task's work: from recordings to rows, with an account of every second."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from orchestra import Rows, Skipped, Totals
+from orchestra import InputFile, Rows, Skipped, Totals
 from orchestra.workloads.audio import decode
 from orchestra.workloads.audio.decode import Chunk
-from orchestra.workloads.audio.features import Filterbank, Moments, Samples
+from orchestra.workloads.audio.features import Filterbank, Floats, Moments, Samples
 from orchestra.workloads.audio.plan import Planned
 from orchestra.workloads.audio.recordings import (
     EMPTY,
@@ -114,34 +115,48 @@ class PieceReader:
                     origin={**rows.origin, **origin, **numbers, "window_weight": frames},
                 )
 
+    def read_samples(self, samples: Floats, rate: int, length: int) -> Iterator[Rows]:
+        """Of one recording in memory, (samples, channels). Raises `Unusable`."""
+        recording, buffer = Recording(InputFile("", "", 0), ""), _RowBuffer(self._bank, length)
+        for heard in self._hear_one(recording, partial(decode.in_chunks, samples, rate)):
+            if heard.problem:
+                raise Unusable(heard.problem)
+            yield from buffer.add(heard, *self._mean_and_deviation(heard))
+        yield from buffer.flush()
+
     def _hear(self, piece: Sequence[Planned]) -> Iterator[_Heard]:
         """Each is good until the next is asked for."""
         for planned in piece:
             with closing(_Segments(planned, self._bank.rate, self._scratch)) as segments:
                 for recording in planned.recordings:
-                    own = recording.channel
-                    for channel in (self._metadata["channel"] if own is None else own, 0):
-                        with closing(Spool(self._scratch)) as features:
-                            heard = _Heard(recording, recording.problem, features, Moments())
-                            try:
-                                if not heard.problem:
-                                    self._measure(heard, segments, channel)
-                            except Cancelling:
-                                self._cancelling += 1
-                                continue
-                            except Unusable as why:
-                                heard.problem = str(why)
-                            yield heard
-                        break
+                    yield from self._hear_one(recording, partial(segments.chunks, recording))
 
-    def _measure(self, heard: _Heard, segments: "_Segments", channel: int | None) -> None:
+    def _hear_one(
+        self, recording: Recording, chunks_of: Callable[[int | None], Iterable[Chunk]]
+    ) -> Iterator[_Heard]:
+        own = recording.channel
+        for channel in (self._metadata["channel"] if own is None else own, 0):
+            with closing(Spool(self._scratch)) as features:
+                heard = _Heard(recording, recording.problem, features, Moments())
+                try:
+                    if not heard.problem:
+                        self._measure(heard, chunks_of(channel))
+                except Cancelling:
+                    self._cancelling += 1
+                    continue
+                except Unusable as why:
+                    heard.problem = str(why)
+                yield heard
+            break
+
+    def _measure(self, heard: _Heard, decoded: Iterable[Chunk]) -> None:
         def counted(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
             for rate, samples in chunks:
                 heard.seconds += len(samples) / rate
                 yield rate, samples
 
         recording = heard.recording
-        chunks = counted(segments.chunks(recording, channel))
+        chunks = counted(decoded)
         with np.errstate(all="ignore"):
             for features in self._bank.stream(decode.resample(chunks, self._bank.rate)):
                 heard.features.append(features)

@@ -6,7 +6,17 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from orchestra import Batch, ConfigError, Dataset, Head, MetricState, Positions, StockForm, Workload
+from orchestra import (
+    Batch,
+    ConfigError,
+    Dataset,
+    Encoded,
+    Head,
+    MetricState,
+    Positions,
+    StockForm,
+    Workload,
+)
 from orchestra.workloads.audio.settings import AudioData, AudioModel, AudioObjective
 from orchestra.workloads.audio.source import AudioSource
 from orchestra.workloads.audio.wav2vec2 import release
@@ -96,6 +106,21 @@ class Audio(Workload):
 
     def stock_form(self, head: Head | None) -> StockForm | None:
         return release.stock_form(self.config, head) if self._is_stock else None
+
+    def encode(self, waveforms: Any, /, sample_rate: int | None = None) -> Encoded:
+        """An array of samples, or several, which were recorded at `sample_rate`."""
+        from orchestra.workloads.audio.in_memory import encode_waveforms
+        from orchestra.workloads.audio.wav2vec2.objective import normalised
+
+        if type(self).source is not Audio.source and not isinstance(self.source(), AudioSource):
+            return super().encode(waveforms)
+        rows = encode_waveforms(waveforms, sample_rate, self.config.data, self.dataset.metadata)
+        batch, length = rows.batch, rows.batch["length"]
+        if "waveform" in batch:
+            rows.arguments = {"samples": normalised(batch, self._by_row), "length": length}
+        else:
+            rows.arguments["features"] = batch["features"][:, : int(length.max())]
+        return rows
 
     def embed(self, model: Any, batch: Batch) -> torch.Tensor:
         return self.embed_positions(model, batch).mean()

@@ -50,17 +50,7 @@ class ExpressionItems(ExpressionSource):
             (vocabulary.align(one.label, one.names, self.settings.gene_key).shared, one.label)
             for one in {one.packed_names: one for one in self._surveys}.values()
         )
-        problem = (
-            f"{label} has only {fewest:,} of the model's {genes:,} genes ({fewest / genes:.1%}). "
-            "The others count as not expressed, so its cells are unlike those it was trained on."
-        )
-        if fewest < self.settings.min_gene_overlap * genes:
-            raise InputError(
-                f"{problem} Give a matrix of all genes (data.layer=raw may hold one), or lower "
-                "data.min_gene_overlap."
-            )
-        if 2 * fewest < genes:
-            logger.warning(problem)
+        check_overlap(label, fewest, genes, self.settings)
 
     def read(self, piece: Piece, metadata: Mapping[str, Any]) -> Iterator[Rows | Skipped]:
         reader = PieceReader(self.settings, self._genes, self.workspace.spill)
@@ -71,3 +61,17 @@ class ExpressionItems(ExpressionSource):
 
     def _listed_genes(self) -> list[str]:
         return self._genes
+
+
+def check_overlap(label: str, shared: int, genes: int, settings: ExpressionData) -> None:
+    problem = (
+        f"{label} has only {shared:,} of the model's {genes:,} genes ({shared / genes:.1%}). "
+        "The others count as not expressed, so its cells are unlike those it was trained on."
+    )
+    if shared < settings.min_gene_overlap * genes:
+        raise InputError(
+            f"{problem} Give a matrix of all genes (data.layer=raw may hold one), or lower "
+            "data.min_gene_overlap."
+        )
+    if 2 * shared < genes:
+        logger.warning(problem)

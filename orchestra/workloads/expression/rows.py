@@ -66,6 +66,34 @@ class _Chunk:
     valid: Array
 
 
+def normalised(
+    matrix: Matrix,
+    meaning: Meaning,
+    alignment: Alignment,
+    genes: int,
+    settings: ExpressionData,
+    start: int,
+    stop: int,
+) -> csr_array:
+    return encoding.normalise(
+        linear_values(matrix, meaning, start, stop),
+        alignment.positions,
+        genes,
+        over_panel=settings.encoding == "bins",
+        rescale=meaning.rescale,
+    )
+
+
+def encoded(
+    cells: csr_array, meaning: Meaning, settings: ExpressionData, metadata: Mapping[str, Any]
+) -> dict[str, Array]:
+    if metadata["encoding"] == "bins":
+        return {"tokens": encoding.to_bins(cells, exact=meaning == COUNTS)}
+    length = settings.length or RANK_LENGTH
+    tokens, lengths = encoding.to_ranks(cells, metadata["medians"], length, first_gene(metadata))
+    return {"tokens": tokens, "length": lengths}
+
+
 class PieceReader:
     def __init__(self, settings: ExpressionData, listed: Sequence[str], spill: Spill) -> None:
         self._settings, self._listed, self._spill = settings, listed, spill
@@ -84,7 +112,7 @@ class PieceReader:
         for chunk in self._chunks(piece, Genes(metadata)):
             yield from self._skipped(chunk)
             self._count_dropped(dropped, chunk)
-            columns = self._encode(chunk, metadata)
+            columns = encoded(chunk.cells, chunk.stretch.meaning, self._settings, metadata)
             training = columns["tokens"][~chunk.valid]
             if bins:
                 cell, gene = training.nonzero()
@@ -102,7 +130,7 @@ class PieceReader:
         """Every cell in its place, whether or not it passes the filter."""
         why = f"under {self._settings.min_genes} of the run's genes are detected (data.min_genes)"
         for chunk in self._chunks(piece, Genes(metadata)):
-            columns = self._encode(chunk, metadata)
+            columns = encoded(chunk.cells, chunk.stretch.meaning, self._settings, metadata)
             origin = self._origin(chunk, np.arange(len(chunk.detected)))
             origin["file"] = [chunk.stretch.matrix.file.uri] * len(chunk.detected)
             passes = chunk.detected >= self._settings.min_genes
@@ -114,15 +142,6 @@ class PieceReader:
                 else:
                     yield Skipped(why, stop - start, origin=own)
 
-    def _encode(self, chunk: _Chunk, metadata: Mapping[str, Any]) -> dict[str, Array]:
-        if metadata["encoding"] == "bins":
-            return {"tokens": encoding.to_bins(chunk.cells, exact=chunk.stretch.meaning == COUNTS)}
-        length = self._settings.length or RANK_LENGTH
-        tokens, lengths = encoding.to_ranks(
-            chunk.cells, metadata["medians"], length, first_gene(metadata)
-        )
-        return {"tokens": tokens, "length": lengths}
-
     def _chunks(self, piece: Piece, genes: Sequence[str]) -> Iterator[_Chunk]:
         settings, vocabulary = self._settings, Vocabulary(genes)
         for stretch in piece:
@@ -130,12 +149,8 @@ class PieceReader:
             with opened as matrix:
                 alignment = vocabulary.align(matrix.label, matrix.names, settings.gene_key)
                 for start, stop in matrix.chunks(stretch.start, stretch.stop):
-                    cells = encoding.normalise(
-                        linear_values(matrix, stretch.meaning, start, stop),
-                        alignment.positions,
-                        len(genes),
-                        over_panel=settings.encoding == "bins",
-                        rescale=stretch.meaning.rescale,
+                    cells = normalised(
+                        matrix, stretch.meaning, alignment, len(genes), settings, start, stop
                     )
                     detected = np.diff(cells.indptr)
                     kept = np.flatnonzero(detected >= settings.min_genes)

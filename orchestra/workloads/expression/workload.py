@@ -7,7 +7,17 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from orchestra import Batch, ConfigError, Dataset, Head, MetricState, Positions, StockForm, Workload
+from orchestra import (
+    Batch,
+    ConfigError,
+    Dataset,
+    Encoded,
+    Head,
+    MetricState,
+    Positions,
+    StockForm,
+    Workload,
+)
 from orchestra.workloads.expression import release, stock
 from orchestra.workloads.expression.schedule import RISE_EPOCHS, warm_restarts
 from orchestra.workloads.expression.settings import (
@@ -106,6 +116,19 @@ class Expression(Workload):
         if head or not Expression.export_config(self) or "medians" not in self.dataset.metadata:
             return None
         return stock.stock_form(self.dataset.metadata, self.dataset.shapes["tokens"][0])
+
+    def encode(self, cells: Any, /, **options: Any) -> Encoded:
+        """An AnnData, with a row for each cell. `options` are `data.*` keys, such as `layer`."""
+        from orchestra.workloads.expression.in_memory import encode_cells, with_options
+
+        is_replaced = type(self).source is not Expression.source
+        if is_replaced and not isinstance(self.source(), ExpressionSource):
+            return super().encode(cells)
+        rows = encode_cells(cells, with_options(self.config.data, options), self.dataset.metadata)
+        tokens = rows.batch["tokens"].long()
+        most = int(rows.batch["length"].max()) if "length" in rows.batch else None
+        rows.arguments = {"tokens": tokens[:, :most]}
+        return rows
 
     def embed(self, model: Any, batch: Batch) -> torch.Tensor:
         return self.embed_positions(model, batch).mean()

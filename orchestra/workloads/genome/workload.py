@@ -11,6 +11,7 @@ from orchestra import (
     Check,
     ConfigError,
     Dataset,
+    Encoded,
     Head,
     MetricState,
     Positions,
@@ -112,6 +113,16 @@ class Genome(Workload):
 
     def import_config(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
         return release_config.own_settings(config)
+
+    def encode(self, sequences: Any, /, *, length: int | None = None) -> Encoded:
+        """A text of bases, or several. One longer than `length` (`data.length`) has more rows."""
+        from orchestra.workloads.genome.in_memory import encode_sequences
+
+        if type(self).source is not Genome.source and not isinstance(self.source(), GenomeSource):
+            return super().encode(sequences)
+        if length is not None and length < 1:
+            raise ConfigError(f"length={length} leaves a row no base. Raise it, or leave it out.")
+        return encode_sequences(sequences, length or self.config.data.length, self.config.model)
 
     def embed(self, model: Any, batch: Batch) -> torch.Tensor:
         from orchestra.workloads.genome.embedding import mean_state

@@ -1,6 +1,6 @@
 """`.h5ad` files and 10x's `.h5` files."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -132,13 +132,7 @@ class AnnDataMatrix(Matrix):
         if (cells, genes) != (len(self._obs), len(var)):
             raise ValueError(f"{node.name} is {cells:,} × {genes:,}, unlike obs and var")
         _limit_features(file, genes)
-        index = var.read(var.index)
-        known = {*NAME_COLUMNS, *(VAGUE_COLUMNS if are_row_numbers(index) else ())}
-        names = {INDEX: index} | {
-            column: var.read(column)
-            for column in var.columns
-            if column.lower() in known or column == settings.gene_key
-        }
+        names, types = gene_columns(var.read(var.index), var.columns, var.read, settings.gene_key)
         self.by_gene = _by_gene(node)
         store = _store(node)
         if isinstance(store, SparseRows) and self.by_gene and spiller:
@@ -148,7 +142,6 @@ class AnnDataMatrix(Matrix):
                 spill.write_values(folder, _guarded(file, triples()))
 
             store = spill.Buckets(spiller(spill.spill_key(file, layer), write), genes)
-        types = next((var.read(name) for name in _TYPE_COLUMNS if name in var.columns), [])
         if any(len(column) != genes for column in (*names.values(), types or names[INDEX])):
             raise ValueError("the columns of var differ in length")
         if cells and all(map(ENSEMBL.fullmatch, self.barcodes(0, min(cells, 20)))):
@@ -168,6 +161,16 @@ class AnnDataMatrix(Matrix):
         for name, node in self._layers.items():
             if name != self._layer:
                 yield name, tidy(_sample(node))
+
+
+def gene_columns(
+    index: list[str], columns: Sequence[str], read: Callable[[str], list[str]], gene_key: str
+) -> tuple[dict[str, list[str]], list[str]]:
+    """Of an AnnData's `var`: the columns that may name the genes, and the features' types."""
+    known = {*NAME_COLUMNS, *(VAGUE_COLUMNS if are_row_numbers(index) else ())}
+    names = {name: read(name) for name in columns if name.lower() in known or name == gene_key}
+    types = next((read(name) for name in _TYPE_COLUMNS if name in columns), [])
+    return {INDEX: index} | names, types
 
 
 def _limit_features(file: InputFile, count: int) -> None:
