@@ -125,15 +125,6 @@ def test_an_export_brings_its_model_settings_to_a_run(genome_run, train_genome, 
     assert final_weights(later) == final_weights(genome_run())
 
 
-def test_a_hyenadna_goes_on_at_another_length_as_its_error_says(genome_run, train_genome, exported):
-    for origin in (exported, genome_run()):
-        later = {"data.length": 16, "run.init_from": origin, **STILL}
-        with pytest.raises(ConfigError, match=r"Set model\.max_length=34,"):
-            train_genome(later)
-        run = train_genome({**later, "model.max_length": 34})
-        assert final_weights(run) == final_weights(genome_run())
-
-
 def test_an_export_brings_its_audio_features_and_they_cannot_change(train, tmp_path):
     audio = {"data.path": sounds.save(tmp_path / "a.wav"), "data.valid_fraction": 0}
     audio |= {"cluster.workers": 1, "data.length": 10, "train.batch_size": 2}

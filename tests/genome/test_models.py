@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from orchestra import InputError
 from orchestra.workloads.genome import GenomeModel
 from orchestra.workloads.genome.caduceus import Caduceus
 from orchestra.workloads.genome.hyena import HyenaDNA
@@ -132,9 +131,14 @@ def test_a_base_changes_no_earlier_output_of_hyenadna(length):
     assert moved.diagonal().min() > 1e-2
 
 
-def test_hyenadna_refuses_a_row_longer_than_its_tables():
-    with pytest.raises(InputError, match="at most 18 bases"):
-        filled(18, architecture="hyenadna")(rows(1, 19))
+@torch.no_grad()
+def test_hyenadna_takes_a_row_longer_than_its_filters_reach():
+    model, tokens = filled(18, architecture="hyenadna", layers=1), rows(1, 60)
+    found = model(tokens)
+    torch.testing.assert_close(found[:, :18], model(tokens[:, :18]), atol=2e-5, rtol=0)
+    # The long filter spans 18 positions, and the short one two more.
+    torch.testing.assert_close(found[:, -1], model(tokens[:, -20:])[:, -1], atol=2e-5, rtol=0)
+    assert (found[:, -1] - model(tokens[:, -17:])[:, -1]).abs().max() > 1e-3
 
 
 @pytest.mark.parametrize("kind", KINDS[1:], ids=str)

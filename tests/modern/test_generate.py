@@ -61,6 +61,7 @@ def test_greedy_samples_are_those_of_a_plain_loop(opinionated, tmp_path, name):
         (dna(31), 20, None),
         (dna(50, 1), 20, None),
         ("TT", 40, 9),
+        ("C", 70, 60),
         ("CA", 5, 2),
     ]:
         (found,) = sampled(

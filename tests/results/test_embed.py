@@ -146,7 +146,6 @@ def test_a_failure_keeps_the_earlier_output_and_leaves_nothing(small_run, tmp_pa
         ("hyenadna", "out.pq", {"model.width": 16}, "trained with model.width=8"),
         ("hyenadna", "out.pq", {"optim.lr": 1}, "applies only to training"),
         ("hyenadna", "out.pq", {"data.valid_fraction": 0.5}, "all of INPUT is used"),
-        ("hyenadna", "out.pq", {"data.length": 64}, "at most 34 bases"),
         ("apc", "out.pq", {"data.hop_ms": 5}, "data.hop_ms cannot change"),
         ("bert", "out.pq", {"data": {"length": 64}}, "data.length cannot change"),
         ("bert", "out.pq", {"data.min_genes": 500}, "gave no rows.*60 under 500"),

@@ -91,7 +91,12 @@ class Expression(Workload):
         return warm_restarts(self._epoch(step), floor)
 
     def import_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
-        return release.own_weights(self.config, weights)
+        own = release.own_weights(self.config, weights)
+        if self.config.run.init_from and (table := own.get("positions.weight")) is not None:
+            # In longer rows, each new rank starts as the last one was.
+            ranks = range(self.dataset.shapes["tokens"][0])
+            own["positions.weight"] = table[[min(rank, len(table) - 1) for rank in ranks]]
+        return own
 
     def export_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
         return release.released_weights(self.config, weights)

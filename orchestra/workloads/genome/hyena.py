@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor, nn
 
-from orchestra import InputError
 from orchestra.workloads.genome.layers import Cache, CausalConv, Embeddings, run_layer, spread
 from orchestra.workloads.genome.long_conv import long_conv
 from orchestra.workloads.genome.settings import GenomeModel
@@ -15,11 +14,13 @@ _SHORT_TAPS = 3
 
 
 class HyenaDNA(nn.Module):
-    """Tokens (batch, length) to the logits of each next token (batch, length, 16)."""
+    """Tokens (batch, length) to the logits of each next token (batch, length, 16).
+
+    Each filter reaches back over `max_length` positions. A row may be longer.
+    """
 
     def __init__(self, settings: GenomeModel, max_length: int) -> None:
         super().__init__()
-        self.max_length = max_length
         self.recompute = settings.activation_checkpointing
         self.embeddings = Embeddings(settings.width, settings.dropout)
         self.layers = nn.ModuleList(_Layer(settings, max_length) for _ in range(settings.layers))
@@ -37,11 +38,6 @@ class HyenaDNA(nn.Module):
 
     def hidden_states(self, tokens: Tensor, cache: Cache | None = None) -> Tensor:
         """The final norm's output, (batch, length, width)."""
-        if tokens.shape[1] > self.max_length:
-            raise InputError(
-                f"This HyenaDNA takes at most {self.max_length:,} bases (model.max_length), "
-                f"but was given {tokens.shape[1]:,}. Use shorter rows."
-            )
         residual = self.embeddings(tokens)
         for layer in self.layers:
             residual = run_layer(layer, self.recompute, residual, cache)
@@ -127,10 +123,8 @@ class _LongFilter(nn.Module):
             }
         )
         time = torch.linspace(0, 1, max_length)[None, :, None]
-        turn = 2 * math.pi * torch.arange(max_length)[None, :, None] / max_length
-        angles = turn * torch.tensor([1e-4, 1.0])
         rates = torch.linspace(math.log(0.01) / 1.5, math.log(0.01) / 0.3, width)
-        self.pos_emb = _frozen(z=torch.cat([time, angles.cos(), -angles.sin()], dim=-1), t=time)
+        self.pos_emb = _frozen(z=_position_features(time, max_length), t=time)
         self.modulation = _frozen(deltas=rates[None, None])
 
     def forward(self, signal: Tensor, cache: Cache | None = None) -> Tensor:
@@ -155,6 +149,28 @@ class _LongFilter(nn.Module):
         time = self.pos_emb.get_parameter("t")[:, :length]
         decay = torch.exp(-time * self.modulation.get_parameter("deltas").abs())
         return _in_type_of(hidden, network["6"]) * (decay + self.shift)
+
+
+def _position_features(time: Tensor, period: int) -> Tensor:
+    turn = 2 * math.pi * torch.arange(time.shape[1])[None, :, None] / period
+    angles = turn * torch.tensor([1e-4, 1.0])
+    return torch.cat([time, angles.cos(), -angles.sin()], dim=-1)
+
+
+def with_reach(weights: dict[str, Tensor], length: int) -> dict[str, Tensor]:
+    """Position tables of `length` rows. The old rows stay, and new ones go on at their pace.
+
+    Stretching the tables over the new length would change every filter that was learnt.
+    """
+    resized = dict(weights)
+    for name, old in weights.items():
+        if name.endswith(".pos_emb.t") and (z := f"{name[:-1]}z") in weights and old.ndim == 3:
+            # Time is 1 at the last row of the first tables, however often they were resized.
+            period = round((old.shape[1] - 1) / float(old[0, -1, 0])) + 1
+            time = torch.arange(length)[None, :, None] / (period - 1)
+            for key, new in (name, time), (z, _position_features(time, period)):
+                resized[key] = torch.cat([weights[key][:, :length], new[:, old.shape[1] :]], 1)
+    return resized
 
 
 def _in_type_of(hidden: Tensor, linear: nn.Module) -> Tensor:

@@ -10,10 +10,11 @@ from torch.nn.functional import pad
 
 
 def long_conv(signal: Tensor, taps: Tensor) -> Tensor:
-    """`signal` is (batch, channels, length), and `taps` is (channels, length)."""
+    """`signal` is (batch, channels, length), and `taps` is (channels, length or fewer)."""
     length = signal.shape[-1]
-    room = 0, _fft_size(2 * length) - length
-    wrapped: Tensor = _Circular.apply(pad(signal, room), pad(taps, room))  # type: ignore[no-untyped-call]
+    size = _fft_size(2 * length)
+    signal, taps = (pad(one, (0, size - one.shape[-1])) for one in (signal, taps))
+    wrapped: Tensor = _Circular.apply(signal, taps)  # type: ignore[no-untyped-call]
     return wrapped[..., :length]
 
 

@@ -66,24 +66,12 @@ def own_weights(config: Config, weights: dict[str, Tensor]) -> dict[str, Tensor]
     if _TABLE not in own:
         return own
     is_hyena = config.model.architecture == "hyenadna"
-    if is_hyena and config.run.init_from and not config.run.init_partial:
-        _require_same_positions(config, own)
     if is_hyena and not config.model.tie_head:
         own.setdefault(_HEAD, own[_TABLE])
     elif _HEAD in own and not own.pop(_HEAD).equal(own[_TABLE]):
         remedy = "Set model.tie_head=false" if is_hyena else "Use a Caduceus whose head is tied"
         raise ConfigError(f"The weights' {_HEAD} is not their token table. {remedy}.")
     return own
-
-
-def _require_same_positions(config: Config, weights: dict[str, Tensor]) -> None:
-    wanted = config.model.max_length or config.data.length + 2
-    for name, tensor in weights.items():
-        if name.endswith("pos_emb.z") and tensor.ndim == 3 and (most := tensor.shape[1]) != wanted:
-            raise ConfigError(
-                f"The filters of {config.run.init_from} span {most:,} bases, not {wanted:,}. "
-                f"Set model.max_length={most}, with a data.length no greater."
-            )
 
 
 def _from_release(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -72,8 +72,16 @@ def released_config(config: Config, dataset: Dataset) -> dict[str, Any]:
         return _transformer_config(model, dataset.shapes.get("tokens", [config.data.length])[0])
     common = {"d_model": model.width, "n_layer": model.layers, "pad_vocab_size_multiple": 8}
     if model.architecture == "hyenadna":
-        return common | _hyena_config(model, model.max_length or dataset.shapes["tokens"][0] + 2)
+        return common | _hyena_config(model, filter_reach(config, dataset))
     return common | _caduceus_config(model)
+
+
+def filter_reach(config: Config, dataset: Dataset) -> int:
+    """The rows of HyenaDNA's position tables. They grow when a later stage has longer rows."""
+    stated: int | None = config.model.max_length
+    # A release has no rows of its own, and may be given any.
+    (length,) = dataset.shapes.get("tokens", (stated or config.data.length,))
+    return stated if stated and stated >= length else length + 2
 
 
 def _transformer_config(model: Any, length: int) -> dict[str, Any]:

@@ -65,7 +65,10 @@ class GenomeModel:
         0.05, "HyenaDNA: added to the filters' decay. The Hugging Face code fixes it at 0.05."
     )
     max_length: int | None = setting(
-        None, "HyenaDNA: the longest input it can ever take. Default: `data.length` + 2.", minimum=2
+        None,
+        "HyenaDNA: how far back its filters reach. Default, or if rows outgrow it: "
+        "`data.length` + 2.",
+        minimum=2,
     )
     state_size: int = setting(16, "Caduceus: the scan's states for each channel.", minimum=1)
     triton: bool = setting(True, "Caduceus: use the Triton scan on GPUs where it passes its check.")

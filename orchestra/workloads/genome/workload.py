@@ -50,8 +50,7 @@ class Genome(Workload):
             return Transformer(self.config.model)
         if self._masked:
             return Caduceus(self.config.model)
-        (length,) = dataset.shapes.get("tokens", (self.config.data.length,))
-        return HyenaDNA(self.config.model, self._max_length(length))
+        return HyenaDNA(self.config.model, release_config.filter_reach(self.config, dataset))
 
     def step(self, model: Any, batch: Batch) -> Mapping[str, MetricState]:
         from orchestra.workloads.genome.objective import masked_bases, next_base
@@ -61,8 +60,13 @@ class Genome(Workload):
         return next_base(model, batch, self.config.objective)
 
     def check_input(self) -> None:
-        if self._architecture == "hyenadna":
-            self._max_length(self.config.data.length)
+        length, reach = self.config.data.length, self.config.model.max_length
+        is_new = not (self.config.run.init_from or hasattr(self, "dataset"))
+        if is_new and self._architecture == "hyenadna" and reach and reach < length:
+            raise ConfigError(
+                f"data.length={length} exceeds model.max_length={reach}. "
+                "Lower the first, or set the second to null."
+            )
         if type(self).source is Genome.source:
             self.source().glance(self.config.train.batch_size)
 
@@ -100,7 +104,12 @@ class Genome(Workload):
         ]
 
     def import_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
-        return release.own_weights(self.config, weights)
+        from orchestra.workloads.genome.hyena import with_reach
+
+        own = release.own_weights(self.config, weights)
+        if not self.config.run.init_from:
+            return own
+        return with_reach(own, release_config.filter_reach(self.config, self.dataset))
 
     def export_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
         return release.released_weights(self.config, weights)
@@ -168,15 +177,6 @@ class Genome(Workload):
     @property
     def _architecture(self) -> str:
         return str(self.config.model.architecture)
-
-    def _max_length(self, length: int) -> int:
-        limit: int = self.config.model.max_length or length + 2
-        if limit < length:
-            raise ConfigError(
-                f"data.length={length} exceeds model.max_length={limit}. "
-                "Lower the first or raise the second."
-            )
-        return limit
 
 
 def _check_scan(model: GenomeModel, device: torch.device) -> str:

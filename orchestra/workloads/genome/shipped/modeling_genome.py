@@ -60,8 +60,6 @@ class HyenaDNAForCausalLM(_Model):
 
     def encode(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Any:
         """Padding belongs on the right, where it changes nothing."""
-        if input_ids.shape[1] > (most := self.config.max_seq_len):
-            raise ValueError(f"This HyenaDNA takes at most {most:,} bases.")
         x = self._under("")("embeddings.word_embeddings.weight")[input_ids]
         for layer in range(self.config.n_layer):
             w = self._under(f"layers.{layer}.")
