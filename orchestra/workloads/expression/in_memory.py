@@ -63,7 +63,7 @@ class _Rows:
 
     def sizes(self, start: int, stop: int) -> Array:
         if issparse(self._values):
-            return np.diff(self._values.indptr[start : stop + 1])
+            return np.diff(np.asarray(self._values.indptr[start : stop + 1]))
         return np.full(stop - start, self._values.shape[1])
 
     def read(self, start: int, stop: int) -> csr_array:

@@ -92,7 +92,8 @@ class Expression(Workload):
 
     def import_weights(self, weights: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
         own = release.own_weights(self.config, weights)
-        if self.config.run.init_from and (table := own.get("positions.weight")) is not None:
+        table = own.get("positions.weight") if type(self).model is Expression.model else None
+        if self.config.run.init_from and table is not None:
             # In longer rows, each new rank starts as the last one was.
             ranks = range(self.dataset.shapes["tokens"][0])
             own["positions.weight"] = table[[min(rank, len(table) - 1) for rank in ranks]]

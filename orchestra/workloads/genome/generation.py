@@ -105,8 +105,10 @@ def generate(
                 )
     except OSError as error:
         raise StorageError(f"Cannot write {out}: {error}. Check its disk.") from None
-    except torch.OutOfMemoryError:
-        raise ConfigError(f"{chosen} ran out of memory. Lower the batch size or window.") from None
+    except (MemoryError, torch.OutOfMemoryError):
+        raise ConfigError(
+            "Out of memory. Lower the length, the batch size or the window."
+        ) from None
     return Generated(out, count, len(given) + length, window, seed)
 
 

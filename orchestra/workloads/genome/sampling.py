@@ -62,4 +62,4 @@ class Sampler:
         with np.errstate(over="ignore"):
             totals = np.exp((kept - kept[:, :1]) / self.temperature).cumsum(1)
         ranks = (totals < draws[:, None] * totals[:, -1:]).sum(1)
-        return likeliest[np.arange(len(ranks)), ranks]
+        return np.take_along_axis(likeliest, ranks[:, None], 1)[:, 0]
