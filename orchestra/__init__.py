@@ -60,6 +60,7 @@ if TYPE_CHECKING:
     from orchestra.errors import OrchestraError as OrchestraError
     from orchestra.errors import StorageError as StorageError
     from orchestra.errors import TrainingError as TrainingError
+    from orchestra.inference.job import ModelJob as ModelJob
     from orchestra.inference.load import load as load
     from orchestra.inference.load import load_workload as load_workload
 
@@ -78,6 +79,7 @@ _HOMES = {
     "InputFile": "contract.inputs",
     "Mean": "contract.metrics",
     "MetricState": "contract.metrics",
+    "ModelJob": "inference.job",
     "NodeCheckError": "errors",
     "OrchestraError": "errors",
     "Positions": "contract.workload",

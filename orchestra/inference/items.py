@@ -93,11 +93,13 @@ class Staged:
         return (items.table for items in self._placed(pooled(self.listing.tables(), (), False)))
 
     def items(self, kinds: tuple[str, ...], windows: bool = False) -> Generator[Items]:
-        compute = partial(self._vectors, kinds)
+        compute, manifest = partial(self._vectors, kinds), self.manifest
+        count = manifest.dataset.rows["train"]
         if self.kept:
-            vectors = self.kept.vectors(self.predictor, self.manifest, kinds, compute)
+            identity = manifest.blocks, manifest.columns, kinds  # The blocks have checksums.
+            vectors = self.kept.vectors(self.predictor, count, identity, compute)
         else:
-            vectors = compute(range(self.manifest.dataset.rows["train"]))
+            vectors = compute(range(count))
         with closing(vectors):
             yield from self._placed(
                 pooled(self.listing.tables(self._at_once(kinds)), vectors, windows)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from orchestra.inference.listing import REASON
 from orchestra.inference.load import Saved
 from orchestra.inference.pooling import Items
 from orchestra.inference.predictor import open_predictor
-from orchestra.inference.resume import kept_work
+from orchestra.inference.resume import KeptWork, kept_work
 from orchestra.inference.tasks import PREDICTED
 from orchestra.preparation.input import blocks_root
 from orchestra.runs.progress import Progress
@@ -43,29 +43,43 @@ def write_items(
     `writers` has the formats other than Parquet and the workload's own, by suffix.
     """
     workload = saved.workload
-    if within_upload(target.uri) is not None:
-        raise ConfigError(
-            f"{target} is inside the job's working directory, which Ray deletes after the job. "
-            "Give an absolute path on shared storage, or an s3:// or gs:// URI."
-        )
     opening = open_predictor(saved, batch_size, progress)
     with ExitStack() as stack:
         # Only a user's source() may need Ray. For the others, a bad path is refused before it.
         predictor = stack.enter_context(opening) if is_users(workload) else None
         source = ItemInput(saved)
-        kept = stack.enter_context(kept_work(blocks_root(workload), target))
         inputs = [*source.files, *_named_files(workload)]
-        file = stack.enter_context(output_file(target.uri, inputs))
-        kept.note_draft(file)
+        file, kept = stack.enter_context(resumable_output(workload, target, inputs))
         write = _writer(workload, target, writers, kind == PREDICTED)
         staged = stack.enter_context(source.staged(predictor or stack.enter_context(opening), kept))
         items = stack.enter_context(closing(staged.items((kind,), windows)))
-        try:
+        with writing(target):
             write(file, tables(items))
-        except OSError as error:
-            raise StorageError(
-                f"Cannot write {target}: {error}. Check that there is room, and permission."
-            ) from None
+
+
+@contextmanager
+def resumable_output(
+    workload: Workload, target: Location, inputs: Iterable[InputFile | str | os.PathLike[str]]
+) -> Iterator[tuple[Path, KeptWork]]:
+    """The file to fill, and the place for the work that outlasts an interruption."""
+    if within_upload(target.uri) is not None:
+        raise ConfigError(
+            f"{target} is inside the job's working directory, which Ray deletes after the job. "
+            "Give an absolute path on shared storage, or an s3:// or gs:// URI."
+        )
+    with kept_work(blocks_root(workload), target) as kept, output_file(target.uri, inputs) as file:
+        kept.note_draft(file)
+        yield file, kept
+
+
+@contextmanager
+def writing(target: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write {target}: {error}. Check that there is room, and permission."
+        ) from None
 
 
 def revision_of(saved: Saved) -> dict[str, str]:

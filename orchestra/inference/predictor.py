@@ -1,7 +1,7 @@
 """Checked nodes that run a saved model over blocks. Nothing here writes to the run."""
 
 import secrets
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -35,24 +35,28 @@ class Predictor:
     weights: Location
     pool: NodePool
     _stop: StopRequest
-    _batch_size: int
+    batch_size: int
 
     def map(
-        self, label: str, manifest: Manifest, rows: int, cut: Callable[[int], Sequence[Any]]
+        self, label: str, manifest: Manifest | None, rows: int, cut: Callable[[int], Iterable[Any]]
     ) -> Generator[Any]:
-        """The result of each task, in order. `cut` makes tasks of about so many of the rows."""
+        """The result of each task, in order. `cut` makes tasks of about so many of the rows.
+
+        If it gives no list, each task but the last has exactly so many.
+        """
         from orchestra.inference.worker import Inference
 
-        workload, size = self.saved.workload, self._batch_size
+        workload, size = self.saved.workload, self.batch_size
         if (placement := self.pool.place(self._stop)) is None:
             raise KeyboardInterrupt
         batches = rows // (size * placement.workers * _TASKS_PER_WORKER)
-        tasks = cut(size * max(1, min(batches, _MOST_BATCHES)))
+        tasks = cut(each := size * max(1, min(batches, _MOST_BATCHES)))
+        count = len(tasks) if isinstance(tasks, Sized) else -(-rows // each)
         inference = Inference(
             workload,
             self.weights,
             self.saved.step or 0,
-            manifest.directory,
+            manifest.directory if manifest else None,
             placement.device,
             placement.threads,
             self.pool.precision(workload.config.train.precision),
@@ -68,9 +72,9 @@ class Predictor:
         limit_s = Watchdog(settings.stall_timeout_s).long_s
         with closing(shared_out(tasks, workers, limit_s, settings.max_restarts)) as results:
             for done, result in enumerate(results, 1):
-                self.progress.advance(label, rows * done // len(tasks), rows, "rows")
+                self.progress.advance(label, rows * done // count, rows, "rows")
                 yield result
-                if done < len(tasks) and self._stop.reason:  # The time limit.
+                if done < count and self._stop.reason:  # The time limit.
                     raise KeyboardInterrupt
 
 

@@ -16,7 +16,6 @@ import safetensors.numpy
 from orchestra import __version__
 from orchestra.blocks.fingerprint import digest
 from orchestra.blocks.format import checksum
-from orchestra.blocks.manifest import Manifest
 from orchestra.blocks.user_code import workload_state
 from orchestra.config.merge import flat_settings
 from orchestra.config.schema import AUTO
@@ -95,15 +94,18 @@ class KeptWork:
             self.directory.remove()
 
     def vectors(
-        self, predictor: Predictor, manifest: Manifest, kinds: tuple[str, ...], compute: Compute
+        self, predictor: Predictor, count: int, identity: object, compute: Compute
     ) -> Generator[Vectors]:
-        """Those of all rows, in order. `compute` is given the ranges that were not kept."""
-        rows, workload = range(manifest.dataset.rows["train"]), predictor.saved.workload
+        """Those of all rows, in order. `compute` is given the ranges that were not kept.
+
+        `identity` stands for the rows, and for what is asked of the model.
+        """
+        rows, workload = range(count), predictor.saved.workload
         state = workload_state(unwrapped(workload))
         doubts = [f"{part} cannot be pickled by value" for part in state.unknown]
         if workload.config.train.precision == AUTO:
             doubts.append("train.precision=auto depends on the nodes")
-        name = None if doubts else _VECTORS + _key(predictor, manifest, kinds, state.digest)
+        name = None if doubts else _VECTORS + _key(predictor, identity, state.digest)
         for entry in self.directory.children():
             if entry.name.startswith(_VECTORS) and entry.name != name:
                 log.info("Starting afresh: the kept vectors may be of another model or input.")
@@ -116,15 +118,15 @@ class KeptWork:
             yield from _resumed(self.directory / name, rows, compute)
 
 
-def _key(predictor: Predictor, manifest: Manifest, kinds: tuple[str, ...], code: str) -> str:
-    """Of all that decides the vectors. The blocks' checksums stand for the input."""
+def _key(predictor: Predictor, identity: object, code: str) -> str:
+    """Of all that decides the vectors."""
     saved, weights = predictor.saved, predictor.weights
     settings = flat_settings(saved.workload.config)
     return digest(
         (code, __version__, version("torch"), predictor.pool.device),
         (weights_digest(weights), needs_importing(weights), saved.step, saved.workload.dataset),
         {key: value for key, value in settings.items() if not key.startswith(_FREE_SETTINGS)},
-        (manifest.blocks, manifest.columns, kinds),
+        identity,
     )
 
 

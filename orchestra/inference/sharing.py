@@ -3,8 +3,9 @@
 import heapq
 import logging
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from itertools import islice
 from typing import Any
 
 from orchestra.cluster.base import Process
@@ -18,26 +19,32 @@ _INTERRUPTIBLE_S = 0.2
 
 
 def shared_out(
-    tasks: Sequence[Any], start: Callable[[], list[Process]], limit_s: float, max_restarts: int
+    tasks: Iterable[Any], start: Callable[[], list[Process]], limit_s: float, max_restarts: int
 ) -> Generator[Any]:
     """The results in the tasks' order. A result that is an `OrchestraError` is raised.
 
     A job that dies, or gives no answer in `limit_s`, is forked again, and its task is given anew.
+    Tasks are drawn only a few ahead of the results.
     """
-    workers, waiting, results = start(), list(range(len(tasks))), dict[int, Any]()
+    workers, waiting, results = start(), list[int](), dict[int, Any]()
+    coming, drawn = enumerate(tasks), dict[int, Any]()
     running: dict[Future[Outcome], tuple[Process, int, float]] = {}
     needed = deaths = 0
     try:
-        while needed < len(tasks):
+        while True:
+            for number, task in islice(coming, max(0, _TASKS_AHEAD * len(workers) - len(drawn))):
+                drawn[number] = task
+                heapq.heappush(waiting, number)
+            if not drawn:
+                return
             if not running and any(worker.is_lost for worker in workers):
                 _end(workers)
                 workers = start()
             busy = [worker for worker, _, _ in running.values()]
             for worker in [] if any(one.is_lost for one in workers) else workers:
-                is_due = waiting and waiting[0] < needed + _TASKS_AHEAD * len(workers)
-                if is_due and worker not in busy:
+                if waiting and worker not in busy:
                     number = heapq.heappop(waiting)
-                    running[worker.call(tasks[number])] = worker, number, time.monotonic()
+                    running[worker.call(drawn[number])] = worker, number, time.monotonic()
             wait(running, _INTERRUPTIBLE_S, FIRST_COMPLETED)
             for answer, (worker, number, since) in list(running.items()):
                 if not answer.done() and time.monotonic() - since <= limit_s:
@@ -54,6 +61,7 @@ def shared_out(
             while needed in results:
                 if isinstance(result := results.pop(needed), OrchestraError):
                     raise result
+                del drawn[needed]
                 needed, deaths = needed + 1, 0
                 yield result
     finally:

@@ -1,10 +1,12 @@
 """What the driver asks of a worker that holds a saved model. This imports no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 PRETRAINED, UNTRAINED, SIMPLE = "pretrained", "untrained", "simple_features"
 PREDICTED, SIMPLE_POSITIONS = "predicted", "simple_positions"
+APPLIED = "applied"
 
 
 @dataclass(frozen=True)
@@ -28,3 +30,15 @@ class Embedding:
 
     def __str__(self) -> str:
         return f"rows {self.rows[0]:,} to {self.rows[-1]:,}"
+
+
+@dataclass(frozen=True)
+class Application:
+    """Rows that travel with the task, and the function that `ModelJob.map` was given."""
+
+    function: Callable[[Any, list[Any], Any], Any]
+    rows: list[Any]
+    first: int
+
+    def __str__(self) -> str:
+        return f"rows {self.first:,} to {self.first + len(self.rows) - 1:,}"

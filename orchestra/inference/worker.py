@@ -18,10 +18,12 @@ from orchestra.blocks.manifest import Manifest
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError, OrchestraError, users_code
 from orchestra.inference.tasks import (
+    APPLIED,
     PREDICTED,
     SIMPLE,
     SIMPLE_POSITIONS,
     UNTRAINED,
+    Application,
     Embedding,
     Evaluation,
 )
@@ -44,19 +46,21 @@ class Inference:
     workload: Workload
     weights: Location
     step: int
-    blocks: Location
+    blocks: Location | None
     device_type: str
     threads: int
     precision: str
     batch_size: int
 
-    def __call__(self, task: Evaluation | Embedding) -> Any:
+    def __call__(self, task: Evaluation | Embedding | Application) -> Any:
         """An error is returned, so that it keeps its class on the way to the driver."""
         try:
             cache.configure(self.workload.config.cluster)
             with users_code(f"Running the model failed, in {task}"), self._torch_settings():
                 if isinstance(task, Evaluation):
                     return self._within_memory(lambda: self._evaluate(task))
+                if isinstance(task, Application):
+                    return self._within_memory(lambda: self._apply(task))
                 return self._within_memory(lambda: self._embed(task))
         except OrchestraError as error:
             return error
@@ -75,6 +79,7 @@ class Inference:
 
     @cached_property
     def _readers(self) -> dict[str, Reader]:
+        assert self.blocks
         manifest = Manifest.read(self.blocks)
         return {split: Reader(manifest, split) for split in manifest.blocks}
 
@@ -97,26 +102,36 @@ class Inference:
                     vectors[kind].append(self._vectors(kind, share.copy()))
         return {kind: np.concatenate(parts) for kind, parts in vectors.items()}
 
+    def _apply(self, task: Application) -> dict[str, NDArray[Any]]:
+        size, parts = self.batch_size, []
+        for rows in (task.rows[at : at + size] for at in range(0, len(task.rows), size)):
+            given = self._called(task.function, len(rows), self._model, rows, self._device)
+            parts.append(given.to(torch.promote_types(given.dtype, torch.float32)).cpu().numpy())
+        return {APPLIED: np.concatenate(parts)}
+
     def _vectors(self, kind: str, share: Share) -> NDArray[np.float32]:
         batch, workload = share.batch(self._device, self.step, False, 0), self.workload
-        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision)
         hook: Callable[..., Any] = workload.simple_features if kind == SIMPLE else workload.embed
         if isinstance(workload, Tuned):
             hook = workload.predict if kind == PREDICTED else hook
             hook = workload.flat_input if kind == SIMPLE_POSITIONS else hook
         is_simple = kind in (SIMPLE, SIMPLE_POSITIONS)
         model = [] if is_simple else [self._untrained if kind == UNTRAINED else self._model]
+        return self._called(hook, len(share.ids), *model, batch).float().cpu().numpy()
+
+    def _called(self, hook: Callable[..., Any], rows: int, *arguments: Any) -> torch.Tensor:
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision)
         with torch.no_grad(), torch.autocast(self.device_type, dtype, enabled=dtype is not None):
-            given = hook(*model, batch)
+            given = hook(*arguments)
         if not (isinstance(given, torch.Tensor) and given.ndim == 2 and given.numel()) or (
-            len(given) != len(share.ids)
+            len(given) != rows
         ):
             what = list(given.shape) if torch.is_tensor(given) else type(given).__name__
             raise ConfigError(
-                f"{where(hook)} returned {what} for {len(share.ids)} rows. Return a tensor of "
+                f"{where(hook)} returned {what} for {rows} rows. Return a tensor of "
                 "shape (rows, width); average over any positions, leaving out the padding."
             )
-        return given.detach().float().cpu().numpy()
+        return given.detach()
 
     def _within_memory(self, work: Callable[[], T]) -> T:
         suspected = False

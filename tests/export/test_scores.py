@@ -14,6 +14,7 @@ import orchestra
 from orchestra import ConfigError, InputError
 from orchestra.cli import main
 from orchestra.workloads.genome import score
+from tests.export.brute_force import ARCHITECTURES, is_causal
 from tests.genome.helpers import IDS, MASK, PAD, bgzf, dna, encode, fasta, parse, write
 from tests.support import shared_file, tree_bytes
 
@@ -35,13 +36,15 @@ def direct(model, letters, pos, alt, window=32):
         return sum(logs[i, IDS[base]] for i, base in enumerate(letters[1:]) if base in "ACGT")
 
     def masked(letters, at, alt):
-        tokens = torch.tensor([PAD if base == "N" else encode(base)[0] for base in letters])
+        tokens = torch.tensor(encode(letters)).long()
+        if type(model).__name__ == "Caduceus":
+            tokens[tokens == IDS["N"]] = PAD
         tokens[at] = MASK
         logits = model(tokens[None], torch.ones(1, len(tokens), dtype=torch.bool))[0, at]
         return logits[IDS[alt]] - logits[IDS[letters[at]]]
 
     with torch.no_grad():
-        if type(model).__name__ == "HyenaDNA":
+        if is_causal(model):
             changed = letters[:at] + alt + letters[at + 1 :]
             return float(log_likelihood(changed) - log_likelihood(letters))
         other = masked(letters.translate(OTHER)[::-1], len(letters) - 1 - at, alt.translate(OTHER))
@@ -67,7 +70,7 @@ def scored(genome_run, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("architecture", ["hyenadna", "caduceus-ph", "caduceus-ps"])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize(("window", "batch_size"), [(None, None), (9, 3)])
 def test_scores_equal_a_direct_computation(genome_run, scored, architecture, window, batch_size):
     places = [("chr1", pos) for pos in (100, 1, 2, 16, 17, 18, 50, 54, 85, 99)]
@@ -101,9 +104,10 @@ def test_the_command_scores_real_variants_with_an_export(genome_run, tmp_path, c
 def test_what_cannot_be_scored_keeps_its_row_with_the_reason(scored):
     reasons = {
         ("chr1", 2, "C", "A"): "",
-        ("chr1", 2, "CG", "C"): "insertion or deletion",
-        ("chr1", 2, "C", "CTT"): "insertion or deletion",
-        ("chr1", 2, "CG", "TT"): "several bases change",
+        ("chr1", 2, "C", "C" + "T" * 16): "",
+        ("chr1", 2, "C", "C" + "T" * 17): "longer than half the window",
+        ("chr1", 2, "C", "CTN"): "ambiguous base",
+        ("chr1", 50, GENOME["chr1"][49:51], GENOME["chr1"][49]): "ambiguous base",
         ("chr1", 2, "N", "<DEL>"): "symbolic allele",
         ("chr1", 2, "C", "C[chrM:3["): "symbolic allele",
         ("chr1", 2, "C", ".C"): "symbolic allele",
@@ -121,11 +125,6 @@ def test_what_cannot_be_scored_keeps_its_row_with_the_reason(scored):
     assert [row["reason"] for row in rows] == list(reasons.values())
     assert [bool(row["score"]) for row in rows] == [not reason for reason in reasons.values()]
     assert scored([]) == []
-
-
-def test_a_substitution_beside_a_deletion_is_scored(scored):
-    rows = scored([("chr1", 2, "CGT", "C,CAT"), ("chr1", 3, "G", "A")])
-    assert [row["score"] for row in rows[:2]] == ["", rows[2]["score"]]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from orchestra.workloads.genome.generation import generate
 from orchestra.workloads.genome.scoring import score
 from orchestra.workloads.genome.settings import GenomeData, GenomeModel, GenomeObjective
 from orchestra.workloads.genome.source import GenomeSource
+from orchestra.workloads.genome.tracks import track
 from orchestra.workloads.genome.workload import Genome
 
 __all__ = [
@@ -14,4 +15,5 @@ __all__ = [
     "GenomeSource",
     "generate",
     "score",
+    "track",
 ]

@@ -1,91 +1,92 @@
-"""A substitution's log-likelihood ratio under a causal or a masked model."""
+"""What a worker computes for a batch of windows: the terms of scores, and a track's values."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from orchestra import ConfigError
-from orchestra.workloads.genome.alleles import Substitution
+from orchestra.workloads.genome.branching import logits_from
 from orchestra.workloads.genome.layers import as_read, complement, is_base
-from orchestra.workloads.genome.reference import Reference
 from orchestra.workloads.genome.settings import GenomeModel
-from orchestra.workloads.genome.tokens import LETTERS, MASK, UNK
+from orchestra.workloads.genome.tiles import Reading
+from orchestra.workloads.genome.tokens import LETTERS, LOGITS, MASK, PAD, UNK, A, T
+from orchestra.workloads.genome.windows import Masked, Pair
 
-_TOKENS = bytes(LETTERS.get(byte, UNK) for byte in range(256))
+_PADDING, _MASKED = " ", "?"
+_OWN = {ord(_PADDING): PAD, ord(_MASKED): MASK}
+_TOKENS = bytes((LETTERS | _OWN).get(byte, UNK) for byte in range(256))
 
 
-class _Site(NamedTuple):
-    contig: int
-    position: int
+def pair_terms(model: torch.nn.Module, pairs: Sequence[Pair], device: torch.device) -> Tensor:
+    """What precedes the first difference cancels, so it is read once and left out of the sums."""
+    refs = {letters: n for n, letters in enumerate(dict.fromkeys(pair.ref for pair in pairs))}
+    tokens = _encoded([*refs, *(pair.alt for pair in pairs)], device)
+    parents = torch.tensor([refs[pair.ref] for pair in pairs], device=device)
+    differs = (tokens[len(refs) :] != tokens[parents]).any(0)
+    first = max(0, int(differs.int().argmax()) - 1)
+    # Float32 would lose the difference of the sums.
+    logits, targets = logits_from(model, tokens, parents, first).double(), tokens[:, first + 1 :]
+    each = logits[:, :-1].log_softmax(-1).gather(-1, targets[..., None])[..., 0]
+    sums = (each * is_base(targets)).sum(1, keepdim=True)
+    return sums[len(refs) :] - sums[parents]
 
 
-class Scorer:
-    def __init__(
-        self, model: torch.nn.Module, kind: GenomeModel, window: int, device: torch.device
-    ) -> None:
-        self._model, self._kind = model.to(device), kind
-        self._window, self._device = window, device
+def masked_terms(
+    kind: GenomeModel, model: torch.nn.Module, rows: Sequence[Masked], device: torch.device
+) -> Tensor:
+    """Averaged over both strands. The alleles of one site share their passes."""
+    windows: dict[str, int] = {}
+    own = [windows.setdefault(row.before + _MASKED + row.after, len(windows)) for row in rows]
+    tokens = _encoded(list(windows), device)
+    logs = _masked_logits(kind, model, tokens)[tokens == MASK].double().log_softmax(-1)
+    if kind.architecture != "caduceus-ps":  # Its two strands agree by construction.
+        other = complement(_encoded([letters[::-1] for letters in windows], device))
+        paired = complement(torch.arange(LOGITS, device=device))
+        logits = _masked_logits(kind, model, other)[other == MASK][:, paired]
+        logs = (logs + logits.double().log_softmax(-1)) / 2
+    bases = _encoded([(row.alt or _PADDING) + (row.ref or _PADDING) for row in rows], device)
+    terms = logs[own].gather(1, bases) * is_base(bases)
+    return terms[:, :1] - terms[:, 1:]
 
-    @torch.inference_mode()
-    def score(
-        self, substitutions: Iterable[Substitution], reference: Reference
-    ) -> dict[Substitution, float]:
-        """One batch. Only a contig shorter than the window needs a call of its own."""
-        by_length = defaultdict(list)
-        for one in dict.fromkeys(substitutions):
-            by_length[min(self._window, reference.lengths[one.contig])].append(one)
-        scores: dict[Substitution, float] = {}
-        try:
-            for length, group in by_length.items():
-                scores |= zip(group, self._ratios(group, length, reference).tolist(), strict=True)
-        except torch.OutOfMemoryError:
-            raise ConfigError(
-                f"{self._device} ran out of memory on windows of {self._window:,} bases. "
-                "Lower the batch size or the window."
-            ) from None
-        return scores
 
-    def _ratios(self, group: list[Substitution], length: int, reference: Reference) -> Tensor:
-        # The alleles of one site share the passes that do not depend on them.
-        sites: dict[_Site, int] = {}
-        rows = [sites.setdefault(_Site(one.contig, one.position), len(sites)) for one in group]
-        letters, offsets = "", []
-        for contig, position in sites:
-            start = max(0, min(position - length // 2, reference.lengths[contig] - length))
-            letters += reference.letters(contig, start, start + length)
-            offsets.append(position - start)
-        windows = self._encode(letters).view(-1, length)
-        at, row = (torch.tensor(values, device=self._device) for values in (offsets, rows))
-        alt = self._encode("".join(one.alt for one in group))
-        if self._kind.is_causal:
-            changed = windows[row].scatter(1, at[row, None], alt[:, None])
-            before = self._log_likelihood(windows)
-            after = torch.cat([self._log_likelihood(part) for part in changed.split(len(windows))])
-            return after - before[row]
-        logits = self._masked_logits(windows, at)
-        return logits[row, alt] - logits[row, windows[row, at[row]]]
+def track_values(
+    kind: GenomeModel,
+    most_places: int,
+    model: torch.nn.Module,
+    readings: Sequence[Reading],
+    device: torch.device,
+) -> Tensor:
+    """Each place's log-likelihood and entropy in turn. They are NaN where there is none."""
+    tokens = _encoded([one.letters for one in readings], device)
+    ranges = [(one.places.start, one.places.step, len(one.places)) for one in readings]
+    first, step, count = torch.tensor(ranges, device=device).T[..., None]
+    numbers = torch.arange(most_places, device=device)
+    places = (first + step * numbers) * (numbers < count)
+    rows = torch.arange(len(tokens), device=device)[:, None].expand_as(places)
+    wanted = (numbers < count) & is_base(tokens[rows, places]) & (places >= kind.is_causal)
+    values = torch.full((*places.shape, 2), torch.nan, device=device)
+    if wanted.any():  # An assembly's gaps take no time.
+        rows, places = rows[wanted], places[wanted]
+        targets = tokens[rows, places]
+        if kind.is_causal:
+            logits = model(tokens)[rows, places - 1].float()
+        else:
+            tokens[rows, places] = MASK
+            logits = _masked_logits(kind, model, tokens)[rows, places].float()
+        if not logits.isfinite().all():
+            raise FloatingPointError("the model's output is not finite")
+        entropy = torch.special.entr(logits[:, A : T + 1].softmax(-1)).sum(-1, keepdim=True)
+        values[wanted] = torch.cat([logits.log_softmax(-1).gather(1, targets[:, None]), entropy], 1)
+    return values.flatten(1)
 
-    def _encode(self, letters: str) -> Tensor:
-        tokens = bytearray(letters.encode().translate(_TOKENS))
-        return torch.frombuffer(tokens, dtype=torch.uint8).to(self._device).long()
 
-    def _log_likelihood(self, windows: Tensor) -> Tensor:
-        """Of each A, C, G and T after the first position. Float32 would lose the difference."""
-        logits, targets = self._model(windows)[:, :-1].double(), windows[:, 1:]
-        each: Tensor = logits.log_softmax(-1).gather(-1, targets[..., None])[..., 0]
-        return (each * is_base(targets)).sum(1)
+def _masked_logits(kind: GenomeModel, model: torch.nn.Module, tokens: Tensor) -> Tensor:
+    logits: Tensor = model(as_read(tokens, kind), tokens != PAD)
+    return logits
 
-    def _masked_logits(self, windows: Tensor, at: Tensor) -> Tensor:
-        """At each window's masked site, averaged over both strands."""
-        inputs = as_read(windows, self._kind).scatter(1, at[:, None], MASK)
-        real = torch.ones_like(inputs, dtype=torch.bool)
-        rows = torch.arange(len(inputs), device=self._device)
-        given: Tensor = self._model(inputs, real)[rows, at]
-        if self._kind.architecture == "caduceus-ps":  # Its two strands agree by construction.
-            return given
-        other: Tensor = self._model(complement(inputs).flip(1), real).flip(1)[rows, at]
-        paired = complement(torch.arange(given.shape[1], device=self._device))
-        return (given + other[:, paired]) / 2
+
+def _encoded(windows: Sequence[str], device: torch.device) -> Tensor:
+    length = max(map(len, windows))
+    letters = "".join(window.ljust(length, _PADDING) for window in windows)
+    tokens = torch.frombuffer(bytearray(letters.encode().translate(_TOKENS)), dtype=torch.uint8)
+    return tokens.to(device).long().view(-1, length)

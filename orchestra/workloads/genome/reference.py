@@ -11,6 +11,8 @@ from orchestra.workloads.genome.indexed import open_contigs
 from orchestra.workloads.genome.settings import GenomeData
 from orchestra.workloads.genome.source import GenomeSource
 
+_COMPLEMENT = str.maketrans("ACGT", "TGCA")
+
 
 class Reference:
     def __init__(self, index: Index, read: Callable[[int, int, int], str]) -> None:
@@ -37,7 +39,16 @@ class Reference:
 
     def letters(self, contig: int, start: int, end: int) -> str:
         """In upper case, with T for U."""
-        return as_dna(self._read(contig, start, end))
+        return as_dna(self._read(contig, start, end)) if start < end else ""
+
+    def identity(self) -> object:
+        """It changes with any name or letter."""
+        return self.names, self._digests
+
+
+def reverse_complement(letters: str) -> str:
+    """A model reads all other codes alike, so they stay."""
+    return letters.translate(_COMPLEMENT)[::-1]
 
 
 def as_dna(letters: str) -> str:

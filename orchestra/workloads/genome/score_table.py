@@ -1,28 +1,28 @@
 """The table of variant scores, written as it grows: tab-separated, CSV or Parquet."""
 
 import csv
-import gzip
-import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from orchestra import InputError, escape_formula, find_files
+from orchestra import InputError, escape_formula
+from orchestra.workloads.genome.info import Carried
+from orchestra.workloads.genome.vcf import Record
+from orchestra.workloads.genome.writing import PARQUET, existing, open_text
 
-_ROW_GROUP = 1 << 16
+_ROW_GROUP = 1 << 14
 _TABLE = re.compile(r"\.([tc]sv(\.gz)?|parquet|pq)$", re.IGNORECASE)
+_COLUMNS = {"chrom": str, "pos": int, "id": str, "ref": str, "alt": str, "score": float}
+_COLUMNS["reason"] = str
 
 
-class ScoreRow(NamedTuple):
-    chrom: str
-    pos: int
-    id: str
-    ref: str
-    alt: str
-    score: float | None
-    reason: str | None
+class Scored(NamedTuple):
+    record: Record
+    cells: list[str]
+    scores: list[float | str]
+    """For each ALT, its score or the reason that it has none."""
 
 
 def is_table_name(name: str) -> bool:
@@ -30,45 +30,44 @@ def is_table_name(name: str) -> bool:
 
 
 def require_table_name(name: str) -> None:
-    if name.lower().removesuffix(".gz").endswith((".vcf", ".bcf", ".bgz", ".xlsx", ".json")):
-        raise InputError(f"{name}: scores are a table. End its name in .tsv, .csv or .parquet.")
+    if name.lower().removesuffix(".gz").endswith((".bcf", ".bgz", ".xlsx", ".json")):
+        raise InputError(f"{name} names no format. End it in .tsv, .csv, .parquet or .vcf.")
     if name.lower().endswith((".parquet.gz", ".pq.gz")):
         raise InputError(f"{name}: Parquet is compressed already. Leave out the .gz.")
-    if not is_table_name(name) and _exists(name):
+    if not is_table_name(name) and existing(name):
         raise InputError(
             f"{name} exists, and only a .tsv, .csv or .parquet file is replaced. "
             "Give the output another name."
         )
 
 
-def _exists(name: str) -> bool:
-    try:  # It may be in a bucket.
-        return os.path.isfile(name) or bool(find_files(name))
-    except InputError:
-        return False
-
-
-def write_table(rows: Iterable[ScoreRow], path: Path, name: str) -> None:
+def write_table(records: Iterable[Scored], carried: Carried, path: Path, name: str) -> None:
     """`name` is what the file at `path` will be called, and chooses the format."""
-    name = name.lower()
-    if name.endswith((".parquet", ".pq")):
-        _write_parquet(rows, path)
+    more = {f"info.{key}" if key in _COLUMNS else key: kind for key, kind in carried.kinds.items()}
+    name, columns, rows = name.lower(), _COLUMNS | more, _rows(records, carried)
+    if name.endswith(PARQUET):
+        _write_parquet(rows, columns, path)
         return
     separator = "," if name.removesuffix(".gz").endswith(".csv") else "\t"
-    opener = gzip.open if name.endswith(".gz") else open
-    with opener(path, "wt", encoding="utf-8", newline="") as file:
+    with open_text(path, name) as file:
         writer = csv.writer(file, delimiter=separator, lineterminator="\n")
-        writer.writerow(ScoreRow._fields)
+        writer.writerow(map(escape_formula, columns))
         writer.writerows(map(escape_formula, row) for row in rows)
 
 
-def _write_parquet(rows: Iterable[ScoreRow], path: Path) -> None:
+def _rows(records: Iterable[Scored], carried: Carried) -> Iterator[tuple[Any, ...]]:
+    for record, cells, scores in records:
+        for alt, score, more in zip(record.alts, scores, carried.of(record, cells), strict=True):
+            result = (None, score) if isinstance(score, str) else (score, None)
+            yield record.chrom, record.pos, record.id, record.ref, alt, *result, *more
+
+
+def _write_parquet(rows: Iterator[tuple[Any, ...]], columns: dict[str, type], path: Path) -> None:
     import pyarrow as pa
     from pyarrow import parquet
 
-    numbers = {"pos": pa.int64(), "score": pa.float64()}
-    schema = pa.schema([(name, numbers.get(name, pa.string())) for name in ScoreRow._fields])
-    remaining = iter(rows)
+    types = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+    schema = pa.schema([(name, types[kind]) for name, kind in columns.items()])
     with parquet.ParquetWriter(path, schema) as writer:
-        while group := list(islice(remaining, _ROW_GROUP)):
+        while group := list(islice(rows, _ROW_GROUP)):
             writer.write_table(pa.table(list(zip(*group, strict=True)), schema=schema))

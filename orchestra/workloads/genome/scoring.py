@@ -1,46 +1,38 @@
-"""Scoring the substitutions of a VCF file with a genome model."""
-
-from __future__ import annotations
+"""Scoring the variants of a VCF file with a genome model."""
 
 import logging
 import math
 import os
-import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Any
 
-import orchestra
-from orchestra import ConfigError, InputError, InputFile, StorageError, Workload
+import xxhash
+
+from orchestra import InputError, Workload
+from orchestra.workloads.genome import alleles
+from orchestra.workloads.genome.applying import Applied, Where, model_files
+from orchestra.workloads.genome.indexed import changed
+from orchestra.workloads.genome.info import Carried
+from orchestra.workloads.genome.reference import open_reference
+from orchestra.workloads.genome.regions import one_file
 from orchestra.workloads.genome.score_table import (
-    ScoreRow,
+    Scored,
     is_table_name,
     require_table_name,
     write_table,
 )
-from orchestra.workloads.genome.vcf import Record, read_vcf
-from orchestra.workloads.genome.workload import Genome
-
-if TYPE_CHECKING:
-    import torch
-
-    from orchestra.workloads.genome.alleles import Substitution
-    from orchestra.workloads.genome.likelihood import Scorer
-    from orchestra.workloads.genome.reference import Reference
-
-    Batch = list[tuple[Record, list[Substitution | str]]]
+from orchestra.workloads.genome.score_vcf import is_vcf_name, require_vcf_output, write_vcf
+from orchestra.workloads.genome.vcf import Record, Variants, read_vcf
+from orchestra.workloads.genome.windows import Windows
 
 logger = logging.getLogger(__name__)
 
-DEVICES = ("auto", "cpu", "cuda")
-_BATCH_BASES = {"cpu": 1 << 13, "cuda": 1 << 18}
-_MAX_BATCH_RECORDS = 10_000
-_NOTICE_EVERY_S = 10.0
 _MOST_CONTRADICTED = 0.25
 """The wrong assembly contradicts three records in four."""
-
-Where = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -54,6 +46,13 @@ class Scores:
     """By reason."""
 
 
+@dataclass
+class _Survey:
+    rows: int = 0
+    contigs: dict[str, None] = field(default_factory=dict)
+    changes: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
+
+
 def score(
     path: Where,
     fasta: Where,
@@ -65,78 +64,80 @@ def score(
     batch_size: int | None = None,
     device: str = "auto",
     workload: Workload | type[Workload] | str | None = None,
+    both_strands: bool = False,
+    info: str | Sequence[str] = (),
+    settings: Mapping[str, Any] | None = None,
 ) -> Scores:
-    """Write a row for each ALT allele of `vcf`, with ln P(ALT) - ln P(REF) or why there is none.
+    """Write ln P(ALT) - ln P(REF) for each ALT allele of `vcf`, or why there is none.
 
-    `path` is a run, an export or a release. `window` defaults to its `data.length`.
+    `path` is a run, an export or a release. `window` defaults to its `data.length`. A table also
+    gets the INFO fields in `info`. After an interruption, the same call goes on.
     """
-    from orchestra.workloads.genome.likelihood import Scorer
-    from orchestra.workloads.genome.reference import open_reference
+    from orchestra.workloads.genome.likelihood import masked_terms, pair_terms
 
-    genome = orchestra.load_workload(path, workload=workload)
-    if not isinstance(genome, Genome):
-        raise InputError(
-            f"{path} holds no genome model that predicts bases. Give one that was pretrained on "
-            "DNA, and not fine-tuned."
-        )
-    fasta_file, vcf_file, out = _one_file(fasta, "FASTA"), _one_file(vcf, "VCF"), os.fspath(out)
-    model, chosen = orchestra.load(path, checkpoint=checkpoint, workload=genome), _device(device)
-    window = _window(genome.config.data.length if window is None else window, model)
-    if batch_size is None:
-        batch_size = max(1, _BATCH_BASES[chosen.type] // window)
-    if batch_size < 1:
-        raise ConfigError(f"A batch size of {batch_size} is not allowed: it must be at least 1.")
-    scorer = Scorer(model, genome.config.model, window, chosen)
+    model = Applied.of(path, settings, checkpoint, workload, window, batch_size, device)
+    fasta_file, vcf_file, out = one_file(fasta, "FASTA"), one_file(vcf, "VCF"), os.fspath(out)
+    names = (
+        name.strip()
+        for one in ([info] if isinstance(info, str) else info)
+        for name in one.split(",")
+    )
     reasons: Counter[str | None] = Counter()
     # A table in a run's directory is an earlier result, not one of the run's own files.
-    own = [] if is_table_name(out) or str(path).lower().startswith("hf://") else [path]
-    with orchestra.output_file(out, [fasta_file, vcf_file, *own]) as unfinished:
-        require_table_name(out)
-        next(read_vcf(vcf_file), None)  # A wrong file is refused before a long scan.
+    own = [] if is_table_name(out) or is_vcf_name(out) else model_files(path)
+    with model.job.output(out, [fasta_file, vcf_file, *own]) as unfinished:
+        variants = Variants(vcf_file)
+        if is_vcf_name(out):
+            require_vcf_output(out, variants)
+        else:
+            require_table_name(out)
+        next(iter(variants), None)  # A wrong file is refused before a long scan.
+        carried = Carried(variants, list(filter(None, names)))
         with open_reference(fasta_file) as reference:
-            total = _check_records(vcf_file, reference)
-            rows = _rows(_batches(vcf_file, reference, batch_size), scorer, reference)
-            try:
-                write_table(_counted(rows, reasons, total), unfinished, out)
-            except OSError as error:
-                raise StorageError(f"Cannot write {out}: {error}. Check its disk.") from None
+            windows = Windows(reference, model.window, model.kind.is_causal, both_strands)
+            survey = _survey(variants, carried, windows)
+            changes = (one for record in read_vcf(vcf_file) for one in _changes(record, windows))
+            terms = model.job.map(
+                pair_terms if windows.is_causal else partial(masked_terms, model.kind),
+                (row for one in changes if not isinstance(one, str) for row in windows.rows(one)),
+                survey.rows,
+                identity=(
+                    reference.identity(),
+                    survey.changes.digest(),
+                    model.window,
+                    both_strands,
+                ),
+                batch_size=model.batch_size,
+                label="Scoring",
+            )
+            records = _scored(variants, windows, terms, survey, reasons)
+            if is_vcf_name(out):
+                write_vcf(records, variants, survey.contigs, unfinished, out)
+            else:
+                write_table(records, carried, unfinished, out)
     skipped = {reason: count for reason, count in reasons.most_common() if reason}
-    return Scores(out, window, reasons[None], skipped)
+    return Scores(out, model.window, reasons[None], skipped)
 
 
-def _one_file(path: Where, kind: str) -> InputFile:
-    files = orchestra.find_files(path, key=f"the {kind}")
-    if len(files) > 1:
-        raise InputError(f"{path} is {len(files):,} files. Name one {kind} file.")
-    return files[0]
+def _changes(record: Record, windows: Windows) -> list[alleles.Change | str]:
+    return [
+        one if isinstance(one, str) or windows.fits(one) else "longer than half the window"
+        for one in alleles.alleles(record, windows.reference)
+    ]
 
 
-def _device(name: str) -> torch.device:
-    import torch
-
-    if name not in DEVICES:
-        raise ConfigError(f"There is no device '{name}'. Choose one of {', '.join(DEVICES)}.")
-    if name == "cuda" and not torch.cuda.is_available():
-        raise ConfigError("torch sees no GPU here. Choose the device auto or cpu.")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
-
-
-def _window(window: int, model: torch.nn.Module) -> int:
-    limit = getattr(model, "max_length", math.inf)
-    if not 2 <= window <= limit:
-        need = "at least 2" if window < 2 else f"at most {limit:,} (model.max_length)"
-        raise ConfigError(f"A window of {window:,} bases is not allowed: it must be {need}.")
-    return window
-
-
-def _check_records(vcf: InputFile, reference: Reference) -> int:
-    """A quick first pass, so that no bad line waits behind hours of scoring. Counts the rows."""
-    from orchestra.workloads.genome import alleles
-
-    total = matched = wrong = 0
+def _survey(variants: Variants, carried: Carried, windows: Windows) -> _Survey:
+    """A quick first pass, so that no bad line waits behind hours of scoring."""
+    vcf, reference, survey = variants.file, windows.reference, _Survey()
+    matched = wrong = 0
     first, example = None, ""
-    for record in read_vcf(vcf):
-        total += len(found := alleles.alleles(record, reference))
+    for record, cells in variants:
+        carried.of(record, cells)
+        for one in (found := _changes(record, windows)):
+            if not isinstance(one, str):
+                survey.rows += windows.strands * windows.count(one)
+                survey.changes.update(repr(one).encode())
+        survey.contigs[record.chrom] = None
         matched += reference.find(record.chrom) is not None
         first = first or record
         if found[0] in (alleles.MISMATCH, alleles.SWAPPED, alleles.PAST_END):
@@ -155,46 +156,28 @@ def _check_records(vcf: InputFile, reference: Reference) -> int:
             f"other of the VCF's; its first is {reference.names[0]!r}. Give the assembly that the "
             "variants were called on, or rename them with `bcftools annotate --rename-chrs`."
         )
-    return total
+    carried.require_found()
+    return survey
 
 
-def _batches(vcf: InputFile, reference: Reference, size: int) -> Iterator[Batch]:
-    from orchestra.workloads.genome.alleles import alleles
+def _scored(
+    variants: Variants,
+    windows: Windows,
+    terms: Iterator[Any],
+    survey: _Survey,
+    reasons: Counter[str | None],
+) -> Iterator[Scored]:
+    seen = xxhash.xxh3_128()
 
-    batch: Batch = []
-    sites = 0
-    for record in read_vcf(vcf):
-        found = alleles(record, reference)
-        batch.append((record, found))
-        sites += len({one.position for one in found if not isinstance(one, str)})
-        if sites >= size or len(batch) >= _MAX_BATCH_RECORDS:
-            yield batch
-            batch, sites = [], 0
-    yield batch
+    def total(change: alleles.Change) -> float | str:
+        seen.update(repr(change).encode())
+        own = islice(terms, windows.strands * windows.count(change))
+        value = sum(float(term[0]) for term in own) / windows.strands
+        return round(value, 7) if math.isfinite(value) else "the model's output is not finite"
 
-
-def _rows(batches: Iterable[Batch], scorer: Scorer, reference: Reference) -> Iterator[ScoreRow]:
-    for batch in batches:
-        wanted = (one for _, found in batch for one in found if not isinstance(one, str))
-        scores = scorer.score(wanted, reference)
-        for record, found in batch:
-            for alt, one in zip(record.alts, found, strict=True):
-                given = (record.chrom, record.pos, record.id, record.ref, alt)
-                if isinstance(one, str):
-                    yield ScoreRow(*given, None, one)
-                elif math.isfinite(scores[one]):
-                    yield ScoreRow(*given, round(scores[one], 7), None)
-                else:
-                    yield ScoreRow(*given, None, "the model's output is not finite")
-
-
-def _counted(
-    rows: Iterable[ScoreRow], reasons: Counter[str | None], total: int
-) -> Iterator[ScoreRow]:
-    told = time.monotonic()
-    for done, row in enumerate(rows, 1):
-        reasons[row.reason] += 1
-        yield row
-        if time.monotonic() - told > _NOTICE_EVERY_S:
-            told = time.monotonic()
-            logger.info(f"Scoring: {done:,} of {total:,} alleles")
+    for record, cells in variants:
+        scores = [one if isinstance(one, str) else total(one) for one in _changes(record, windows)]
+        reasons.update(one if isinstance(one, str) else None for one in scores)
+        yield Scored(record, cells, scores)
+    if seen.digest() != survey.changes.digest():
+        raise changed(variants.file)

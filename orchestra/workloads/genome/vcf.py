@@ -1,7 +1,9 @@
-"""Streaming the first five columns of a VCF file, or a table that names them."""
+"""Streaming the records of a VCF file, or of a table that names its first columns."""
 
+import csv
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from orchestra import InputError, InputFile, Table
@@ -16,6 +18,7 @@ _COLUMNS = {
     "REF": (r"ref(erence)?(_?allele)?",),
     "ALT": (r"alt(ernate|ernative)?(_?allele)?|tumor_seq_allele2",),
 }
+FIXED = (*_COLUMNS, "QUAL", "FILTER", "INFO")
 _FORM = (
     "A record begins with CHROM, POS, ID, REF and ALT, with tabs between; "
     "any other table needs a header that names chrom, pos, ref and alt."
@@ -39,44 +42,74 @@ class Record(NamedTuple):
     alts: list[str]
 
 
-def read_vcf(file: InputFile) -> Iterator[Record]:
-    beginning = next(filter(None, map(bytes.lstrip, file.chunks())), b"")
-    for start, kind in _OTHER_FORMATS.items():
-        if beginning.startswith(start):
-            raise InputError(f"{file} is {kind}.")
-    if not beginning:
-        raise InputError(f"{file} is empty. Give a VCF file.")
-    if not beginning.startswith(b"##fileformat"):
-        table = Table(file, _COLUMNS, max_bytes=MAX_LINE_BYTES)
-        if table.columns.keys() >= _COLUMNS.keys() - {"ID"}:
+class Variants:
+    """Iterate for each record with its cells. Those of a VCF's samples are left as one."""
+
+    def __init__(self, file: InputFile) -> None:
+        beginning = next(filter(None, map(bytes.lstrip, file.chunks())), b"")
+        for start, kind in _OTHER_FORMATS.items():
+            if beginning.startswith(start):
+                raise InputError(f"{file} is {kind}.")
+        if not beginning:
+            raise InputError(f"{file} is empty. Give a VCF file.")
+        self.file, self._table = file, None
+        if not beginning.startswith(b"##fileformat"):
+            table = Table(file, _COLUMNS, max_bytes=MAX_LINE_BYTES)
+            self._table = table if table.columns.keys() >= _COLUMNS.keys() - {"ID"} else None
+        lines = (line for _, line in self._lines())
+        top = list(takewhile(lambda line: line.lstrip('"').startswith("#"), lines))
+        self.meta = [_unquoted(line) for line in top if line.lstrip('"').startswith("##")]
+        """The lines that begin with ##."""
+        headers = (cells for cells in map(_cells, top) if _is_header(cells))
+        self.header = self._table.header if self._table else next(headers, [])
+        named = tuple(cell.lstrip("#") for cell in self.header[: len(FIXED)])
+        self.is_vcf = not self._table or named == FIXED[: max(len(named), len(_COLUMNS))]
+
+    def __iter__(self) -> Iterator[tuple[Record, list[str]]]:
+        if table := self._table:
             table.report(at := table.columns, "positions counted from 1")
             for number, cells in table:
                 fields = [cells[at[name]] if name in at else "." for name in _COLUMNS]
-                yield _record(
-                    file,
-                    number,
-                    [fields[0], str(position(fields[1]) or fields[1]), *fields[2:]],
-                    gaps=True,
-                )
+                fields[1] = str(position(fields[1]) or fields[1])
+                yield _record(self.file, number, fields, gaps=True), cells
             return
-    for number, line in enumerate(map(str.lstrip, file.lines(max_bytes=MAX_LINE_BYTES)), 1):
-        if not line:
-            continue
-        fields = _fields(line)
-        if fields[0].lstrip("#").upper() == "CHROM":
-            if [field.upper() for field in fields[1:]] != list(_COLUMNS)[1:]:
-                raise InputError(f"{file}, line {number}: these are not a VCF's columns. {_FORM}")
-        elif not fields[0].startswith("#"):
-            yield _record(file, number, fields)
+        for number, line in self._lines():
+            fields = (cells := _cells(line))[: len(_COLUMNS)]
+            if _is_header(fields):
+                if [field.upper() for field in fields[1:]] != list(_COLUMNS)[1:]:
+                    raise InputError(
+                        f"{self.file}, line {number}: these are not a VCF's columns. {_FORM}"
+                    )
+            elif not fields[0].startswith("#"):
+                yield _record(self.file, number, fields), cells
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        lines = enumerate(map(str.lstrip, self.file.lines(max_bytes=MAX_LINE_BYTES)), 1)
+        return (entry for entry in lines if entry[1])
 
 
-def _fields(line: str) -> list[str]:
-    count = len(_COLUMNS)
-    fields = line.split("\t", count)
-    if len(fields) < count or " " in fields[0].strip():  # Pasting turns tabs into spaces.
-        fields = line.split(None, count)
-    # A spreadsheet quotes what holds a comma.
-    return [field.strip().strip('"') for field in fields[:count]]
+def read_vcf(file: InputFile) -> Iterator[Record]:
+    return (record for record, _ in Variants(file))
+
+
+def _is_header(cells: list[str]) -> bool:
+    return cells[0].lstrip("#").upper() == "CHROM"
+
+
+def _cells(line: str) -> list[str]:
+    count = len(FIXED)
+    cells = line.split("\t", count)
+    if len(cells) < len(_COLUMNS) or " " in cells[0].strip():  # Pasting turns tabs into spaces.
+        words = line.split()
+        cells = [*words[:count], "\t".join(words[count:])] if words[count:] else words
+    # A spreadsheet quotes what holds a comma, and gives all lines as many tabs.
+    samples = "".join(cells[count:]).rstrip().replace('"', "")
+    cells = [cell.strip().strip('"') for cell in cells[:count]]
+    return [*cells, samples] if samples else cells
+
+
+def _unquoted(line: str) -> str:
+    return ("".join(next(csv.reader([line], delimiter="\t"))) if line[0] == '"' else line).rstrip()
 
 
 def _record(file: InputFile, number: int, fields: list[str], gaps: bool = False) -> Record:
