@@ -12,6 +12,7 @@ from typing import Any, TextIO
 from orchestra import __version__
 from orchestra.cli import models, storage, stored, training
 from orchestra.cli.command import STOPPED_STATUS, Command, Result, printable
+from orchestra.cli.examples import EXAMPLES
 from orchestra.cli.workload_commands import commands_of, workloads_with_commands
 from orchestra.errors import OrchestraError
 from orchestra.runs.progress import as_command, closable
@@ -46,6 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.parse_args(words or ["--help"])
     # Flags may stand between a recipe and its settings.
     options = verbs[words[0]].parse_intermixed_args(words[1:])
+    options.words = words
     if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a name's letters.
         sys.stdout.reconfigure(errors="backslashreplace")
     with _only_our_output(options.json) as output, as_command():
@@ -68,14 +70,16 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     parser = argparse.ArgumentParser(
         prog="orchestra",
         description="Pretrain a model on your own files, on a laptop or a Ray cluster.",
-        epilog="Exit status: 0 done, 2 bad config or input, 3 node checks failed, "
-        "4 stopped early and resumable, 1 anything else.",
+        epilog="exit status: 0 done, 2 bad config or input, 3 node checks failed,\n"
+        "  4 stopped early and resumable, 1 anything else",
     )
+    _add_example(parser)
     parser.add_argument("--version", action="version", version=f"orchestra {__version__}")
     verbs = _subcommands(parser)
     _add_verbs(verbs, _VERBS)
     for name, commands in workloads_with_commands().items():
-        verbs.add_parser(name, help=f"the {name} workload's own commands: {', '.join(commands)}")
+        about = f"the {name} workload's own commands: {', '.join(commands)}"
+        _add_example(verbs.add_parser(name, help=about))
     return parser, dict(verbs.choices)
 
 
@@ -95,9 +99,17 @@ def _add_verbs(verbs: Any, commands: dict[str, Command]) -> dict[str, argparse.A
             name, help=command.help, description=command.help, allow_abbrev=False
         )
         command.add_arguments(verb)
+        _add_example(verb)
         verb.add_argument("--json", action="store_true", help="print one JSON object on stdout")
         verb.set_defaults(run=command.run)
     return dict(verbs.choices)
+
+
+def _add_example(parser: argparse.ArgumentParser) -> None:
+    if arguments := EXAMPLES.get(parser.prog.partition(" ")[2]):
+        example = f"example:\n  {parser.prog} {arguments}"
+        parser.epilog = "\n\n".join(filter(None, [parser.epilog, example]))
+        parser.formatter_class = argparse.RawDescriptionHelpFormatter
 
 
 @contextmanager

@@ -13,9 +13,11 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestra.cli.command import printable
+from orchestra.runs.mixture import by_rows, lowest_baseline, passes, share
 from orchestra.runs.progress import Progress, main_figures, number, output_may_close
 
 _PIPED_WIDTH = 200
+_SOURCES_SHOWN = 20
 
 
 @contextmanager
@@ -49,6 +51,25 @@ def metric_lines(record: Mapping[str, Any], prefix: str = "") -> list[tuple[str,
     figures = {label[:1].upper() + label[1:]: value for label, value in labels.items()}
     figures |= {f"Baseline {name}": loss for name, loss in record.get("baselines", {}).items()}
     return [(label, number(value)) for label, value in figures.items()]
+
+
+def print_sources(mix: Mapping[str, dict[str, Any]]) -> None:
+    """Of many, those that were trained on most. An evaluation's have only `valid`."""
+    rows = []
+    for name, source in by_rows(mix):
+        held_out = source["valid"] or {}
+        row = {"Source": name}
+        if "rows" in source:
+            row |= {"Share": share(source["weight"]), "Rows": f"{source['rows']:,}"}
+            row["Passes"] = passes(source["passes"])
+        best = lowest_baseline(held_out)
+        row["Held-out loss"] = number(held_out.get("loss"))
+        rows.append(row | {"Best baseline": f"{number(best[1])} {best[0]}" if best else "n/a"})
+    if rows:
+        print()
+        print_table([list(row.values()) for row in rows[:_SOURCES_SHOWN]], list(rows[0]))
+    if len(rows) > _SOURCES_SHOWN:
+        print(f"{len(rows) - _SOURCES_SHOWN:,} more are in the report, and in --json.")
 
 
 class _Notices(logging.Handler):

@@ -31,7 +31,8 @@ def _evaluate(options: Namespace) -> Result:
 
 
 def _show_evaluate(fields: Mapping[str, Any]) -> None:
-    from orchestra.cli.display import metric_lines, print_table
+    from orchestra.cli.display import metric_lines, print_sources, print_table
+    from orchestra.runs.mixture import mix_of
 
     step = "" if fields["step"] is None else f", step {fields['step']:,}"
     seen = ", among them rows that the model was trained on" * fields["includes_training_rows"]
@@ -39,6 +40,7 @@ def _show_evaluate(fields: Mapping[str, Any]) -> None:
     lines += metric_lines(fields)
     lines += [("Skipped", f"{round(n, 2):,} {reason}") for reason, n in fields["skipped"].items()]
     print_table(lines)
+    print_sources({name: {"valid": own} for name, own in mix_of(fields).items()})
 
 
 EVALUATE = Command(
@@ -171,7 +173,7 @@ def _finetune(options: Namespace) -> Result:
     chosen = _labels(options), options.task, options.from_scratch, options.checkpoint
     with live_progress() as progress:
         run = run_finetune(FineTuning(options.run_dir, layers, *chosen, workload), progress)
-    return run_result(run)
+    return run_result(run, options)
 
 
 FINETUNE = Command("train a model on your labels, and test it", _finetune_arguments, _finetune)

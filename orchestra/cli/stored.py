@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from orchestra.cli.command import Command, Result, printable
+from orchestra.errors import OrchestraError
 
 if TYPE_CHECKING:
     from orchestra.blocks.manifest import Manifest
@@ -79,12 +80,27 @@ def _status(options: Namespace) -> Result:
     from orchestra.runs.summary import current_status
     from orchestra.storage import Location
 
-    fields = current_status(Location.of(options.run_dir))
+    fields = with_best(current_status(Location.of(options.run_dir)))
     return Result(fields, lambda: show_summary(fields))
 
 
+def with_best(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """With the checkpoint that `--checkpoint best` loads."""
+    from orchestra.runs.checkpoints import checkpoint_to_load, evaluation_at
+    from orchestra.storage import Location
+
+    run = Location.of(summary["path"])
+    try:
+        found = checkpoint_to_load(run, "best")
+        loss = evaluation_at(run, found.step).get("loss")
+    except OrchestraError:
+        return {**summary, "best_checkpoint": None}
+    best = {"step": found.step, "loss": loss, "path": str(found.directory)}
+    return {**summary, "best_checkpoint": best}
+
+
 def show_summary(summary: Mapping[str, Any]) -> None:
-    from orchestra.cli.display import metric_lines, print_table
+    from orchestra.cli.display import metric_lines, print_sources, print_table
     from orchestra.runs.progress import number, size
     from orchestra.runs.summary import REPORT
     from orchestra.storage import Location
@@ -104,11 +120,15 @@ def show_summary(summary: Mapping[str, Any]) -> None:
     if summary["train"]:
         lines.append(("Training loss", number(summary["train"]["loss"])))
     lines += metric_lines(summary["valid"] or {}, "Held-out ")
+    if best := summary["best_checkpoint"]:
+        about = f"step {best['step']:,}, with a held-out loss of {number(best['loss'])}"
+        lines.append(("Best checkpoint", about))
     if "error" in summary:
         lines.append(("Error", summary["error"]))
     if (page := Location.of(summary["path"]) / REPORT).exists():
         lines.append(("Report", page))
     print_table(lines)
+    print_sources(summary.get("mix", {}))
     if test := summary.get("test"):
         _show_test(test)
     if summary["faults"]:

@@ -23,15 +23,20 @@ def _pretrain(options: Namespace) -> Result:
 
     with live_progress() as progress:
         run = run_pretrain(request, progress)
-    return run_result(run)
+    return run_result(run, options)
 
 
-def run_result(run: Run) -> Result:
-    from orchestra.cli.stored import show_summary
+def run_result(run: Run, options: Namespace) -> Result:
+    from orchestra.cli.closing import show_closing
+    from orchestra.cli.stored import show_summary, with_best
 
-    fields = {**run.summary, "path": run.path}
+    def show() -> None:
+        show_summary(fields)
+        show_closing(fields, options.words)
+
+    fields = with_best({**run.summary, "path": run.path})
     status = STOPPED_STATUS if run.summary["status"] == "stopped" else 0
-    return Result(fields, lambda: show_summary(fields), status)
+    return Result(fields, show, status)
 
 
 PRETRAIN = Command(

@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 _OF_EVERY_RUN = ("run.name", "run.storage")
+_LAST = ("cluster.", "log.", "eval.", "checkpoint.", "run.time_limit", "optim.decay_steps", "optim.min_lr")
+"""They say little about a run, or follow from another setting."""
 
 
 def spelled_out(settings: Mapping[str, Any]) -> dict[str, Any]:
     """With `mix.NAME.key` in place of `mix`."""
-    flat = {key: value for key, value in settings.items() if key != "mix"}
-    for name, part in mix.items() if isinstance(mix := settings.get("mix"), dict) else ():
+    flat = dict(settings)
+    for name, part in flat.pop("mix").items() if isinstance(flat.get("mix"), dict) else ():
         for key, value in part.items() if isinstance(part, dict) else [("path", part)]:
             flat[f"mix.{name}.{key}"] = value
     return flat
@@ -29,6 +31,7 @@ def differences(of_runs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     for key in (key for key in seen if key.startswith("mix.")):
         seen[key].update("null" for own in flat if own and key not in own)
     keys = [key for key, values in seen.items() if len(values) > 1 and key not in _OF_EVERY_RUN]
+    keys.sort(key=lambda key: key.startswith(_LAST))
     return [{key: own[key] for key in keys if key in own} for own in flat]
 
 

@@ -57,6 +57,18 @@ class _Resumed(TypedDict):
     steps_lost: int
 
 
+class _MixChanged(TypedDict):
+    step: int
+    weights: dict[str, float]
+    added: list[str]
+
+
+class _Extended(TypedDict):
+    step: int
+    from_steps: int
+    steps: int
+
+
 class _Ended(TypedDict):
     status: str
 
@@ -94,6 +106,8 @@ EVENT_FIELDS: dict[str, type] = {
     "checkpoint": _Checkpoint,
     "fault": _Fault,
     "resumed": _Resumed,
+    "mix_changed": _MixChanged,
+    "extended": _Extended,
     "tested": _Tested,
     "ended": _Ended,
 }
@@ -106,6 +120,18 @@ class Figures(TypedDict):
     loss: float | None
     rows: NotRequired[int]
     baselines: NotRequired[dict[str, Any]]
+
+
+class _HeldOut(TypedDict):
+    loss: float | None
+    baselines: dict[str, Any]
+
+
+class _Source(TypedDict):
+    rows: int
+    passes: float
+    weight: float | None
+    valid: _HeldOut | None
 
 
 class _CostedFault(TypedDict):
@@ -124,6 +150,7 @@ class Summary(TypedDict):
     steps_lost: int
     train: Figures | None
     valid: Figures | None
+    mix: NotRequired[dict[str, _Source]]
     test: NotRequired[_Test]
     faults: list[_CostedFault]
     wall_s: Seconds

@@ -7,6 +7,8 @@ from typing import Any
 
 from orchestra import __version__
 from orchestra.contract.stock import StockForm
+from orchestra.runs.differences import spelled_out
+from orchestra.runs.mixture import mix_of
 from orchestra.runs.progress import main_figures
 from orchestra.runs.record import RunRecord
 from orchestra.training.exported import EXPORT_RECORD
@@ -32,7 +34,8 @@ def model_card(
             facts[label] = f"{record.dataset.rows[split]:,}"
     for column, shape in record.dataset.shapes.items():
         facts[f"Column {_code(column)}"] = _code(f"{record.dataset.dtypes.get(column)} {[*shape]}")
-    settings = ((_code(key), _code(json.dumps(value))) for key, value in record.settings.items())
+    stored = spelled_out(record.settings)
+    settings = ((_code(key), _code(json.dumps(value))) for key, value in stored.items())
     sections = [
         "---\n" + "library_name: transformers\n" * is_whole + "tags:\n- orchestra\n---",
         f"# A {'fine-tuned' if record.is_tuned else 'pretrained'} {_code(record.workload)} model",
@@ -93,6 +96,8 @@ def _results(evaluation: Mapping[str, Any]) -> Iterable[str]:
     figures = {_code(k): v for k, v in main_figures(evaluation).items()}
     for name, loss in evaluation.get("baselines", {}).items():
         figures[f"Loss of the baseline {_code(name)}"] = loss
+    for name, own in mix_of(evaluation).items():
+        figures[f"Loss on {_code(name)}"] = own.get("loss")
     yield f"On {evaluation.get('rows', 0):,} rows."
     numbers = ((name, f"{v:.5g}") for name, v in figures.items() if isinstance(v, int | float))
     yield _table(("Metric", "Value"), numbers)

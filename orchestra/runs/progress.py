@@ -14,6 +14,7 @@ from typing import Any, TextIO, cast
 
 log = logging.getLogger(__name__)
 _LINE_S = 5.0
+_SOURCES_SHOWN = 6
 METRIC_NAMES = {
     "accuracy": "accuracy",
     "macro_f1": "macro F1",
@@ -45,16 +46,30 @@ class Progress:
         self.advance("Step", record["step"], steps, f"{detail}  {left} left")
 
     def evaluated(self, record: Mapping[str, Any]) -> None:
-        beside = ", ".join(f"{k} {number(v)}" for k, v in record.get("baselines", {}).items())
+        from orchestra.runs.mixture import mix_of  # Not for --help.
+
         nested = {k: v for k, v in record.items() if isinstance(v, dict)}
         log.info(
             "Step %s: held-out loss %s on %s rows%s%s",
             f"{record['step']:,}",
             number(record["loss"]),
             f"{record['rows']:,}",
-            f" (baselines: {beside})" if beside else "",
+            _baselines(record),
             "".join(f", {name} {number(value)}" for name, value in main_figures(nested).items()),
         )
+        sources = [
+            f"{name}: {number(own.get('loss'))}{_baselines(own)}"
+            for name, own in mix_of(record).items()
+        ]
+        if len(sources) > _SOURCES_SHOWN:
+            sources[_SOURCES_SHOWN - 1 :] = [f"and {len(sources) - _SOURCES_SHOWN + 1:,} more"]
+        for line in sources:
+            log.info("  %s", "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+
+
+def _baselines(figures: Mapping[str, Any]) -> str:
+    beside = ", ".join(f"{k} {number(v)}" for k, v in figures.get("baselines", {}).items())
+    return f" (baselines: {beside})" if beside else ""
 
 
 def main_figures(evaluation: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,7 +80,9 @@ def main_figures(evaluation: Mapping[str, Any]) -> dict[str, Any]:
             figures[name] = value
         elif isinstance(value, dict) and name != "baselines":
             prefix = "" if "chosen_by" in value else f"{name} "
-            figures |= {prefix + metric_name(n): value[n] for n in METRIC_NAMES if n in value}
+            # A mixture's source may be named as a metric is.
+            known = [n for n in METRIC_NAMES if not isinstance(value.get(n, {}), dict)]
+            figures |= {prefix + metric_name(n): value[n] for n in known}
     return figures
 
 

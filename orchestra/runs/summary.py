@@ -6,6 +6,7 @@ from typing import Any
 from orchestra.runs.claim import live_driver
 from orchestra.runs.entries import Summary
 from orchestra.runs.journal import Record, read_events, read_metrics
+from orchestra.runs.mixture import sources, without_mix
 from orchestra.runs.record import RECORD, RunRecord
 from orchestra.storage import Location
 from orchestra.storage.documents import conform, document
@@ -24,7 +25,8 @@ def summarize(
 
     def figures(split: str) -> Record | None:
         record = latest.get(split)
-        return record and {k: v for k, v in record.items() if k not in ("split", "time")}
+        own = record and without_mix(record)
+        return own and {k: v for k, v in own.items() if k not in ("split", "time")}
 
     tests = [e["test"] for e in events if e["event"] == "tested" and e["step"] == step]
     wall_s = sum(end - start for start, end in command_spans(events, latest))
@@ -38,6 +40,7 @@ def summarize(
         "steps_lost": sum(event.get("steps_lost", 0) for event in events),
         "train": figures("train"),
         "valid": figures("valid"),
+        **({"mix": mix} if (mix := sources(latest)) else {}),
         **({"test": tests[-1]} if tests else {}),
         "faults": _faults(events),
         "wall_s": wall_s,

@@ -1,14 +1,17 @@
+import html
 import json
 import os
 import pty
+import shlex
 import signal
 import subprocess
 import sys
 
 import pytest
 
-from orchestra.cli import main
-from tests.support import ROOT, command_line, run_cli
+from orchestra.cli import build_parser, build_workload_parsers, main
+from orchestra.cli.workload_commands import workloads_with_commands
+from tests.support import ROOT, command_line, journal, run_cli
 
 SMALL = ["train.steps=4", "cluster.address=none", "eval.max_rows=8"]
 
@@ -174,3 +177,34 @@ def test_help_and_the_bare_import_load_nothing_heavy():
         "print(sorted({'torch', 'ray', 'numpy', 'rich', 'omegaconf'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_each_help_ends_in_an_example_that_the_command_takes():
+    parser, verbs = build_parser()
+    for name in workloads_with_commands():
+        own = build_workload_parsers(verbs[name], name)
+        verbs |= {f"{name} {verb}": one for verb, one in own.items()}
+    for one in (parser, *verbs.values()):
+        heading, example = one.format_help().splitlines()[-2:]
+        assert (heading, example.startswith(f"  {one.prog} ")) == ("example:", True)
+        words = shlex.split(example.partition(" > ")[0])[1:]
+        named = 2 if " ".join(words[:2]) in verbs else 1
+        verbs[" ".join(words[:named])].parse_intermixed_args(words[named:])
+
+
+def test_a_run_ends_with_its_verdict_and_a_next_command_that_works(cli, storage):
+    *_, said, advice = cli("pretrain", *SMALL, "run.name=my run", "eval.every=2")[1].splitlines()
+    assert said.startswith("The model has not beaten a baseline. The held-out loss is ")
+    assert "nats a base" in said
+    assert said.partition(". ")[2] in html.unescape((storage / "my run/report.html").read_text())
+    purpose, command = advice.split(": ")
+    assert purpose == "Next, train for longer"
+    longer = json.loads(cli(*shlex.split(command)[1:], "--json")[1])
+    assert (longer["step"], longer["path"]) == (16, str(storage / "my run-longer"))
+
+    best = min(journal(longer["path"], "metrics", split="valid"), key=lambda one: one["loss"])
+    assert longer["best_checkpoint"]["step"] == best["step"]
+    shown = " ".join(cli("status", longer["path"])[1].split())
+    assert (
+        f"Best checkpoint step {best['step']}, with a held-out loss of {best['loss']:.4f}" in shown
+    )

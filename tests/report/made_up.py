@@ -56,3 +56,35 @@ def write_long_run(path, steps):
         events.append(event(9.9 + step / 10, "checkpoint", step=step, train_s=step / 11))
         events.append(event(10 + step / 10, "fault", kind="spike", step=step, rows=[*range(256)]))
     return write_run(path, events, metrics())
+
+
+def write_mixture(path, names, **settings):
+    """The last source is added at step 101, and the run of 200 steps is made 400 long."""
+
+    def weights(step):
+        sizes = {name: 5 / (1 + n) for n, name in enumerate(names if step > 100 else names[:-1])}
+        return {name: size / sum(sizes.values()) for name, size in sizes.items()}
+
+    metrics, rows = [], dict.fromkeys(names, 0)
+    for step in range(20, 401, 20):
+        shares = weights(step)
+        rows |= {name: rows[name] + round(640 * share) for name, share in shares.items()}
+        mix = {n: {"rows": rows[n], "passes": rows[n] / 900, "weight": shares[n]} for n in shares}
+        metrics.append(trained(step, mix=mix))
+        # The first has nothing held out, and the last is too hard.
+        losses = {n: 1 + 9 / step + (n == names[-1]) for n in list(shares)[1:]}
+        marks = {"markov_0": 1.39, "markov_5": 1.2}
+        mix = {name: {"loss": loss, "rows": 3, "baselines": marks} for name, loss in losses.items()}
+        mean = sum(shares[n] * losses[n] for n in losses) / sum(map(shares.get, losses))
+        metrics.append(evaluated(step, mean, baselines=marks, mix=mix))
+    events = [
+        event(0, "started"),
+        event(10, "model_built", parameters=7),
+        event(20.1, "mix_changed", step=101, weights=weights(101), added=names[-1:]),
+        event(28.1, "extended", step=180, from_steps=200, steps=400, kept="length-200"),
+    ]
+    record = json.loads((write_run(path, events, metrics) / "orchestra.json").read_text())
+    parts = {name: {"path": f"{number}.fa", "weight": 1} for number, name in enumerate(names)}
+    record["settings"] |= {"mix": parts, **settings}
+    (path / "orchestra.json").write_text(json.dumps(record))
+    return path

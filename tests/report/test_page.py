@@ -72,7 +72,8 @@ def test_runs_overlay_and_all_their_text_stays_text(browser, resumed_run, tmp_pa
     page = orchestra.report(resumed_run, other, never_trained, out=tmp_path / "all.html")
     browser.open(page, PHONE)
     charts = assert_all_drawn(browser, PHONE)
-    assert charts["Training loss"]["key"] == ["victim", "<img src=x>"]
+    names = [entry.partition(" (workload=") for entry in charts["Training loss"]["key"]]
+    assert [name for name, _, _ in names] == ["victim", "<img src=x>"]
     assert f"baseline {shown}: 4.0000" in charts["Held-out loss and baselines"]["key"]
     assert f"Held-out {shown}" in charts
     assert "train.steps403–" in browser.text("#differing")

@@ -6,6 +6,7 @@ const longest = Math.max(...runs.map((run) => run.length));
 const UNITS = [["days", 86400], ["hours", 3600], ["minutes", 60], ["seconds", 1]];
 const [unit, unitSeconds] = UNITS.find(([, size]) => longest >= 3 * size) ?? UNITS.at(-1);
 const DASHES = ["9px,4px", "2px,3px", "8px,3px,2px,3px", "5px,6px"];
+const CHANGES = { "mix changed": ["run-3", "7px,3px"], extended: ["run-2", "12px,3px,2px,3px"] };
 const TITLES = { lr: "Learning rate", grad_norm: "Gradient norm", mfu: "Model FLOPs utilisation" };
 
 const ink = (name, of = document.body) => getComputedStyle(of).getPropertyValue(`--${name}`).trim();
@@ -122,21 +123,27 @@ function lastStep(run) {
   return Math.max(0, ...curves.map((curve) => curve.records.step.at(-1)));
 }
 
-function faultRules(byTime) {
+// Upright lines, at faults and at the changes that the user made.
+function rules(byTime) {
+  const rule = (mark, name, color, dash) => ({
+    type: "line",
+    name,
+    layer: "below",
+    x0: place(mark, byTime),
+    x1: place(mark, byTime),
+    yref: "paper",
+    y0: 0,
+    y1: 1,
+    opacity: name === "fault" ? 0.6 : 1,
+    line: { color, width: 1, dash },
+  });
   return runs.flatMap((run) => {
-    const faults = run.marks.filter((mark) => mark.is_fault);
-    const color = alone ? ink("bad") : colourOf(run);
-    return (faults.length > 40 ? [] : faults).map((mark) => ({
-      type: "line",
-      layer: "below",
-      x0: place(mark, byTime),
-      x1: place(mark, byTime),
-      yref: "paper",
-      y0: 0,
-      y1: 1,
-      opacity: 0.6,
-      line: { color, width: 1, dash: "2px,2px" },
-    }));
+    const few = (marks) => (marks.length > 40 ? [] : marks);
+    const color = (own) => (alone ? ink(own) : colourOf(run));
+    return [
+      ...few(run.marks.filter((mark) => mark.is_fault)).map((mark) => rule(mark, "fault", color("bad"), "2px,2px")),
+      ...few(run.changes).map((change) => rule(change, change.what, color(CHANGES[change.what][0]), CHANGES[change.what][1])),
+    ];
   });
 }
 
@@ -159,8 +166,9 @@ function chart(parent, title, traces, layout, height) {
   const figure = add(byId(parent), "figure", { className: "card" });
   add(figure, "figcaption", { textContent: title });
   const keyed = new Map(traces.filter((t) => t.label && t.keyed !== false).map((t) => [t.label, t]));
-  if (layout.shapes.length && alone && parent === "losses") {
-    keyed.set("fault", { line: layout.shapes[0].line });
+  for (const { name, line } of parent === "losses" ? layout.shapes : []) {
+    if (alone) keyed.set(name, { line });
+    else if (name !== "fault") keyed.set(name, { line: { ...line, color: ink("soft") } });
   }
   const key = add(figure, "div", { className: "key" });
   for (const [label, trace] of parent === "figures" && alone ? [] : keyed) {
@@ -193,12 +201,34 @@ function closeUp([curve, ...marks]) {
   return high > low ? { range: [low - (high - low) / 10, high + (high - low) / 5] } : {};
 }
 
+// Each source's loss has a chart of its own, since their levels differ.
+function sourceCharts(byTime, layout, scale) {
+  const names = new Set(runs.flatMap((run) => run.curves.sources.map((source) => source.name)));
+  const losses = [...names].map((name) => {
+    const traces = runs.flatMap((run) => {
+      const { loss, baseline } = curveOf(run, "sources", name) ?? {};
+      if (!loss) return [];
+      const mode = loss.step.length > 30 ? "lines" : "lines+markers";
+      const own = line(loss, byTime, named(run, "held-out"), { color: alone ? ink("run-1") : colourOf(run) }, { mode });
+      if (!baseline) return [own];
+      const style = { color: ink("soft"), width: 1.5, dash: DASHES[0] };
+      const level = { x: [0, own.x.at(-1)], y: [baseline[1], baseline[1]], mode: "lines", hovertemplate: "%{meta[0]}<extra></extra>" };
+      return [own, line(loss, byTime, `baseline ${baseline[0]}: ${baseline[1].toPrecision(5)}`, style, level)];
+    });
+    return chart("sources", `Held-out loss on ${name}`, traces, layout({ ...scale, ...closeUp(traces) }));
+  });
+  const shares = (alone ? runs[0].curves.sources : []).flatMap(({ name, weight }, index) =>
+    weight ? [line(weight, byTime, name, { color: ink(`run-${index}`), shape: "vh" })] : [],
+  );
+  return [...losses, chart("sources", "Share of rows", shares, layout({ tickformat: ".3~p", rangemode: "tozero" }))];
+}
+
 function learningCharts() {
   const byTime = byId("by-time").checked;
   const layout = (y = {}) => ({
     xaxis: axis(byTime ? unit : "step", { rangemode: "nonnegative" }),
     yaxis: axis("", y),
-    shapes: faultRules(byTime),
+    shapes: rules(byTime),
   });
   const scale = { type: byId("log-scale").checked ? "log" : "linear" };
   const each = (draw) => runs.flatMap(draw);
@@ -221,6 +251,7 @@ function learningCharts() {
       const y = { lr: { exponentformat: "e" }, grad_norm: scale, mfu: { tickformat: ".0%" } }[name];
       return chart("figures", title, traces, layout(y));
     }),
+    ...sourceCharts(byTime, layout, scale),
   ];
 }
 
@@ -289,7 +320,7 @@ function timelineChart() {
       tickvals: runs.map((_, lane) => -lane - 0.2),
       ticktext: runs.map((run) => (alone ? "" : `<span style="color:${colourOf(run)}">■</span> `)),
     }),
-    shapes: faultRules(true),
+    shapes: rules(true),
   };
   const marked = runs.some((run) => run.marks.length);
   const beside = marked ? ", faults (▼), and stops and resumes (○)" : " and phases";

@@ -5,12 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from orchestra.runs.journal import SPLITS, Record, is_number, scalars
+from orchestra.runs.mixture import mix_of, without_mix
 from orchestra.runs.report.curve import Curve, Point
 
 BASELINE = "baselines/"
 _TRAINING_CURVES = ("loss", "lr", "grad_norm", "rows_per_s", "tokens_per_s", "mfu")
 _WAITS = ("data_wait_s", "save_wait_s")
 _MOST_HELD_OUT_CURVES = 16
+_FIRST_SOURCES, _MOST_SOURCES = 6, 8
+"""Of a mixture, the heaviest have curves. Room is left for some that are added later."""
 
 
 class History:
@@ -20,6 +23,12 @@ class History:
         self.latest: dict[str, Record] = {}
         self.seconds: dict[str, float] = defaultdict(float)
         """Spent in `data_wait_s`, in `save_wait_s` and in `evaluation_s`."""
+        self.sources: dict[str, dict[str, Curve]] = {}
+        """The `weight` and held-out `loss` of each."""
+        self.comparable: Curve | None = None
+        """The held-out loss since the weights last changed: other weights give another mean."""
+        self._weights: dict[str, object] = {}
+        self._is_reweighted = False
         for record in records:
             self.add(record)
 
@@ -47,13 +56,36 @@ class History:
         for name in _WAITS:
             if is_number(value := record.get(name)):
                 self.seconds[name] += value
+        if "mix" in record:
+            self._add_weights(record)
+
+    def _add_weights(self, record: Record) -> None:
+        weights = {name: own.get("weight") for name, own in mix_of(record).items()}
+        if weights != self._weights:
+            known, self._weights, self._is_reweighted = self._weights, dict(weights), True
+            new = {n: w for n, w in weights.items() if n not in known and is_number(w)}
+            most = _MOST_SOURCES if self.sources or len(new) <= _MOST_SOURCES else _FIRST_SOURCES
+            for name in sorted(new, key=lambda name: -new[name])[: most - len(self.sources)]:
+                self.sources[name] = {}
+        self._extend_sources("weight", record)
+
+    def _extend_sources(self, figure: str, record: Record) -> None:
+        mix = mix_of(record)
+        for name, curves in self.sources.items():
+            if is_number(value := mix.get(name, {}).get(figure)):
+                curves[figure] = _extended(curves.get(figure), record, value)
 
     def _add_held_out(self, record: Record) -> None:
         curves = self.curves["valid"]
-        for name, value in sorted(scalars(record), key=lambda item: _rank(item[0])):
+        for name, value in sorted(scalars(without_mix(record)), key=lambda item: _rank(item[0])):
             has_room = name == "loss" or len(curves) < _MOST_HELD_OUT_CURVES
             if name != "rows" and (name in curves or has_room):
                 self._extend(name, record, value)
+        self._extend_sources("loss", record)
+        if self._is_reweighted:
+            self.comparable, self._is_reweighted = None, False
+        if is_number(loss := record.get("loss")):
+            self.comparable = _extended(self.comparable, record, loss)
         # An evaluation follows its checkpoint, or the loading of it.
         index = bisect_right(self.events, record["time"], key=lambda event: event["time"])
         for event in map(self.events.__getitem__, reversed(range(index)[-1000:])):
@@ -63,10 +95,14 @@ class History:
 
     def _extend(self, name: str, record: Record, value: float) -> None:
         curves = self.curves[record["split"]]
-        if name in curves:
-            curves[name].add(record["step"], record["time"], value)
-        else:
-            curves[name] = Curve(Point(record["step"], record["time"], value))
+        curves[name] = _extended(curves.get(name), record, value)
+
+
+def _extended(curve: Curve | None, record: Record, value: float) -> Curve:
+    if curve is None:
+        return Curve(Point(record["step"], record["time"], value))
+    curve.add(record["step"], record["time"], value)
+    return curve
 
 
 def _rank(name: str) -> int:

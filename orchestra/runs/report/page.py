@@ -11,18 +11,27 @@ from importlib import resources
 import jinja2
 
 from orchestra import __version__
+from orchestra.runs.differences import as_arguments, differences
 from orchestra.runs.report import tables
 from orchestra.runs.report.view import RunView
-from orchestra.runs.report.wording import figure, moment
+from orchestra.runs.report.wording import figure, moment, text
+
+_IN_TABLE, _IN_LEGEND = 6, 2
 
 
 def render(views: Sequence[RunView]) -> bytes:
     times = Counter(view.facts["name"] for view in views)
     names = [view.facts["name" if times[view.facts["name"]] == 1 else "path"] for view in views]
     differing, shared = tables.settings([view.facts["settings"] for view in views])
+    runs, drawn, own = [], [], differences([view.facts["settings"] for view in views])
+    for view, name, settings in zip(views, names, own, strict=True):
+        in_table = [text(one, 90) for one in as_arguments(settings, _IN_TABLE)]
+        in_legend = ", ".join(text(one, 40) for one in as_arguments(settings, _IN_LEGEND))
+        runs.append({**view.facts, "name": name, "differences": in_table})
+        drawn.append({**view.drawn, "name": f"{name} ({in_legend})" if settings else name})
     page = _template().render(
-        runs=[{**view.facts, "name": name} for view, name in zip(views, names, strict=True)],
-        drawn=[{**view.drawn, "name": name} for view, name in zip(views, names, strict=True)],
+        runs=runs,
+        drawn=drawn,
         differing=differing,
         shared=shared,
         same_data=len({view.facts["blocks"] for view in views} - {None}) <= 1,

@@ -111,5 +111,5 @@ def _calls_for_refresh(record: Record) -> bool:
 
 
 def _outdates(event: Record, history: History) -> bool:
-    rewound = event["event"] == "resumed" and history.step > event["step"]
+    rewound = event["event"] in ("resumed", "extended") and history.step > event["step"]
     return bool(rewound or event["event"] == "behind")

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from orchestra.contract.source import Dataset
+from orchestra.runs.differences import spelled_out
 from orchestra.runs.journal import Record, is_number
 from orchestra.runs.report.timeline import Timeline
-from orchestra.runs.report.wording import NOTHING, duration, figure, text
+from orchestra.runs.report.wording import NOTHING, duration, figure, some, text
 
 _MOST_ROWS = 100
 _MOST_TRACES = 10
@@ -84,7 +85,7 @@ def node_checks(events: Sequence[Record]) -> Record:
             {
                 "status": check["status"],
                 "name": check["name"],
-                "nodes": f"all {len(nodes)}" if len(hosts) == len(nodes) > 1 else _some(hosts, 4),
+                "nodes": f"all {len(nodes)}" if len(hosts) == len(nodes) > 1 else some(hosts, 4),
                 "detail": text(example + check["detail"], 600),
                 "remedy": text(check["remedy"], 600),
             }
@@ -106,23 +107,28 @@ def contents(dataset: Dataset) -> Record:
 
 def skipped(dataset: Dataset) -> Record:
     rows = [
-        (text(reason), f"{round(count, 2):,}", _some(dataset.skipped_names.get(reason, [])))
+        (
+            text(reason),
+            f"{round(count, 2):,}",
+            some(dataset.skipped_names.get(reason, []), _MOST_NAMES),
+        )
         for reason, count in dataset.skipped.items()
     ]
     return _cut(rows)
 
 
-def settings(of_runs: Sequence[Mapping[str, Any]]) -> tuple[list[Any], list[Any]]:
+def settings(of_runs: Sequence[Mapping[str, Any]]) -> tuple[Record, list[Any]]:
     """The keys on which the runs differ, with each run's value; and the rest, by group."""
     differing, groups = [], defaultdict(list)
+    of_runs = [spelled_out(own) for own in of_runs]
     for key in dict.fromkeys(key for own in of_runs for key in own):
         values = [text(own[key], 600) if key in own else NOTHING for own in of_runs]
         if len(set(values)) == 1:
-            group, _, name = key.rpartition(".")
-            groups[group.partition(".")[0] or "run"].append((name, values[0]))
+            group, _, name = key.partition(".") if "." in key else ("run", "", key)
+            groups[group].append((name, values[0]))
         elif key != "run.name":
             differing.append((key, values))
-    return differing, list(groups.items())
+    return _cut(differing), [(group, _cut(pairs)) for group, pairs in groups.items()]
 
 
 def _described(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -135,12 +141,7 @@ def _described(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         elif isinstance(value, str):
             yield name, text(value, 200)
         elif isinstance(value, list | tuple) and value and isinstance(value[0], str):
-            yield name, _some(value, 12)
-
-
-def _some(names: Sequence[Any], most: int = _MOST_NAMES) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return text(", ".join(text(name, 120) for name in names[:most])) + more
+            yield name, some(value, 12)
 
 
 def _cut(rows: list[Any]) -> Record:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestra.runs.journal import Record, higher_is_better
+from orchestra.runs.mixture import lowest_baseline, mix_of, without_mix
 from orchestra.runs.progress import metric_name, size
 from orchestra.runs.record import RECORD, RunRecord
-from orchestra.runs.report import scores, tables
+from orchestra.runs.report import mixture, scores, tables
 from orchestra.runs.report.curve import MOST_SPANS, Curve, Point
 from orchestra.runs.report.history import BASELINE, History
 from orchestra.runs.report.timeline import Timeline
-from orchestra.runs.report.verdict import best_baseline, tested, verdict
+from orchestra.runs.report.verdict import best_baseline, loss_unit, tested, verdict
 from orchestra.runs.report.wording import NOTHING, amount, duration, figure, text
 from orchestra.storage import Location
 
@@ -33,17 +34,20 @@ def view_of(run: Location, summary: Record, history: History, among: int = 1) ->
     clock, events = Timeline(history), history.events
     incidents = tables.incidents(events, summary["faults"], clock)
     spent, test = clock.time_spent(), summary.get("test")
+    settings, changes = record.settings if record else {}, mixture.changes(events, clock)
     facts = {
         "name": text(run.name),
         "path": text(str(run)),
         "status": summary["status"],
         "error": text(summary.get("error", "")),
         "about": _about(record, summary, history),
-        "verdict": tested(test) if test else verdict(history),
+        "verdict": tested(test) if test else verdict(history, loss_unit(settings)),
         "test": test and {"caption": text(scores.caption(test)), "rows": scores.score_rows(test)},
-        "matrices": scores.matrices(summary, history.latest.get("valid", {})),
+        "matrices": scores.matrices(summary, without_mix(history.latest.get("valid", {}))),
         "scatter": test and scores.scatter(test),
         "tiles": _tiles(record, summary, history),
+        "sources": mixture.source_table(summary.get("mix", {})),
+        "changes": [{**change, "at": duration(change["at"])} for change in changes],
         "spent": [
             (name, duration(seconds), seconds / clock.length_s)
             for name, seconds in spent.items()
@@ -54,7 +58,7 @@ def view_of(run: Location, summary: Record, history: History, among: int = 1) ->
         "checks": tables.node_checks(events),
         "contents": record and tables.contents(record.dataset),
         "skipped": record and tables.skipped(record.dataset),
-        "settings": record.settings if record else {},
+        "settings": settings,
         "blocks": record and record.blocks,
     }
     drawn = {
@@ -64,6 +68,7 @@ def view_of(run: Location, summary: Record, history: History, among: int = 1) ->
             {"what": text(mark["what"], 60), **{k: mark[k] for k in ("step", "at", "is_fault")}}
             for mark in _spread(incidents, clock.length_s)
         ],
+        "changes": [{key: one[key] for key in ("what", "step", "at")} for one in changes],
         "length": clock.length_s,
     }
     return RunView(facts, drawn)
@@ -133,9 +138,9 @@ def _curves(history: History, clock: Timeline, among: int) -> Record:
             "value": [float(f"{point.value:.6g}") for point in points],
         }
 
-    count = sum(map(len, history.curves.values())) or 1
+    count = sum(map(len, [*history.curves.values(), *history.sources.values()])) or 1
     most_spans = min(MOST_SPANS, max(20, _MOST_SPANS_IN_ALL // (among * count)))
-    drawn: dict[str, Any] = {"train": [], "valid": [], "baselines": []}
+    drawn: dict[str, Any] = {"train": [], "valid": [], "baselines": [], "sources": []}
     for split, curves in history.curves.items():
         for name, curve in curves.items():
             curve.thin(most_spans)
@@ -144,6 +149,14 @@ def _curves(history: History, clock: Timeline, among: int) -> Record:
                 lines["means"] = columns(curve.means())
             group = "baselines" if name.startswith(BASELINE) else split
             drawn[group].append({"name": text(name.removeprefix(BASELINE), 80), **lines})
+    held_out = mix_of(history.latest.get("valid"))
+    for name, curves in history.sources.items():
+        best = lowest_baseline(held_out.get(name, {}))
+        source: Record = {"name": text(name, 80), "baseline": best and (text(best[0], 80), best[1])}
+        for what, curve in curves.items():
+            curve.thin(most_spans)
+            source[what] = columns(curve.extremes())
+        drawn["sources"].append(source)
     return drawn
 
 

@@ -1,6 +1,7 @@
 """Numbers and text as the page shows them."""
 
 import json
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -47,3 +48,8 @@ def text(value: Any, longest: int = _LONGEST_TEXT) -> str:
     if len(whole) > longest:
         whole = f"{whole[: longest // 3]} … {whole[-2 * longest // 3 :]}"
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in whole)
+
+
+def some(names: Sequence[Any], most: int) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return text(", ".join(text(name, 120) for name in names[:most])) + more

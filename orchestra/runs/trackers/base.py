@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from orchestra.runs.journal import SPLITS, Record, scalars
+from orchestra.runs.mixture import mix_of, without_mix
 from orchestra.storage import Location
 from orchestra.storage.documents import Name, conform, document
 
 FORMAT_VERSION = 1
+_FEW_SOURCES, _SOURCES_S = 20, 60.0
 
 
 @dataclass
@@ -21,6 +23,8 @@ class Bookmark:
     """The tracker's name for the run."""
     sent: dict[str, int] = field(default_factory=lambda: dict.fromkeys(SPLITS, 0))
     """The last step of each split that the tracker has."""
+    extensions: int = 0
+    """How often the run had been made longer, when the tracker's began."""
 
     @classmethod
     def of(cls, run: Location, tracker: str) -> Self:
@@ -33,7 +37,7 @@ class Bookmark:
 
     def save(self) -> None:
         fields = {"format_version": FORMAT_VERSION, "id": self.id, "sent": self.sent}
-        self.location.write_json(fields)
+        self.location.write_json({**fields, "extensions": self.extensions})
 
 
 class Client(ABC):
@@ -41,6 +45,17 @@ class Client(ABC):
 
     def __init__(self, run: Location, settings: Mapping[str, Any], bookmark: Bookmark) -> None:
         self.run, self.settings, self.bookmark = run, settings, bookmark
+        self._sources_due = 0.0
+
+    def thinned(self, record: Record) -> Record:
+        """The rows and passes of many sources are sent once a minute, and at the last step."""
+        is_last = record["step"] == self.settings.get("train.steps")
+        if record["split"] == "valid" or len(mix_of(record)) <= _FEW_SOURCES or is_last:
+            return record
+        if record["time"] < self._sources_due:
+            return without_mix(record)
+        self._sources_due = record["time"] + _SOURCES_S
+        return record
 
     @abstractmethod
     def open(self) -> str:

@@ -14,11 +14,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
-from itertools import islice
 
 from orchestra.errors import masked
 from orchestra.runs.feed import BEHIND
 from orchestra.runs.journal import Record, read_metrics
+from orchestra.runs.mixture import mix_of
 from orchestra.runs.trackers.base import Bookmark, Client
 from orchestra.storage import Location
 
@@ -68,19 +68,33 @@ def _messages(driver: socket.socket) -> Iterable[list[Record]]:
             yield json.loads(line)
 
 
-def _client(tracker: str, run: str, settings: Record) -> Client:
+def _client(tracker: str, run: str, settings: Record, extensions: int) -> Client:
     made: type[Client] = import_module(f"orchestra.runs.trackers.to_{tracker}").Tracker
-    return made(Location(run), settings, Bookmark.of(Location(run), tracker))
+    bookmark = Bookmark.of(Location(run), tracker)
+    if bookmark.extensions != extensions:  # It has the shorter run's decay, and cannot drop it.
+        bookmark = Bookmark(bookmark.location, extensions=extensions)
+    return made(Location(run), settings, bookmark)
 
 
 def _forward(client: Client, records: Iterable[Record], answer: Callable[[Record], None]) -> None:
     sent = client.bookmark.sent
-    fresh = _beyond(dict(sent), records)
-    while batch := list(islice(fresh, _BATCH)):
+    for batch in _batches(map(client.thinned, _beyond(dict(sent), records))):
         client.send(batch)
         sent.update({record["split"]: record["step"] for record in batch})
         client.bookmark.save()
         answer({"alive": True})
+
+
+def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    """A mixture's source takes about as long to send as a record."""
+    batch, size = [], 0
+    for record in records:
+        batch.append(record)
+        if (size := size + 1 + len(mix_of(record))) >= _BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def _beyond(reached: dict[str, int], records: Iterable[Record]) -> Iterator[Record]:

@@ -105,7 +105,8 @@ class Tracking:
     def _deliver(self, records: list[Record], closed: bool) -> None:
         if not self._relay:
             self._relay = _Relay()
-            where = self._relay.ask([self._opening])["where"]
+            extensions = sum(event["event"] == "extended" for event in self._journal.events)
+            where = self._relay.ask([{**self._opening, "extensions": extensions}])["where"]
             log.info("Tracking with %s: %s", self._name, where)
             records = [BEHIND, *records]
         if BEHIND in records:

@@ -1,0 +1,25 @@
+"""What follows each command's name in the example that ends its --help."""
+
+EXAMPLES = {
+    "": "pretrain demo",
+    "pretrain": "hyenadna data.path=hg38.fa run.storage=runs run.name=first",
+    "estimate": "hyenadna data.path=hg38.fa data.length=8192",
+    "prepare": "hyenadna data.path='genomes/*.fa.gz'",
+    "doctor": "hyenadna data.path=hg38.fa cluster.address=auto",
+    "inspect": "runs/blocks/096f61b3a7515ec69bfa --rows 5",
+    "recipes": "hyenadna > mine.yaml",
+    "status": "runs/first",
+    "report": "runs/first runs/second --out comparison.html",
+    "runs": "s3://lab/runs",
+    "clean": "runs --yes",
+    "evaluate": "runs/first data.path=mouse.fa --checkpoint best",
+    "embed": "runs/first promoters.fa vectors.parquet",
+    "probe": "runs/first promoters.fa --labels labels.csv",
+    "finetune": "runs/first promoters.fa --labels labels.csv run.name=tuned",
+    "predict": "runs/tuned candidates.fa predictions.csv",
+    "export": "runs/first my-model --with-code",
+    "genome": "score runs/first hg38.fa variants.vcf.gz scores.tsv",
+    "genome score": "runs/first hg38.fa variants.vcf.gz scores.tsv",
+    "genome track": "runs/first hg38.fa chr1:1000001-1010000 track.tsv",
+    "genome generate": "runs/first sampled.fa --prompt GATTACA --length 500",
+}
