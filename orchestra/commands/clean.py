@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -24,7 +25,8 @@ def clean(storage: str | os.PathLike[str] | None = None, *, yes: bool = False) -
         try:
             lease = Lease(place / BLOCKS, CLEANING)
         except StorageError:  # The disk is full, and so no other command can begin either.
-            _delete(first := sorted(Survey(place, time.time()).leftovers, key=_size)[-1:])
+            found = Survey(place, time.time()).leftovers
+            _delete(first := sorted(found, key=lambda one: _freed([one]))[-1:])
             lease = Lease(place / BLOCKS, CLEANING)
         try:
             lease.add(names := {one.name for one in survey.leftovers})
@@ -33,9 +35,10 @@ def clean(storage: str | os.PathLike[str] | None = None, *, yes: bool = False) -
             _delete(survey.leftovers)
         finally:
             lease.release()
+    sizes = _freed(found := first + survey.leftovers)
     items: list[dict[str, Any]] = [
-        {"kind": one.kind, "path": str(one.place), "bytes": _size(one)}
-        for one in first + survey.leftovers
+        {"kind": one.kind, "path": str(one.place), "bytes": size}
+        for one, size in zip(found, sizes, strict=True)
     ]
     return {
         "path": str(place),
@@ -46,8 +49,13 @@ def clean(storage: str | os.PathLike[str] | None = None, *, yes: bool = False) -
     }
 
 
-def _size(leftover: Leftover) -> int:
-    return sum(file.size for file in leftover.files)
+def _freed(leftovers: list[Leftover]) -> list[int]:
+    """A file takes its room until the last of its hard links is gone."""
+    gone, sizes = Counter[str](), []
+    for files in (one.files for one in leftovers):
+        gone.update(file.tag for file in files)
+        sizes.append(sum(file.size for file in files if gone[file.tag] >= file.names))
+    return sizes
 
 
 def _delete(leftovers: list[Leftover]) -> None:

@@ -8,7 +8,7 @@ from orchestra.config.schema import RunSettings
 from orchestra.errors import InputError, OrchestraError
 from orchestra.runs.checkpoints import evaluations
 from orchestra.runs.differences import differences
-from orchestra.runs.journal import EVENTS, ranks
+from orchestra.runs.journal import EVENTS, MIX_SINCE, ranks
 from orchestra.runs.record import RECORD, RunRecord, runs_named
 from orchestra.runs.summary import current_status
 from orchestra.storage import Location
@@ -43,7 +43,9 @@ def _describe(run: Location) -> dict[str, Any] | None:
     fields |= {"step": None, "steps": None, "best_loss": None, "bytes": 0, "settings": {}}
     try:
         fields["bytes"] = sum(file.size for one in run.children(True) for file in one.walk())
-        losses = [loss for _, loss in ranks(evaluations(run)).values()]
+        found = evaluations(run)
+        since = max((one.get(MIX_SINCE, 0) for one in found), default=0)
+        losses = [loss for step, (_, loss) in ranks(found).items() if step >= since]
         settings = RunRecord.read(run).settings if (run / RECORD).exists() else {}
         summary = current_status(run)
     except OrchestraError as error:

@@ -5,7 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 _OF_EVERY_RUN = ("run.name", "run.storage")
-_LAST = ("cluster.", "log.", "eval.", "checkpoint.", "run.time_limit", "optim.decay_steps", "optim.min_lr")
+_LAST = (
+    "cluster.",
+    "log.",
+    "eval.",
+    "checkpoint.",
+    "run.time_limit",
+    "optim.decay_steps",
+    "optim.min_lr",
+)
 """They say little about a run, or follow from another setting."""
 
 

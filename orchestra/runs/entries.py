@@ -120,6 +120,7 @@ class Figures(TypedDict):
     loss: float | None
     rows: NotRequired[int]
     baselines: NotRequired[dict[str, Any]]
+    mix_since: NotRequired[int]
 
 
 class _HeldOut(TypedDict):

@@ -19,6 +19,9 @@ from orchestra.storage import Location
 from orchestra.storage.documents import LONGEST_S, MisfitError, conform
 
 METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
+MIX_SINCE = "mix_since"
+"""In an evaluation, the step at which a mixture's weights last changed. Other weights give another
+mean, so no earlier evaluation is compared with it."""
 
 Record = dict[str, Any]
 Ranks = dict[int, tuple[float, float]]
@@ -111,6 +114,10 @@ class Journal:
     def metric(self, record: Record) -> None:
         """Write the record, unless its split has reached that step already."""
         if record["step"] > self.last_step(record["split"]):
+            if record["split"] == "valid" and "mix" in record:
+                changes = (one["step"] for one in self.events if one["event"] == "mix_changed")
+                if since := max((at for at in changes if at <= record["step"]), default=0):
+                    record = {**record, MIX_SINCE: since}
             self._metrics.add(_line(record := json_safe(record)))
             self._note(record)
             self._tell(record)
@@ -135,13 +142,21 @@ class Journal:
             listener(record)
 
     def _note(self, record: Record) -> None:
-        self.latest[record["split"]] = record
+        note_latest(self.latest, record)
         self.ranks.update(ranks([record]))
+
+
+def note_latest(latest: dict[str, Record], record: Record) -> None:
+    """Many sources are not counted in every training record, so their last count is kept."""
+    split = record["split"]
+    if split == "train" and "mix" not in record and "mix" in latest.get(split, ()):
+        record = {**record, "mix": latest[split]["mix"]}
+    latest[split] = record
 
 
 def ranks(records: Iterable[Record]) -> Ranks:
     return {
-        record["step"]: (-(task_score(record) or 0.0), record["loss"])
+        record["step"]: (-(task_score(record) or record.get(MIX_SINCE, 0.0)), record["loss"])
         for record in records
         if record["split"] == "valid"
         and record.get("loss") is not None

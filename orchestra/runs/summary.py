@@ -5,7 +5,7 @@ from typing import Any
 
 from orchestra.runs.claim import live_driver
 from orchestra.runs.entries import Summary
-from orchestra.runs.journal import Record, read_events, read_metrics
+from orchestra.runs.journal import Record, note_latest, read_events, read_metrics
 from orchestra.runs.mixture import sources, without_mix
 from orchestra.runs.record import RECORD, RunRecord
 from orchestra.storage import Location
@@ -48,7 +48,7 @@ def summarize(
     }
 
 
-def current_status(run: Location, latest: Mapping[str, Record] | None = None) -> dict[str, Any]:
+def current_status(run: Location, latest: dict[str, Record] | None = None) -> dict[str, Any]:
     """The summary as of now. A run whose driver died without a word counts as `stopped`.
 
     `latest` is each split's last record, if the caller has read the metrics already.
@@ -59,7 +59,9 @@ def current_status(run: Location, latest: Mapping[str, Record] | None = None) ->
         return {**read_summary(run), "steps": steps, "path": str(run)}
     running = live_driver(run) is not None
     if latest is None:
-        latest = {one["split"]: one for one in read_metrics(run)}
+        latest = {}
+        for one in read_metrics(run):
+            note_latest(latest, one)
     step = max((checkpoint.step for checkpoint in Checkpoint.all_of(run)), default=0)
     if running:
         step = max(step, read_step_file(run), *(record["step"] for record in latest.values()))

@@ -18,7 +18,9 @@ class Listed:
     size: int
     modified_ns: int
     tag: str = ""
-    """What the server changes with the content."""
+    """What the server changes with the content. On a disk, it is what hard links share."""
+    names: int = 1
+    """On a disk, its hard links."""
 
 
 class Client(ABC):

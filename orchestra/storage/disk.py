@@ -47,8 +47,8 @@ class Disk(Store):
                 return [file for name in os.listdir(uri) for file in self.files(f"{uri}/{name}")]
         except (FileNotFoundError, NotADirectoryError):
             return []
-        tag = "" if stat.S_ISREG(found.st_mode) else LINK
-        return [Listed(uri, found.st_size, found.st_mtime_ns, tag)]
+        tag = f"{found.st_dev} {found.st_ino}" if stat.S_ISREG(found.st_mode) else LINK
+        return [Listed(uri, found.st_size, found.st_mtime_ns, tag, found.st_nlink)]
 
     def read(self, uri: str, span: range | None = None) -> bytes:
         with open(uri, "rb") as file:

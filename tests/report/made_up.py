@@ -76,7 +76,8 @@ def write_mixture(path, names, **settings):
         marks = {"markov_0": 1.39, "markov_5": 1.2}
         mix = {name: {"loss": loss, "rows": 3, "baselines": marks} for name, loss in losses.items()}
         mean = sum(shares[n] * losses[n] for n in losses) / sum(map(shares.get, losses))
-        metrics.append(evaluated(step, mean, baselines=marks, mix=mix))
+        since = {"mix_since": 101} if step > 100 else {}
+        metrics.append(evaluated(step, mean, baselines=marks, mix=mix, **since))
     events = [
         event(0, "started"),
         event(10, "model_built", parameters=7),

@@ -6,7 +6,7 @@ import pytest
 
 import orchestra
 from orchestra.cli import main
-from orchestra.runs.journal import read_metrics
+from orchestra.runs.journal import Journal, read_metrics
 from orchestra.runs.progress import Progress, main_figures
 from orchestra.runs.report.history import History
 from orchestra.runs.report.verdict import verdict
@@ -40,6 +40,18 @@ def test_the_summary_and_the_terminal_have_each_source(run, capsys, caplog):
     Progress().evaluated(valid)
     assert f"{ODD}: 2.0225 (baselines: markov_0 1.3900, markov_5 1.2000)" in caplog.text
     assert list(main_figures(valid)) == ["loss"]
+
+
+def test_the_best_is_among_the_last_weights_and_the_last_count_is_kept(tmp_path):
+    book, mix = Journal(Location.of(tmp_path)), {"a": {"rows": 7}}
+    book.event("mix_changed", step=3, weights={"a": 1.0}, added=[])
+    for step, loss in enumerate([1.0, 1.1, 3.0, 2.0, 2.5], 1):
+        book.metric(trained(step, **({"mix": mix} if step == 2 else {})))
+        book.metric(evaluated(step, loss, mix={"a": {"loss": loss}}))
+    book.flush()
+    for one in book, Journal(Location.of(tmp_path)):
+        assert min(one.ranks, key=one.ranks.get) == 4
+        assert summarize("stopped", 5, [], one.latest)["mix"]["a"]["rows"] == 7
 
 
 def test_a_metric_of_a_users_own_may_be_named_mix():
@@ -98,8 +110,8 @@ def test_a_thousand_sources_stay_usable(browser, tmp_path, capsys):
 def test_a_tracker_gets_each_source_and_begins_anew_for_a_longer_run(tmp_path):
     def train(book, steps, loss):
         for step in steps:
-            mix = {name: {"rows": step, "passes": 0.5, "weight": 0.04} for name in MANY[:25]}
-            book.metric(trained(step, 40 * step, loss=loss, mix=mix))
+            mix = {name: {"rows": step, "passes": 0.5, "weight": 0.04} for name in MANY[:2]}
+            book.metric(trained(step, loss=loss, mix=mix))
         book.metric(evaluated(step, loss, mix={"a/b": {"loss": loss, "baselines": {"c": 3.0}}}))
 
     run = Location.of(tmp_path / "run")
@@ -112,5 +124,5 @@ def test_a_tracker_gets_each_source_and_begins_anew_for_a_longer_run(tmp_path):
     longer, shorter = (one["curves"] for one in readers.from_mlflow(tmp_path / "mlruns"))
     assert [loss for _, loss in shorter["train/loss"]] == [1, 1, 1, 1]
     assert [loss for _, loss in longer["train/loss"]] == [1, 1, 2, 2, 2, 2]
-    assert steps_of(longer["train/mix/species 24/rows"]) == [1, 3, 5]
+    assert steps_of(longer["train/mix/species 1/rows"]) == [1, 2, 3, 4, 5, 6]
     assert longer["valid/mix/a_b/baselines/c"] == [[6, 3]]

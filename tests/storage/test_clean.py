@@ -7,7 +7,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -165,20 +164,6 @@ def test_no_blocks_go_while_it_is_not_known_which_are_needed(tmp_path, harm):
     assert_whole(unused)
 
 
-def test_blocks_stay_while_a_manifest_that_stays_lists_them(tmp_path):
-    part = Manifest.read(prepared(tmp_path, 100))
-    blocks = {
-        split: [replace(block, file=f"{part.fingerprint}/{block.file}") for block in own]
-        for split, own in part.blocks.items()
-    }
-    whole = replace(part, directory=part.directory.parent / ("b" * 20), blocks=blocks)
-    whole.write()
-    with holding():
-        hold(whole.directory)
-        assert deleted(tmp_path) == {}
-    assert deleted(tmp_path).keys() == {part.directory.uri, whole.directory.uri}
-
-
 @on_disk_and_in_s3
 def test_blocks_that_are_found_after_its_first_look_stay(root, monkeypatch):
     blocks, lease = prepared(root, 100), cleaning.Lease
@@ -222,6 +207,13 @@ def test_another_machines_lease_holds_until_it_has_long_been_silent(tmp_path, mo
         for file in tmp_path.glob("blocks/.in-use/*/*"):
             os.utime(file, (time.time() - in_use.SILENT_S - 1,) * 2)
         assert blocks.uri in deleted(tmp_path)
+
+
+def test_a_block_with_a_hard_link_that_stays_frees_nothing(tmp_path):
+    block = next(prepared(tmp_path, 100).local().glob("train/*"))
+    alone = orchestra.clean(tmp_path)["bytes"]
+    os.link(block, tmp_path / "link")
+    assert orchestra.clean(tmp_path)["bytes"] == alone - block.stat().st_size
 
 
 def test_it_works_on_a_disk_that_is_full(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from orchestra.runs.journal import SPLITS, Record, is_number, scalars
+from orchestra.runs.journal import MIX_SINCE, SPLITS, Record, is_number, note_latest, scalars
 from orchestra.runs.mixture import mix_of, without_mix
 from orchestra.runs.report.curve import Curve, Point
 
@@ -26,9 +26,8 @@ class History:
         self.sources: dict[str, dict[str, Curve]] = {}
         """The `weight` and held-out `loss` of each."""
         self.comparable: Curve | None = None
-        """The held-out loss since the weights last changed: other weights give another mean."""
-        self._weights: dict[str, object] = {}
-        self._is_reweighted = False
+        """The held-out loss since the weights last changed."""
+        self._seen: set[str] = set()
         for record in records:
             self.add(record)
 
@@ -43,11 +42,11 @@ class History:
         """A step that is here already is passed over."""
         if record["step"] <= self.last_step(record["split"]):
             return
-        self.latest[record["split"]] = record
         if record["split"] == "train":
             self._add_training(record)
         else:
             self._add_held_out(record)
+        note_latest(self.latest, record)
 
     def _add_training(self, record: Record) -> None:
         for name in _TRAINING_CURVES:
@@ -60,13 +59,13 @@ class History:
             self._add_weights(record)
 
     def _add_weights(self, record: Record) -> None:
-        weights = {name: own.get("weight") for name, own in mix_of(record).items()}
-        if weights != self._weights:
-            known, self._weights, self._is_reweighted = self._weights, dict(weights), True
-            new = {n: w for n, w in weights.items() if n not in known and is_number(w)}
-            most = _MOST_SOURCES if self.sources or len(new) <= _MOST_SOURCES else _FIRST_SOURCES
-            for name in sorted(new, key=lambda name: -new[name])[: most - len(self.sources)]:
-                self.sources[name] = {}
+        mix = mix_of(record)
+        unseen = ((name, own.get("weight")) for name, own in mix.items() if name not in self._seen)
+        new = {name: weight for name, weight in unseen if is_number(weight) and weight}
+        self._seen.update(new)
+        most = _MOST_SOURCES if self.sources or len(new) <= _MOST_SOURCES else _FIRST_SOURCES
+        for name in sorted(new, key=lambda name: -new[name])[: most - len(self.sources)]:
+            self.sources[name] = {}
         self._extend_sources("weight", record)
 
     def _extend_sources(self, figure: str, record: Record) -> None:
@@ -79,11 +78,11 @@ class History:
         curves = self.curves["valid"]
         for name, value in sorted(scalars(without_mix(record)), key=lambda item: _rank(item[0])):
             has_room = name == "loss" or len(curves) < _MOST_HELD_OUT_CURVES
-            if name != "rows" and (name in curves or has_room):
+            if name not in ("rows", MIX_SINCE) and (name in curves or has_room):
                 self._extend(name, record, value)
         self._extend_sources("loss", record)
-        if self._is_reweighted:
-            self.comparable, self._is_reweighted = None, False
+        if record.get(MIX_SINCE) != self.latest.get("valid", {}).get(MIX_SINCE):
+            self.comparable = None
         if is_number(loss := record.get("loss")):
             self.comparable = _extended(self.comparable, record, loss)
         # An evaluation follows its checkpoint, or the loading of it.

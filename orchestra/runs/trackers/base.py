@@ -6,12 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from orchestra.runs.journal import SPLITS, Record, scalars
-from orchestra.runs.mixture import mix_of, without_mix
 from orchestra.storage import Location
 from orchestra.storage.documents import Name, conform, document
 
 FORMAT_VERSION = 1
-_FEW_SOURCES, _SOURCES_S = 20, 60.0
 
 
 @dataclass
@@ -45,17 +43,6 @@ class Client(ABC):
 
     def __init__(self, run: Location, settings: Mapping[str, Any], bookmark: Bookmark) -> None:
         self.run, self.settings, self.bookmark = run, settings, bookmark
-        self._sources_due = 0.0
-
-    def thinned(self, record: Record) -> Record:
-        """The rows and passes of many sources are sent once a minute, and at the last step."""
-        is_last = record["step"] == self.settings.get("train.steps")
-        if record["split"] == "valid" or len(mix_of(record)) <= _FEW_SOURCES or is_last:
-            return record
-        if record["time"] < self._sources_due:
-            return without_mix(record)
-        self._sources_due = record["time"] + _SOURCES_S
-        return record
 
     @abstractmethod
     def open(self) -> str:

@@ -78,7 +78,7 @@ def _client(tracker: str, run: str, settings: Record, extensions: int) -> Client
 
 def _forward(client: Client, records: Iterable[Record], answer: Callable[[Record], None]) -> None:
     sent = client.bookmark.sent
-    for batch in _batches(map(client.thinned, _beyond(dict(sent), records))):
+    for batch in _batches(_beyond(dict(sent), records)):
         client.send(batch)
         sent.update({record["split"]: record["step"] for record in batch})
         client.bookmark.save()
