@@ -175,7 +175,8 @@ function chart(parent, title, traces, layout, height) {
     const entry = add(key, "span", { innerHTML: '<svg><path d="M0 5H22"/></svg>' });
     const { color: stroke, dash: strokeDasharray = "" } = trace.line;
     Object.assign(entry.firstChild.style, { stroke, strokeDasharray, strokeWidth: trace.type ? 10 : 2 });
-    entry.append(label);
+    const differences = runs.find((run) => run.name === label)?.differences;
+    entry.append(differences ? `${label} (${differences})` : label);
   }
   const area = add(figure, "div", { className: "chart" });
   if (height) area.style.height = `${height}px`;

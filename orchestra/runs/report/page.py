@@ -28,7 +28,7 @@ def render(views: Sequence[RunView]) -> bytes:
         in_table = [text(one, 90) for one in as_arguments(settings, _IN_TABLE)]
         in_legend = ", ".join(text(one, 40) for one in as_arguments(settings, _IN_LEGEND))
         runs.append({**view.facts, "name": name, "differences": in_table})
-        drawn.append({**view.drawn, "name": f"{name} ({in_legend})" if settings else name})
+        drawn.append({**view.drawn, "name": name, "differences": in_legend})
     page = _template().render(
         runs=runs,
         drawn=drawn,
