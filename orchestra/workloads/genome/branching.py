@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from orchestra.workloads.genome.hyena import HyenaDNA
-from orchestra.workloads.genome.transformer import Transformer, _rotated
+from orchestra.workloads.genome.transformer import NORM_EPSILON, Transformer
 
 _QUERIES = {"cpu": 128, "cuda": 2048}
 _GELU = math.sqrt(8 / math.pi)
@@ -71,24 +71,43 @@ def _short(conv: Any, signal: Tensor, past: Tensor) -> Tensor:
 
 
 def _transformer(model: Any, trunk: Tensor, branch: Tensor, owners: Tensor) -> Tensor:
-    parts, first = [model.model.embed_tokens(one) for one in (trunk, branch)], trunk.shape[1]
-    spans = (0, first), (first, first + branch.shape[1])
-    angles = [model._rotation(*span, trunk.device) for span in spans]
-    for layer in model.model.layers:
-        attention, past = layer.self_attn, list[Tensor]()
+    stack, first = model.model, trunk.shape[1]
+    parts = [stack.embed_tokens(trunk), stack.embed_tokens(branch)]
+    turns = torch.complex(*model._rotation(0, first + branch.shape[1], trunk.device))
+    for layer in stack.layers:
+        attention, mlp, past = layer.self_attn, layer.mlp, list[Tensor]()
+        weight = _projections(attention) * layer.input_layernorm.weight
         for n, part in enumerate(parts):
-            normed, heads = layer.input_layernorm(part), (attention.heads, -1)
-            key = _rotated(attention.k_proj(normed).unflatten(-1, heads), *angles[n])
-            own = [key, attention.v_proj(normed).unflatten(-1, heads)]
-            past = (
-                [torch.cat([a[owners], b], 1) for a, b in zip(past, own, strict=True)] if n else own
-            )
-            if n or layer is not model.model.layers[-1]:
-                query = _rotated(attention.q_proj(normed).unflatten(-1, heads), *angles[n])
-                part = part + attention.o_proj(_attended(query, *past))
-                parts[n] = part + layer.mlp(layer.post_attention_layernorm(part))
-    logits: Tensor = model.lm_head(model.model.norm(parts[1]))
+            if layer is stack.layers[0]:
+                table = _normed(stack.embed_tokens.weight) @ weight.T
+                projected = functional.embedding((trunk, branch)[n], table)
+            else:
+                projected = _normed(part) @ weight.T
+            heads = projected.float().unflatten(-1, (3 * attention.heads, -1))
+            pairs = torch.view_as_complex(heads[:, :, : 2 * attention.heads].unflatten(-1, (-1, 2)))
+            pairs *= turns[first:] if n else turns[:first]
+            query, *own = heads.chunk(3, 2)
+            past = [torch.cat([past[i][owners], own[i]], 1) for i in (0, 1)] if n else own
+            if n or layer is not stack.layers[-1]:
+                part += attention.o_proj(_attended(query, *past))
+                normed = _normed(part).mul_(layer.post_attention_layernorm.weight)
+                gate = functional.silu(mlp.gate_proj(normed), inplace=True)
+                part += mlp.down_proj(gate.mul_(mlp.up_proj(normed)))
+    logits: Tensor = model.lm_head(stack.norm(parts[1]))
     return logits
+
+
+def _projections(attention: Any) -> Tensor:
+    """Of queries, keys and values. Channels that turn together are paired, as complex numbers."""
+    turned = torch.cat([attention.q_proj.weight, attention.k_proj.weight])
+    paired = turned.unflatten(0, (2 * attention.heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+    return torch.cat([paired, attention.v_proj.weight])
+
+
+def _normed(hidden: Tensor) -> Tensor:
+    squares = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square()
+    normed: Tensor = hidden * (squares / hidden.shape[-1] + NORM_EPSILON).rsqrt()
+    return normed
 
 
 def _attended(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
