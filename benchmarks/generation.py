@@ -65,7 +65,7 @@ def rates(sides, quick):
         return length / seconds(lambda: samples.add(tuple(side(length))), clock=time.process_time)
 
     found = alternate(
-        {name: partial(rate, side) for name, side in sides.items()}, 1 if quick else 3
+        {name: partial(rate, side) for name, side in sides.items()}, 1 if quick else 2
     )
     assert len(samples) == 1, "the samples differ"
     return found

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
@@ -90,12 +91,21 @@ def test_the_new_reach_is_trained_and_the_run_resumes(small_run, go_on):
     assert near < 1e-5 < far / 10
 
 
+@pytest.mark.parametrize("name", ["hyenadna", "llama"])
+def test_a_variant_is_scored_in_a_longer_window(small_run, genome, tmp_path, name):
+    run, bases = small_run(name).path, dna(3000)
+    ref, alt = bases[899], "A" if bases[899] != "A" else "C"
+    (table := tmp_path / "a.tsv").write_text(f"chrom\tpos\tref\talt\nchr1\t900\t{ref}\t{alt}\n")
+    out = score(run, genome, table, tmp_path / "scores.tsv", window=200, settings=HERE).path
+    rows = [encode(bases[799:899] + base + bases[900:999]) for base in (ref, alt)]
+    tokens = torch.stack([torch.tensor(row) for row in rows]).long()
+    each = outputs(run, tokens)[:, :-1].double().log_softmax(-1).gather(-1, tokens[:, 1:, None])
+    expected = float(each.diff(dim=0).sum())
+    assert pd.read_csv(out, sep="\t").score[0] == pytest.approx(expected, abs=1e-5)
+
+
 def test_hyenadna_is_applied_to_rows_longer_than_its_own(small_run, tune, genome, tmp_path):
     run = small_run("hyenadna").path
-    (vcf := tmp_path / "a.tsv").write_text(
-        f"chrom\tpos\tref\talt\nchr1\t900\t{dna(3000)[899]}\tN\n"
-    )
-    assert score(run, genome, vcf, tmp_path / "scores.tsv", window=200).window == 200
     longer, losses = HERE | {"data.path": genome, "data.length": 200}, []
     for model in run, as_release(run, tmp_path / "release"):
         losses.append(orchestra.evaluate(model, longer)["loss"])

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 import orchestra
 from orchestra import ConfigError, InputError, InputFile, StorageError, Workload
+from orchestra.workloads.genome.applying import DEVICES
 from orchestra.workloads.genome.tokens import VOCABULARY, tokens_of
 from orchestra.workloads.genome.workload import Genome
 
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-DEVICES = ("auto", "cpu", "cuda")
 _SUFFIXES = tuple(
     f".{kind}{packing}" for kind in ("fa", "fasta", "fna", "fas", "fsa") for packing in ("", ".gz")
 )

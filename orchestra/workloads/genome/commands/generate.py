@@ -5,7 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from orchestra import ConfigError
-from orchestra.workloads.genome.generation import DEVICES, generate
+from orchestra.workloads.genome.applying import DEVICES
+from orchestra.workloads.genome.generation import generate
 
 HELP = "sample sequences from a model that predicts the next base"
 
