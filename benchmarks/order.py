@@ -43,6 +43,7 @@ def driver_microseconds(directory):
     """What the driver does for a step when every step is logged."""
     from orchestra.runs.journal import Journal
     from orchestra.runs.progress import Progress
+    from orchestra.runs.record import RunRecord
     from orchestra.runs.settings import configure
     from orchestra.supervision.run_progress import RunProgress
     from orchestra.training.messages import Trained
@@ -51,9 +52,9 @@ def driver_microseconds(directory):
     workload.config.train = replace(workload.config.train, batch_size=BATCH)
     with tempfile.TemporaryDirectory() as folder:
         run = Location(folder)
-        ledger = RunProgress(
-            run, workload, Manifest.read(directory), steps, Journal(run), Progress()
-        )
+        manifest = Manifest.read(directory)
+        record = RunRecord("genome", "", {}, "", "", False, manifest.dataset, steps, steps)
+        ledger = RunProgress(run, workload, manifest, record, Journal(run), Progress())
         started = time.process_time()
         for step in range(1, steps):
             record = {"step": step, "split": "train", "loss": 1.0, "time": 0.0, "rows_per_s": 1.0}

@@ -11,6 +11,7 @@ objective:
 train:
   epochs: 100
   batch_size: 32
+  group_by_length: true
   compile: false # Each batch has its own length, and a GRU gains nothing.
 optim:
   name: adam

@@ -10,6 +10,7 @@ model:
 train:
   steps: 450
   batch_size: 16
+  group_by_length: false # Most rows of one second are full.
 optim:
   lr: 3e-3
   warmup: 0.05

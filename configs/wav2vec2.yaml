@@ -11,6 +11,7 @@ model:
 train:
   steps: 400000
   batch_size: 448 # About the published 5,600 seconds, at LibriSpeech's lengths.
+  group_by_length: true
   compile: false # Each batch has its own lengths.
 optim:
   lr: 5e-4

@@ -67,7 +67,10 @@ def tree_bytes(directory):
 
 def final_weights(run):
     """The bytes of the newest checkpoint's weights."""
-    newest = max(Path(str(run)).glob("checkpoints/step-*"), key=lambda path: int(path.name[5:]))
+    newest = max(
+        Path(getattr(run, "uri", run)).glob("checkpoints/step-*"),
+        key=lambda path: int(path.name[5:]),
+    )
     return (newest / "model.safetensors").read_bytes()
 
 

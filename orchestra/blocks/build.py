@@ -1,18 +1,16 @@
 """From a source to a directory of blocks, with whatever runs the tasks."""
 
-import json
 import logging
 import secrets
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError
 
+from orchestra.blocks import receipts
 from orchestra.blocks.fingerprint import digest
 from orchestra.blocks.format import SPLITS, Block, Column, batch_columns, open_block
 from orchestra.blocks.manifest import MANIFEST, Manifest
@@ -23,7 +21,6 @@ from orchestra.contract.registry import name_of
 from orchestra.contract.source import Dataset, Source
 from orchestra.errors import DamagedBlockError, InputError
 from orchestra.storage import Location
-from orchestra.storage.documents import conform
 
 log = logging.getLogger(__name__)
 TaskMap = Callable[[str, Callable[[Any], Any], list[Any]], Iterable[Any]]
@@ -40,6 +37,7 @@ def build(
     fingerprint: str | None,
     tasks: TaskMap,
     metadata: Mapping[str, Any] | None = None,
+    piece_keys: Callable[[list[Any], Mapping[str, Any]], list[str | None]] | None = None,
 ) -> Manifest:
     """Write the blocks and then the manifest. Pieces that an earlier try finished are kept."""
     pieces = list(source.pieces())
@@ -48,12 +46,14 @@ def build(
         metadata = source.metadata(_statistics(source, pieces, tasks))
     # As it will be when read back, so that a block made again comes out the same.
     metadata = unpack(*pack(metadata, "metadata"))
-    total, leaks = _write_pieces(source, metadata, directory, pieces, tasks, by_content=False)
+    keys = piece_keys(pieces, metadata) if piece_keys else [None] * len(pieces)
+    items = list(zip(range(len(pieces)), pieces, keys, strict=True))
+    total, leaks = _write_pieces(source, metadata, directory, items, tasks, by_content=False)
     if leaks:
         log.info("Some held-out rows have copies, so rows are split again, by their content.")
         for block in total.blocks:
             (directory / block.file).remove()
-        total, _ = _write_pieces(source, metadata, directory, pieces, tasks, by_content=True)
+        total, _ = _write_pieces(source, metadata, directory, items, tasks, by_content=True)
     blocks = {split: [b for b in total.blocks if b.file.startswith(split)] for split in SPLITS}
     dataset = _describe(total, blocks, metadata)
     name, kind = fingerprint or digest(total.blocks, dataset), name_of(type(source))
@@ -63,11 +63,30 @@ def build(
         skipped = "; ".join(f"{count:,} {why}" for why, count in total.skipped.items()) or "nothing"
         raise InputError(f"The input gave no rows (skipped: {skipped}). Check the data.* settings.")
     manifest.write()
-    (directory / "pieces").remove()
+    if not any(keys):
+        (directory / receipts.FOLDER).remove()
     if fingerprint is None:
         manifest = replace(manifest, directory=directory.parent / manifest.fingerprint)
         directory.move_to(manifest.directory, MANIFEST)
     return manifest
+
+
+def has_own_metadata(source: Source) -> bool:
+    """Whether its metadata depends on its input. A built-in source says so itself."""
+    kind = type(source)
+    is_made = kind.statistics is not Source.statistics or kind.metadata is not Source.metadata
+    return bool(getattr(source, "_metadata_varies", is_made))
+
+
+def joint_metadata(sources: Sequence[Source], tasks: Sequence[TaskMap]) -> Mapping[str, Any]:
+    """The first source's, from the statistics of all."""
+    pieces, sums = [list(source.pieces()) for source in sources], dict[str, Any]()
+    if join := getattr(sources[0], "_join", None):
+        join(sources)
+    for own in zip(sources, pieces, tasks, strict=True):
+        add_into(sums, _statistics(*own))
+    metadata: Mapping[str, Any] = unpack(*pack(sources[0].metadata(sums), "metadata"))
+    return metadata
 
 
 def rebuild(source: Source, manifest: Manifest, pieces: set[int], tasks: TaskMap) -> None:
@@ -105,16 +124,20 @@ def _write_pieces(
     source: Source,
     metadata: Mapping[str, Any],
     directory: Location,
-    pieces: list[Any],
+    items: list[tuple[int, Any, str | None]],
     tasks: TaskMap,
     by_content: bool,
 ) -> tuple[Receipt, bool]:
     """All that came of them, and whether a row held out by its position is trained on too."""
-    total, held = Receipt(), [np.empty(0, np.uint64)]
+    total, held, taken = Receipt(), [np.empty(0, np.uint64)], 0
     write = partial(_write_piece, source, metadata, directory, by_content)
-    for receipt in tasks("Preparing", write, list(enumerate(pieces))):
+    for receipt, is_taken in tasks("Preparing", write, items):
         total.add(receipt)
+        taken += is_taken * sum(block.rows for block in receipt.blocks)
         held += [] if receipt.held_by_position is None else [receipt.held_by_position]
+    if taken:
+        rows = sum(block.rows for block in total.blocks)
+        log.info("%s of %s rows were prepared before, and are kept.", f"{taken:,}", f"{rows:,}")
     if not len(hashes := np.unique(np.concatenate(held))):
         return total, False
     trained = [block for block in total.blocks if block.file.startswith("train")]
@@ -139,23 +162,18 @@ def _write_piece(
     metadata: Mapping[str, Any],
     directory: Location,
     by_content: bool,
-    item: tuple[int, Any],
-) -> Receipt:
-    index, piece = item
-    note = directory / f"pieces/{index:06d}{'-by-content' * by_content}"
-    with suppress(FileNotFoundError, KeyError, SafetensorError, ValueError):
-        receipt = _decode_receipt(note.read_bytes())
-        if all((directory / block.file).size() == block.size for block in receipt.blocks):
-            return receipt
-    receipt = read_piece(source, metadata, index, piece, partial(_store, directory), by_content)
-    tree, arrays = pack(asdict(receipt), "totals")
-    note.write_bytes(json.dumps(tree).encode() + b"\n" + arrays, durable=False)
-    return receipt
-
-
-def _decode_receipt(content: bytes) -> Receipt:
-    tree, arrays = content.split(b"\n", 1)
-    return conform(Receipt, unpack(json.loads(tree), arrays))
+    item: tuple[int, Any, str | None],
+) -> tuple[Receipt, bool]:
+    """Also gives whether it was taken over from other blocks."""
+    index, piece, key = item
+    if receipt := receipts.finished(directory, index, by_content):
+        return receipt, False
+    key = key and key + "-by-content" * by_content
+    taken = receipts.taken_over(directory, index, by_content, key) if key else None
+    store = partial(_store, directory)
+    receipt = taken or read_piece(source, metadata, index, piece, store, by_content)
+    receipts.keep(directory, index, by_content, receipt, key)
+    return receipt, taken is not None
 
 
 def _store(directory: Location, block: Block, content: memoryview) -> None:

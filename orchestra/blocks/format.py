@@ -20,7 +20,9 @@ from orchestra.storage.documents import Positive, Rule
 
 SPLITS = ("train", "valid")
 BLOCK_BYTES = 16 << 20
-_BLOCK_FILE = Rule("a block's name", re.compile(r"(train|valid)/[\w-]{1,200}\.arrow").fullmatch)
+_BLOCK_FILE = Rule(
+    "a block's name", re.compile(r"([\w-]{1,200}/)?(train|valid)/[\w-]{1,200}\.arrow").fullmatch
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,10 @@ class Block:
     size: Positive
     checksum: str
     piece: int
+
+    def place(self, directory: Location) -> Location:
+        """A mixture's blocks lie in its sources' directories, which are beside its own."""
+        return (directory.parent if self.file.count("/") > 1 else directory) / self.file
 
 
 def checksum(data: Bytes) -> str:
@@ -85,7 +91,7 @@ def open_block(directory: Location, block: Block, verify: bool = True) -> pa.Rec
     _require_plain_types(directory, block, memoryview(content))
     batch = pa.ipc.open_file(content).get_batch(0)
     if batch.num_rows != block.rows:
-        message = f"The block {directory / block.file} does not have the rows that are listed."
+        message = f"The block {block.place(directory)} does not have the rows that are listed."
         raise DamagedBlockError(message, block.file)
     return batch
 
@@ -93,7 +99,7 @@ def open_block(directory: Location, block: Block, verify: bool = True) -> pa.Rec
 @contextmanager
 def local_copy(directory: Location, block: Block) -> Iterator[Path]:
     """The block's own file, or its entry in the node's cache."""
-    location = directory / block.file
+    location = block.place(directory)
 
     def fetch(file: BinaryIO) -> None:
         _require_intact(directory, block, content := location.read_bytes())
@@ -116,7 +122,7 @@ def cache_key(block: Block) -> str:
 
 def _require_intact(directory: Location, block: Block, content: Bytes) -> None:
     if checksum(content) != block.checksum:
-        message = f"The block {directory / block.file} does not match its checksum."
+        message = f"The block {block.place(directory)} does not match its checksum."
         raise DamagedBlockError(message, block.file)
 
 
@@ -124,7 +130,7 @@ def _require_plain_types(directory: Location, block: Block, content: memoryview)
     """Reading an extension type runs its code, which may unpickle. The footer has the schema."""
     footer_size = int.from_bytes(content[-10:-6], "little")
     if b"ARROW:extension:" in bytes(content[-10 - footer_size :]):
-        message = f"The block {directory / block.file} has an Arrow extension type, so is not ours."
+        message = f"The block {block.place(directory)} has an Arrow extension type, so is not ours."
         raise DamagedBlockError(message, block.file)
 
 

@@ -12,8 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestra.blocks.format import Block, batch_columns, cache_key, local_copy, open_block
+from orchestra.blocks.grouping import GroupedOrder
 from orchestra.blocks.manifest import Manifest
-from orchestra.blocks.order import Indices, Order, share
+from orchestra.blocks.mixture import MixedOrder
+from orchestra.blocks.order import ROW_BITS, Indices, Order, share
+from orchestra.config.mix import WEIGHT, history
+from orchestra.config.schema import Config
 from orchestra.errors import DamagedBlockError
 from orchestra.storage import Location
 from orchestra.storage.cache import node_cache
@@ -66,6 +70,8 @@ _VALID_IDS = 1 << 62
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 Columns = dict[str, NDArray[Any]]
+AnyOrder = Order | MixedOrder | GroupedOrder
+LENGTH = "length"
 
 
 class HostBatch(NamedTuple):
@@ -87,16 +93,31 @@ class Reader:
         self._blocks = manifest.blocks[split]
         self._columns = [column for column in manifest.columns if not column.origin]
         self._starts = np.cumsum([0] + [block.rows for block in self._blocks])
-        self._row_sums = lru_cache(_MAPPED_BLOCKS)(self._verify)
+        gaps = manifest.left_out(split)
+        self._skipped = np.cumsum([0, *np.diff(gaps)[:, 0]])
+        self._gaps = gaps[:, 0] - self._skipped[:-1]
+        most = _MAPPED_BLOCKS + len(manifest.mix)
+        self._row_sums = lru_cache(most)(self._verify)
         self.is_remote = manifest.directory.is_remote
         self._fetcher = Fetcher(manifest.directory, on_fetch) if self.is_remote else None
         # A mapped file keeps its room after the cache has evicted it.
-        self._mapped = lru_cache(0 if self.is_remote else _MAPPED_BLOCKS)(self._map)
+        self._mapped = lru_cache(0 if self.is_remote else most)(self._map)
         row_bytes = sum(column.row_bytes for column in self._columns)
         self.chunk_rows = min(_CHUNK_ROWS, _CHUNK_BYTES // row_bytes)
 
     def blocks_of(self, rows: Indices) -> Indices:
-        return np.searchsorted(self._starts, rows, side="right") - 1
+        return np.searchsorted(self._starts, self._stored(rows), side="right") - 1
+
+    def lengths(self, rows: Indices) -> Indices:
+        """Of the column `length`, without reading the others."""
+        blocks, stored, found = self.blocks_of(rows), self._stored(rows), np.empty_like(rows)
+        self.fetch_ahead([blocks])
+        ascending = np.argsort(blocks)
+        numbers, edges = np.unique(blocks[ascending], return_index=True)
+        for block, own in zip(numbers.tolist(), np.split(ascending, edges[1:]), strict=True):
+            self._row_sums(block)
+            found[own] = self._mapped(block)[LENGTH][stored[own] - self._starts[block]]
+        return found
 
     def fetch_ahead(self, groups: Sequence[Indices]) -> None:
         """Have these groups of blocks brought from the bucket, the first one first."""
@@ -107,7 +128,7 @@ class Reader:
     def gather(self, rows: Indices) -> Columns:
         """Block by block and then into order: two copies with `take` beat one with a scatter."""
         ascending = np.argsort(rows)
-        rows = rows[ascending]
+        rows = self._stored(rows[ascending])
         if not 0 <= rows[0] <= rows[-1] < self._starts[-1]:
             raise IndexError(f"rows {rows[0]} to {rows[-1]} of {self._starts[-1]}")
         edges = np.searchsorted(rows, self._starts)
@@ -121,10 +142,17 @@ class Reader:
                 # Any mode but "clip" copies again.
                 values.take(within[start:stop], 0, staged[name][start:stop], "clip")
         if (wrong := _sums(staged) != expected).any():
-            self._refuse(self._blocks[self.blocks_of(rows[wrong])[0]])
+            self._refuse(self._blocks[np.repeat(blocks, counts[blocks])[wrong][0]])
         places = np.empty_like(ascending)
         places[ascending] = np.arange(len(rows))
         return {name: values.take(places, 0) for name, values in staged.items()}
+
+    def _stored(self, rows: Indices) -> Indices:
+        """Their places among all rows, with those that a mixture leaves out."""
+        if not len(self._gaps):
+            return rows
+        stored: Indices = rows + self._skipped[np.searchsorted(self._gaps, rows, side="right")]
+        return stored
 
     def _map(self, index: int) -> Columns:
         batch = open_block(self._directory, self._blocks[index], verify=False)
@@ -138,7 +166,7 @@ class Reader:
 
     def _refuse(self, block: Block) -> NoReturn:
         open_block(self._directory, block)  # This also clears a bucket's block from the cache.
-        message = f"The block {self._directory / block.file} changed while it was read."
+        message = f"The block {block.place(self._directory)} changed while it was read."
         raise DamagedBlockError(message, block.file)
 
 
@@ -157,8 +185,27 @@ def training_order(manifest: Manifest, seed: int, batch_size: int) -> Order:
     return Order([block.rows for block in manifest.blocks["train"]], seed, batch_size)
 
 
+def mixed_order(manifest: Manifest, config: Config) -> MixedOrder:
+    assert config.mix
+    rows = manifest.block_rows("train")
+    histories = [history(config.mix[part.name][WEIGHT]) for part in manifest.mix]
+    sources = [rows[span] for span in manifest.spans("train")]
+    return MixedOrder(sources, histories, config.run.seed, config.train.batch_size)
+
+
+def order_of(manifest: Manifest, config: Config, reader: Reader) -> AnyOrder:
+    """That of a run with these settings."""
+    seed, train = config.run.seed, config.train
+    order: Order | MixedOrder
+    if manifest.mix:
+        order = mixed_order(manifest, config)
+    else:
+        order = training_order(manifest, seed, train.batch_size)
+    return GroupedOrder(order, seed, reader.lengths) if train.group_by_length else order
+
+
 def training_batches(
-    reader: Reader, order: Order, steps: range, slots: range
+    reader: Reader, order: AnyOrder, steps: range, slots: range
 ) -> Iterator[list[HostBatch]]:
     """A rank's rows for each step, several steps at a time, which costs less than one by one."""
     stride = max(1, reader.chunk_rows // len(slots))
@@ -166,23 +213,24 @@ def training_batches(
     if reader.is_remote:  # Or one gather could need more blocks than the cache holds.
         stride = min(stride, look)
     try:
-        for end, rows in _chunks_of_rows(order, steps, slots, stride):
+        for end, ids in _chunks_of_rows(order, steps, slots, stride):
+            rows = ids & ROW_BITS
             if reader.is_remote:
                 soon = order.blocks_open_at(min(end + look, steps[-1]), slots)
                 reader.fetch_ahead([reader.blocks_of(rows), soon])
-            yield _cut(rows, reader.gather(rows), len(slots))
+            yield _cut(ids, reader.gather(rows), len(slots))
     finally:
         reader.fetch_ahead([])
 
 
 def _chunks_of_rows(
-    order: Order, steps: range, slots: range, stride: int
+    order: AnyOrder, steps: range, slots: range, stride: int
 ) -> Iterator[tuple[int, Indices]]:
     """The rows of `stride` steps at a time, and the step that follows them."""
     step, at_once = steps.start, stride * max(1, _ROWS_ORDERED_AT_ONCE // (stride * len(slots)))
     while step < steps.stop:
-        next_epoch = (order.epoch(step) + 1) * order.steps_per_epoch + 1
-        ordered = order.rows(range(step, min(steps.stop, next_epoch, step + at_once)), slots)
+        stop = min(steps.stop, order.stretch(step).stop, step + at_once)
+        ordered = order.rows(range(step, stop), slots)
         for start in range(0, len(ordered), stride):
             rows = ordered[start : start + stride]
             step += len(rows)
@@ -190,9 +238,18 @@ def _chunks_of_rows(
 
 
 def held_out_batches(
-    reader: Reader, total: int, limit: int | None, rank: int, workers: int, size: int
+    reader: Reader,
+    total: int,
+    limit: int | None,
+    rank: int,
+    workers: int,
+    size: int,
+    first: int = 0,
 ) -> Iterator[list[HostBatch]]:
-    """A rank's share of the held-out rows, or of `limit` of them, evenly spread."""
+    """A rank's share of `total` held-out rows, or of `limit` of them, evenly spread.
+
+    A source's rows begin at `first`. Their ids do not, so they are as they would be alone.
+    """
     count = min(total, limit or total)
     mine = share(count, rank, workers)
     stride = size * max(1, reader.chunk_rows // size)
@@ -200,8 +257,8 @@ def held_out_batches(
         for start in range(mine.start, mine.stop, stride):
             soon = np.arange(start, min(start + _CHUNKS_AHEAD * stride, mine.stop)) * total // count
             if reader.is_remote:
-                reader.fetch_ahead([reader.blocks_of(soon)])
-            yield _cut(soon[:stride] + _VALID_IDS, reader.gather(soon[:stride]), size)
+                reader.fetch_ahead([reader.blocks_of(first + soon)])
+            yield _cut(soon[:stride] + _VALID_IDS, reader.gather(first + soon[:stride]), size)
     finally:
         reader.fetch_ahead([])
 

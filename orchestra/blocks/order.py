@@ -2,12 +2,19 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-ORDER_VERSION = 1
-"""Recorded by each run. Any change to the rows that a step gets needs a new one."""
+ORDER_VERSION = 2
+"""Recorded by each run. Any change to the rows that a step gets needs a new one.
+
+Version 2 adds mixtures and grouping by length. A run with neither is recorded as 1.
+"""
+PASS_SHIFT = 40
+ROW_BITS = (1 << PASS_SHIFT) - 1
+"""Of a training row's id, those that are its number."""
 
 _LARGE_BLOCKS = 512
 _BLOCKS_PER_OPEN_ONE = 16
@@ -17,6 +24,16 @@ _ROUNDS = 6
 
 Indices = NDArray[np.int64]
 Bits = NDArray[np.uint64]
+
+
+class Stretch(NamedTuple):
+    """Steps whose rows follow from one plan: an epoch, or a period of weights."""
+
+    start: int
+    end: int
+    """Where the plan would end, if no weight changed."""
+    stop: int
+    """One call for rows may reach no further."""
 
 
 def share(total: int, rank: int, workers: int) -> range:
@@ -35,7 +52,7 @@ def derive_key(*parts: int) -> int:
 class Order:
     """Nothing is kept for each row, so any step of any corpus can be entered directly."""
 
-    def __init__(self, block_rows: Sequence[int], seed: int, batch_size: int) -> None:
+    def __init__(self, block_rows: Sequence[int] | Indices, seed: int, batch_size: int) -> None:
         self._block_rows = np.asarray(block_rows, np.int64)
         self._seed = seed
         self.batch_size = batch_size
@@ -55,14 +72,32 @@ class Order:
     def epoch(self, step: int) -> int:
         return (step - 1) // self.steps_per_epoch
 
+    def stretch(self, step: int) -> Stretch:
+        start = self.epoch(step) * self.steps_per_epoch + 1
+        return Stretch(start, start + self.steps_per_epoch, start + self.steps_per_epoch)
+
     def rows(self, steps: range, slots: range) -> Indices:
         """Row numbers, of shape (steps, slots), for places `slots` of each step's batch.
 
         Steps count from 1, and must all lie in one epoch.
         """
-        key = derive_key(self._seed, self.epoch(steps[0]))
         within = (np.arange(steps.start, steps.stop)[:, None] - 1) % self.steps_per_epoch
-        slot = np.arange(slots.start, slots.stop)
+        return self._rows(self.epoch(steps[0]), within, np.arange(slots.start, slots.stop))
+
+    def along(self, positions: Indices) -> tuple[Indices, Indices]:
+        """The row and the epoch at each position of all batches, laid end to end."""
+        steps, slots = np.divmod(positions, self.batch_size)
+        (epochs, within), rows = np.divmod(steps, self.steps_per_epoch), np.empty_like(positions)
+        for epoch in np.unique(epochs).tolist():
+            own = epochs == epoch
+            rows[own] = self._rows(epoch, within[own], slots[own])
+        return rows, epochs
+
+    def sources_of(self, ids: Indices) -> Indices:
+        return np.zeros_like(ids)
+
+    def _rows(self, epoch: int, within: Indices, slot: Indices) -> Indices:
+        key = derive_key(self._seed, epoch)
         if self.in_lanes:
             return self._lanes(key).rows(within, slot)
         return permute(within * self.batch_size + slot, self.total, key)
@@ -103,7 +138,7 @@ class _Lanes:
         cuts = np.union1d((starts - turn) % total, edges)
         cuts = cuts[cuts <= edges[-1]]
         stretch = np.searchsorted(edges, cuts[:-1], side="right") - 1
-        dealt = np.lexsort((_keyed(cuts[:-1], key), stretch))
+        dealt = np.lexsort((keyed(cuts[:-1], key), stretch))
         self._parts = np.append(0, np.cumsum(np.diff(cuts)[dealt]))
         first_rows = (cuts[dealt] + turn) % total
         self._shifts = first_rows - self._parts[:-1]
@@ -114,11 +149,9 @@ class _Lanes:
             np.flatnonzero(place % (open_blocks // count) == 0), len(dealt)
         )
         self._windows = self._parts[self._first_parts]
-        self._keys = _keyed(self._windows, key)
+        self._keys = keyed(self._windows, key)
         # Each lane enters its stretch at another place, so that they do not all fetch at once.
-        self._phases = (_keyed(self._bases, ~key) % self._lengths.astype(np.uint64)).astype(
-            np.int64
-        )
+        self._phases = (keyed(self._bases, ~key) % self._lengths.astype(np.uint64)).astype(np.int64)
 
     def rows(self, within: Indices, slot: Indices) -> Indices:
         position, window = self._locate(within, slot)
@@ -166,8 +199,9 @@ def permute(index: Indices, size: int | Indices, key: int | Bits) -> Indices:
     return shuffled.reshape(index.shape)
 
 
-def _keyed(numbers: Indices, key: int) -> Bits:
-    return _mix(numbers.astype(np.uint64) + np.uint64(key % 2**64))
+def keyed(numbers: Indices, key: int | Bits) -> Bits:
+    bits = np.uint64(key % 2**64) if isinstance(key, int) else key
+    return _mix(numbers.astype(np.uint64) + bits)
 
 
 def _mix(bits: Bits) -> Bits:

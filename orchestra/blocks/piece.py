@@ -37,6 +37,8 @@ class Receipt:
     totals: dict[str, Any] = field(default_factory=dict)
     held_by_position: Any = None
     """Of one piece: the hashes of the long rows that nothing but their position has held out."""
+    by_position: bool = False
+    """Of one piece: whether its split depends on its number."""
 
     def add(self, other: "Receipt") -> None:
         self.expect(other.columns)
@@ -90,6 +92,7 @@ def read_piece(
                 continue
             origin = {name: origin_column(name, item.origin[name], count) for name in item.origin}
             receipt.expect(_describe(columns, origin))
+            receipt.by_position |= item.split is None
             valid = _held_out(item.split, position, count, fraction)
             is_decided = item.split is not None or is_built_in(type(source))
             if not is_decided and (hashes := hashes_of_long_rows(columns)) is not None:

@@ -1,6 +1,8 @@
 """Nested values as JSON, with their arrays set aside for a safetensors file."""
 
+import json
 import os
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -56,6 +58,17 @@ def pack(value: Any, name: str) -> tuple[Any, bytes]:
 
 def unpack(tree: Any, arrays: bytes) -> Any:
     return join_arrays(tree, safetensors.numpy.load(arrays))
+
+
+def to_bytes(value: Any, name: str) -> bytes:
+    """For a note that is only kept to save time."""
+    tree, arrays = pack(value, name)
+    return zlib.compress(json.dumps(tree).encode() + b"\n" + arrays, 1)
+
+
+def from_bytes(content: bytes) -> Any:
+    tree, arrays = zlib.decompress(content).split(b"\n", 1)
+    return unpack(json.loads(tree), arrays)
 
 
 def add_into(sums: dict[str, Any], values: Mapping[str, Any]) -> None:

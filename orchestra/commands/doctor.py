@@ -15,6 +15,7 @@ from orchestra.nodes.facts import CPU, OPERATORS
 from orchestra.nodes.findings import Finding, NodeReport, Status
 from orchestra.nodes.needs import needs_of
 from orchestra.preparation.input import blocks_root
+from orchestra.preparation.mixture import check_input
 from orchestra.runs.progress import notices_shown
 from orchestra.runs.settings import Overrides, Subject, configure
 from orchestra.storage import Location
@@ -52,8 +53,8 @@ def overview(reports: Sequence[NodeReport]) -> dict[str, Any]:
 
 
 def run_doctor(workload: Workload) -> list[NodeReport]:
-    if workload.config.data.path:
-        workload.check_input()
+    if workload.config.data.path or workload.config.mix:
+        check_input(workload)
     with ExitStack() as stack:
         log_file = blocks_root(workload) / "ray.log"
         try:

@@ -13,9 +13,10 @@ from orchestra.config.schema import Config
 from orchestra.contract.workload import Workload
 from orchestra.nodes.pool import NodePool
 from orchestra.preparation import resume
-from orchestra.preparation.input import Input, blocks_root, repair_block
+from orchestra.preparation.input import blocks_root
+from orchestra.preparation.mixture import check_input, input_of, repair
 from orchestra.runs.journal import Journal
-from orchestra.runs.origin import inherited_by, initial_weights
+from orchestra.runs.origin import counted_from, inherited_by
 from orchestra.runs.progress import Progress, notices_shown
 from orchestra.runs.record import RunRecord
 from orchestra.runs.settings import Overrides, Subject, configure, storage_of
@@ -39,8 +40,9 @@ def estimate(recipe: Subject, settings: Overrides = None) -> dict[str, Any]:
 
 def run_estimate(workload: Workload, progress: Progress) -> dict[str, Any]:
     config = workload.config
-    workload.check_input()
-    initial_weights(config)
+    check_input(workload)
+    first = counted_from(config)
+    config.run.init_optimizer = False  # A few steps take as long from any.
     saves = config.eval.every, config.checkpoint.every, config.checkpoint.every_s
     config.eval.every = config.checkpoint.every = config.checkpoint.every_s = 0
     config.log.every, config.log.profile, config.run.time_limit = 1, [], None
@@ -52,20 +54,22 @@ def run_estimate(workload: Workload, progress: Progress) -> dict[str, Any]:
         cluster = stack.enter_context(open_cluster(config.cluster, log, workload))
         pool = stack.enter_context(NodePool(cluster, workload))
         pool.admit(stop=stop)
-        manifest = Input(workload, inherited_by(workload)).blocks(cluster, progress, stop)
+        manifest = input_of(workload, inherited_by(workload)).blocks(cluster, progress, stop)
         workload.dataset = manifest.dataset
         record = RunRecord(code="", **resume.planned(config, manifest))
         pool.rehearse(manifest.directory)
-        timer = _Timer(stop, trial, workload, manifest, record.steps, journal, _Silent())
-        repair = partial(repair_block, workload, manifest, cluster=cluster, progress=progress)
-        parts = cluster, pool, timer, journal, repair, _MICRO_BATCHES
+        timer = _Timer(stop, trial, workload, manifest, record, journal, _Silent())
+        mend = partial(repair, workload, manifest, cluster=cluster, progress=progress)
+        parts = cluster, pool, timer, journal, mend, _MICRO_BATCHES
         with stop.deferred():
             status = Supervisor(workload, trial, record, *parts).supervise(stop)
         if status != FINISHED and not stop.is_enough:
             raise KeyboardInterrupt
         saved = max((one.size() for one in Checkpoint.all_of(trial)), default=0)
     config.eval.every, config.checkpoint.every, config.checkpoint.every_s = saves
-    return _figures(config, manifest, record.steps, journal, timer.seconds_a_step, saved)
+    return _figures(
+        config, manifest, max(0, record.steps - first), journal, timer.seconds_a_step, saved
+    )
 
 
 def _figures(
@@ -98,7 +102,7 @@ def _checkpoints_kept(config: Config, steps: int, step_s: float) -> int:
     every_s = SHORTEST_INTERVAL_S if by_default else settings.every_s
     intervals = config.eval.every, settings.every, every_s and every_s / step_s
     written = 1 + sum(int((steps - 1) / every) for every in intervals if every)
-    return min(written, settings.keep + 1)
+    return min(written, settings.keep + 1) + (config.optim.schedule == "wsd")
 
 
 class _Enough(StopRequest):

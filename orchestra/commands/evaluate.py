@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from orchestra.blocks.loader import mixed_order
 from orchestra.blocks.manifest import MANIFEST, Manifest
 from orchestra.config.merge import flat_settings
 from orchestra.config.recipes import Layer
@@ -26,14 +27,16 @@ from orchestra.inference.tasks import Evaluation
 from orchestra.inference.tuning.source import labels_of
 from orchestra.inference.tuning.stretches import lists_items
 from orchestra.inference.tuning.workload import Tuned
-from orchestra.preparation.input import Input, blocks_root, repair_block
+from orchestra.preparation.input import blocks_root
+from orchestra.preparation.mixture import check_input, input_of, repair
 from orchestra.preparation.overlap import has_training_rows
 from orchestra.runs.journal import json_safe
 from orchestra.runs.origin import Inherited
 from orchestra.runs.progress import Progress, notices_shown
 from orchestra.runs.settings import Overrides
 from orchestra.runs.versions import Version
-from orchestra.training.messages import Measured, computed, merged
+from orchestra.training.figures import figures
+from orchestra.training.messages import Measured, merged
 
 log = logging.getLogger(__name__)
 
@@ -84,11 +87,11 @@ def _evaluate(saved: Saved, layer: Layer, progress: Progress) -> dict[str, Any]:
     if manifest:
         _require_rows(manifest, splits)
     else:
-        with_batch_size(workload, 1).check_input()
+        check_input(with_batch_size(workload, 1))
     with open_predictor(saved, size, progress, input_required=manifest is None) as predictor:
         if manifest is None:
             require_input_is_read(saved, lambda one: one.source())
-            given = Input(workload, Inherited.from_run(saved.record))
+            given = input_of(workload, Inherited.from_run(saved.record))
             manifest = given.blocks(predictor.cluster, progress)
             _require_rows(manifest, splits)
             trained_on = has_training_rows(
@@ -105,7 +108,7 @@ def _evaluate(saved: Saved, layer: Layer, progress: Progress) -> dict[str, Any]:
             workload.dataset = replace(workload.dataset, totals=manifest.dataset.totals)
         total = _measure_and_repair(predictor, saved, manifest, splits)
     with users_code("Computing the metrics failed"):
-        metrics, baselines = computed(total.metrics), computed(total.baselines)
+        metrics = figures(total, _weights(saved, manifest))
     result = {
         "path": str(saved.place),
         "step": saved.step,
@@ -113,9 +116,16 @@ def _evaluate(saved: Saved, layer: Layer, progress: Progress) -> dict[str, Any]:
         "skipped": dict(manifest.dataset.skipped),
         "includes_training_rows": trained_on,
         **metrics,
-        "baselines": baselines if has_baselines else {},
+        "baselines": metrics.get("baselines", {}) if has_baselines else {},
     }
     return dict(json_safe(result))
+
+
+def _weights(saved: Saved, manifest: Manifest) -> dict[str, float]:
+    if not manifest.mix:
+        return {}
+    period = mixed_order(manifest, saved.workload.config).quotas.period(saved.step or 1)
+    return dict(zip((part.name for part in manifest.mix), period.shares.tolist(), strict=True))
 
 
 def _choose_labels(workload: Tuned, before: Config, are_given: bool) -> None:
@@ -148,11 +158,13 @@ def _measure_and_repair(
     predictor: Predictor, saved: Saved, manifest: Manifest, splits: tuple[str, ...]
 ) -> Measured:
     counts = {split: rows for split in splits if (rows := manifest.dataset.rows[split])}
-    rows = sum(counts.values())
-    wanted = min(rows, saved.workload.config.eval.max_rows or rows)
+    rows, most = sum(counts.values()), saved.workload.config.eval.max_rows
+    wanted = min(rows, most or rows)
     limits = {split: count * wanted // rows for split, count in counts.items()}
     limits[next(iter(limits))] += wanted - sum(limits.values())
     cut, repaired = partial(_tasks, counts, limits), set[str]()
+    if sizes := manifest.source_rows("valid"):
+        cut, wanted = partial(_source_tasks, sizes, most), sum(min(n, most or n) for n in sizes)
     while True:
         try:
             with closing(predictor.map("Evaluating", manifest, wanted, cut)) as parts:
@@ -167,9 +179,7 @@ def _measure_and_repair(
             repaired.add(error.block)
             log.warning("%s Making it again.", error)
             predictor.cluster.release()  # Or Ray Data might find no CPU free.
-            repair_block(
-                saved.workload, manifest, error.block, predictor.cluster, predictor.progress
-            )
+            repair(saved.workload, manifest, error.block, predictor.cluster, predictor.progress)
 
 
 def _tasks(counts: dict[str, int], limits: dict[str, int], size: int) -> list[Evaluation]:
@@ -178,4 +188,12 @@ def _tasks(counts: dict[str, int], limits: dict[str, int], size: int) -> list[Ev
         Evaluation(split, rows, limits[split], part, parts[split])
         for split, rows in counts.items()
         for part in range(parts[split])
+    ]
+
+
+def _source_tasks(sizes: list[int], most: int | None, size: int) -> list[Evaluation]:
+    return [
+        replace(task, source=source)
+        for source, rows in enumerate(sizes)
+        for task in _tasks({"valid": rows}, {"valid": min(rows, most or rows)}, size)
     ]

@@ -164,6 +164,8 @@ def _require_usable(given: Layer) -> None:
             raise ConfigError(
                 f"{key} does not apply: a fine-tuning starts from MODEL. Leave it out."
             )
+        if key.partition(".")[0] == "mix":
+            raise ConfigError("mix applies only to pretraining. Give several inputs as [a,b].")
         if key.startswith(("data.valid_", "data.test_")):
             raise ConfigError(
                 f"{key} does not apply. Set finetune.valid_fraction, finetune.test_fraction or "

@@ -9,7 +9,8 @@ from orchestra.contract.registry import is_built_in
 from orchestra.contract.source import Dataset
 from orchestra.contract.workload import Workload
 from orchestra.nodes.checker import NodeChecker
-from orchestra.preparation.input import Input, blocks_root
+from orchestra.preparation.input import blocks_root
+from orchestra.preparation.mixture import check_input, input_of
 from orchestra.runs.origin import inherited_by
 from orchestra.runs.progress import Progress, notices_shown
 from orchestra.runs.settings import Overrides, Subject, configure
@@ -39,13 +40,13 @@ def run_prepare(workload: Workload, progress: Progress) -> Manifest:
 
 def _prepare(workload: Workload, progress: Progress) -> Manifest:
     workload.config.train.batch_size = 1  # Blocks need not fill a batch.
-    workload.check_input()
+    check_input(workload)
     inherited = inherited_by(workload)
     # Only a user's source() may need Ray.
-    given = Input(workload, inherited) if is_built_in(type(workload)) else None
+    given = input_of(workload, inherited) if is_built_in(type(workload)) else None
     if given and (manifest := given.existing()):
         return manifest
     with open_cluster(workload.config.cluster, blocks_root(workload) / "ray.log") as cluster:
         with closing(NodeChecker(cluster, workload)) as checker:
             checker.check_all(training=False)
-        return (given or Input(workload, inherited)).blocks(cluster, progress)
+        return (given or input_of(workload, inherited)).blocks(cluster, progress)

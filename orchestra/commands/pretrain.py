@@ -14,20 +14,23 @@ from orchestra.cluster.base import Cluster
 from orchestra.cluster.connect import open_cluster
 from orchestra.cluster.shipping import require_picklable
 from orchestra.commands.report import report
-from orchestra.config.schema import NO_CLUSTER
+from orchestra.config.mix import stored_mix
+from orchestra.config.schema import NO_CLUSTER, Config
 from orchestra.contract.workload import Workload
-from orchestra.errors import OrchestraError, StorageError, TrainingError
+from orchestra.errors import ConfigError, OrchestraError, StorageError, TrainingError
 from orchestra.nodes.arrivals import working_nodes
 from orchestra.nodes.pool import NodePool
 from orchestra.preparation import resume
-from orchestra.preparation.input import Input, repair_block, warn_of_small_cache
+from orchestra.preparation.input import warn_of_small_cache
 from orchestra.preparation.lookup import Found, find_run
+from orchestra.preparation.mixture import check_input, input_of, repair
+from orchestra.preparation.shares import announce_shares
 from orchestra.runs.claim import claim
 from orchestra.runs.followers import followed
 from orchestra.runs.in_use import hold_run
 from orchestra.runs.journal import Journal
 from orchestra.runs.moves import StopOnMove
-from orchestra.runs.origin import inherited_by, initial_weights, starting_revision
+from orchestra.runs.origin import begin_stage, counted_from, inherited_by, starting_revision
 from orchestra.runs.progress import Progress, notices_shown
 from orchestra.runs.record import RECORD, RunRecord, begun_record
 from orchestra.runs.settings import (
@@ -37,6 +40,7 @@ from orchestra.runs.settings import (
     require_uploaded_input,
     write_config,
 )
+from orchestra.runs.stages import announce_rate, lengthen, step_to_go_back_to
 from orchestra.runs.stopping import StopRequest
 from orchestra.runs.summary import SUMMARY, summarize
 from orchestra.runs.trackers.tracking import require_trackers
@@ -107,12 +111,15 @@ def _run(
     workload = request.workload
     run, config = found.run, workload.config
     require_trackers(config.log.trackers, run)
-    if not begun_record(run):
+    if begun := begun_record(run):
+        if config.mix:
+            check_input(workload, known=stored_mix(begun.settings, config.mix) or ())
+    else:
         if not (run / RECORD).exists():
             resume.require_vacant(run)
         require_uploaded_input(workload)
-        workload.check_input()
-        initial_weights(config)
+        check_input(workload)
+        _require_steps_ahead(config, counted_from(config), config.train.steps)
     if config.cluster.address != NO_CLUSTER:
         require_picklable(workload)
     with stop, claim(run), ExitStack() as running:
@@ -128,7 +135,11 @@ def _run(
         def work_on(cluster: Cluster, pool: NodePool) -> str:
             earlier = begun_record(run)
             pool.admit(resumed=earlier is not None, stop=stop)
-            manifest, record = _begin(request, found, earlier, version, cluster, progress, stop)
+            if earlier:
+                manifest, record = _go_on(workload, run, earlier, journal, cluster, progress, stop)
+            else:
+                manifest, record = _begin(request, found, cluster, progress, stop)
+            _write_plan(workload, run, manifest, record, version)
             status = _train(workload, run, record, manifest, cluster, pool, journal, progress, stop)
             if test and status == FINISHED:
                 journal.flush()
@@ -184,38 +195,54 @@ def _on_cluster(
 
 
 def _begin(
-    request: Request,
-    found: Found,
-    earlier: RunRecord | None,
-    version: Version,
+    request: Request, found: Found, cluster: Cluster, progress: Progress, stop: StopRequest
+) -> tuple[Manifest, RunRecord]:
+    """Find or make a new run's blocks."""
+    workload, config, content = request.workload, request.workload.config, ""
+    first_step = begin_stage(config)
+    if found.manifest:
+        manifest = found.manifest
+    else:
+        given = input_of(workload, inherited_by(workload))
+        manifest, content = given.blocks(cluster, progress, stop), given.content
+    workload.dataset = manifest.dataset
+    request.settle(manifest.dataset)
+    fields = resume.planned(config, manifest)
+    record = RunRecord(code="", input=manifest.fingerprint, content=content, **fields)
+    record.started_from, record.first_step = starting_revision(config), first_step
+    _require_steps_ahead(config, first_step, record.steps)
+    return manifest, record
+
+
+def _go_on(
+    workload: Workload,
+    run: Location,
+    earlier: RunRecord,
+    journal: Journal,
     cluster: Cluster,
     progress: Progress,
     stop: StopRequest,
 ) -> tuple[Manifest, RunRecord]:
-    """Find or make the blocks, and write the run's record."""
-    workload = request.workload
-    run, config, content = found.run, workload.config, ""
-    if earlier:
-        manifest = resume.blocks_to_resume(run, earlier, workload, cluster, progress)
-    elif found.manifest:
-        manifest = found.manifest
-    else:
-        given = Input(workload, inherited_by(workload))
-        manifest, content = given.blocks(cluster, progress, stop), given.details.content
+    """Nothing of the run changes before the blocks of any new source are there."""
+    config, workload.dataset = workload.config, earlier.dataset
+    steps, step = resume.length_in_steps(config, earlier.dataset), _reached(run, earlier)
+    if (back := step_to_go_back_to(run, earlier, workload, steps)) is not None:
+        step = min(step, back)
+    manifest = resume.blocks_to_resume(run, earlier, workload, step, cluster, progress, stop)
     workload.dataset = manifest.dataset
-    if not earlier:
-        request.settle(manifest.dataset)
-    fields = resume.planned(config, manifest, earlier)
-    _warn_of_useless_schedule(workload, fields["steps"], fields["decay_steps"])
-    if earlier:
-        record = replace(earlier, **fields)
-    else:
-        record = RunRecord(code="", input=manifest.fingerprint, content=content, **fields)
-        record.started_from = starting_revision(config)
-    version.enter(record, _last_saved(run) + 1)
-    write_config(run, config)
+    if back is not None:
+        lengthen(run, earlier, config, steps, back, journal)
+    return manifest, replace(earlier, **resume.planned(config, manifest, earlier))
+
+
+def _write_plan(
+    workload: Workload, run: Location, manifest: Manifest, record: RunRecord, version: Version
+) -> None:
+    announce_rate(workload, record, step := _reached(run, record))
+    announce_shares(manifest, workload.config, step, record.steps)
+    version.enter(record, step + 1)
+    write_config(run, workload.config)
     record.write(run)
-    return manifest, record
 
 
 def _train(
@@ -231,28 +258,18 @@ def _train(
 ) -> str:
     warn_of_small_cache(manifest, workload.config, len(working_nodes(cluster)) or 1)
     pool.rehearse(manifest.directory)
-    ledger = RunProgress(run, workload, manifest, record.steps, journal, progress)
-    repair = partial(repair_block, workload, manifest, cluster=cluster, progress=progress)
+    ledger = RunProgress(run, workload, manifest, record, journal, progress)
+    mend = partial(repair, workload, manifest, cluster=cluster, progress=progress)
     with stop.deferred():
-        supervisor = Supervisor(workload, run, record, cluster, pool, ledger, journal, repair)
+        supervisor = Supervisor(workload, run, record, cluster, pool, ledger, journal, mend)
         return supervisor.supervise(stop)
 
 
-def _warn_of_useless_schedule(workload: Workload, steps: int, decay_steps: int) -> None:
-    optim = workload.config.optim
-    if optim.warmup > steps and workload.schedule(steps) is None:
-        log.warning(
-            "optim.warmup=%d is longer than the run's %d steps, so the rate never reaches "
-            "optim.lr. For a short run, set optim.warmup=0.05.",
-            optim.warmup,
-            steps,
-        )
-    decays_to_zero = optim.min_lr == 0 and optim.schedule != "constant"
-    if steps > decay_steps and decays_to_zero and workload.schedule(steps) is None:
-        log.warning(
-            "With optim.min_lr=0 the steps after %d change nothing. "
-            "To train further, start a new run with run.init_from.",
-            decay_steps,
+def _require_steps_ahead(config: Config, first: int, steps: int | None) -> None:
+    if steps and steps <= first:
+        raise ConfigError(
+            f"With run.init_optimizer the steps count on from {config.run.init_from}'s "
+            f"{first:,}, so a length of {steps:,} leaves none. Raise train.steps."
         )
 
 
@@ -301,3 +318,7 @@ def _conclude_moved(old: Location, new: Location | None, status: str) -> Run:
 
 def _last_saved(run: Location) -> int:
     return max((checkpoint.step for checkpoint in Checkpoint.all_of(run)), default=0)
+
+
+def _reached(run: Location, record: RunRecord) -> int:
+    return max(record.first_step, _last_saved(run))

@@ -10,6 +10,7 @@ from typing import Any
 
 from orchestra.config.fields import default_of
 from orchestra.config.merge import flat_settings
+from orchestra.config.mix import data_keys, stored_mix
 from orchestra.config.recipes import PACKAGE
 from orchestra.config.schema import CORE_GROUPS, Config
 
@@ -50,10 +51,24 @@ def default_name(
 
 def forbidden_changes(stored: Mapping[str, Any], config: Config) -> list[str]:
     """The differences that a resume refuses, a line each. The length is judged apart."""
-    before = _shaping(stored)
+    # A key of the core that a run lacks is younger than it, and was at its default.
+    core = {k: v for k, v in own_defaults(config).items() if k.partition(".")[0] in CORE_GROUPS}
+    before = _shaping(core | dict(stored))
     after = _shaping(json.loads(json.dumps(flat_settings(config))))
     if after["optim.decay_steps"] is None:
         del after["optim.decay_steps"]
+    del after["mix"]
+    if config.mix and (earlier := stored_mix(stored, config.mix)):
+        before.pop("data.path", None)
+        for name in earlier.keys() & config.mix.keys():
+            then, now = data_keys(earlier[name]), data_keys(config.mix[name])
+            for key in then | now:
+                for values, own in ((before, then), (after, now)):
+                    values[f"mix.{name}.{key}"] = _portable(own.get(key, values.get(f"data.{key}")))
+        if not stored.get("mix"):  # What was set for its one input may have moved to that source.
+            (name,) = earlier
+            for key in data_keys(config.mix[name]):
+                before.pop(f"data.{key}", None)
     return [
         f"{key}: {json.dumps(before[key])} -> {json.dumps(value)}"
         for key, value in after.items()
@@ -64,7 +79,7 @@ def forbidden_changes(stored: Mapping[str, Any], config: Config) -> list[str]:
 def own_defaults(config: Config) -> dict[str, Any]:
     is_built_in = ":" not in config.workload
     groups = [*CORE_GROUPS, "finetune", *(("data", "model", "objective") if is_built_in else ())]
-    return {
+    return {"mix": None} | {
         f"{group}.{field.name}": default_of(field)
         for group in groups
         for field in dataclasses.fields(getattr(config, group))
@@ -83,6 +98,8 @@ def _portable(value: Any) -> Any:
     """Drop the part of a path that only says where the checkout lies."""
     if isinstance(value, list):
         return [_portable(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _portable(item) for key, item in value.items()}
     if isinstance(value, str):
         return _JOB_DIRECTORY.sub("", value).removeprefix(f"{PACKAGE.parent}{os.sep}")
     return value

@@ -34,15 +34,28 @@ class RunSettings:
     )
     init_from: str | None = setting(
         None,
-        "A run, export, release or `hf://OWNER/NAME` to start from: its last weights, model "
-        "settings and metadata, with a fresh optimiser.",
+        "A run, export, release or `hf://OWNER/NAME` to start from: its weights, model settings "
+        "and metadata.",
         path=True,
     )
     init_partial: bool = setting(
         False, "Let `init_from` take only the weights that fit, as for a new head."
     )
+    init_checkpoint: str = setting("last", "The weights of `init_from`: `last`, `best` or a step.")
+    init_optimizer: bool = setting(
+        False, "Also take the optimiser, the step count and the place in the data."
+    )
 
     def __post_init__(self) -> None:
+        if not re.fullmatch(r"last|best|[0-9]{1,18}", self.init_checkpoint):
+            raise ConfigError(
+                f"run.init_checkpoint={self.init_checkpoint} is not allowed: "
+                "it must be last, best or a step."
+            )
+        if self.init_optimizer and self.init_partial:
+            raise ConfigError(
+                "run.init_optimizer needs every weight. Leave it out, or run.init_partial."
+            )
         self.storage = self.storage or os.environ.get("ORCHESTRA_STORAGE") or "~/orchestra-runs"
         if self.name is not None and (
             self.name == "blocks"
@@ -106,6 +119,9 @@ class TrainSettings:
         AUTO, "Whether to use `torch.compile`. `auto`: in a long run, if the step can be compiled."
     )
     deterministic: bool = setting(False, "Use only deterministic GPU kernels, for exact resumes.")
+    group_by_length: bool = setting(
+        False, "Give each step rows of like `length`, for a step that trims its padding."
+    )
 
     def __post_init__(self) -> None:
         if self.steps is None and self.epochs is None:
@@ -144,7 +160,7 @@ class OptimSettings:
     warmup_lr: float = setting(0.0, "The rate from which the warm-up rises.", minimum=0)
     schedule: str = setting(
         "cosine",
-        "The rate after the warm-up. `wsd` holds it, then lowers it over the last fifth.",
+        "The rate after the warm-up. `wsd` holds it, then lowers it over `decay_share`.",
         choices=("cosine", "linear", "constant", "wsd"),
     )
     decay_steps: int | None = setting(
@@ -154,10 +170,25 @@ class OptimSettings:
         False,
         "Skip an update whose loss or gradient norm is 6 standard deviations above the last 128.",
     )
+    decay_share: float = setting(
+        0.2, "`wsd`: the share of `decay_steps` over which the rate falls.", above=0, maximum=1
+    )
 
     def __post_init__(self) -> None:
         if len(self.betas) != 2:
             raise ConfigError(f"optim.betas={self.betas} must be two numbers, such as [0.9,0.95].")
+
+    def warmup_steps(self, decay_steps: int) -> int:
+        return round(self.warmup * decay_steps if self.warmup < 1 else self.warmup)
+
+    def held_steps(self, decay_steps: int) -> int:
+        """The steps before the rate begins to fall."""
+        share = 1 - self.decay_share if self.schedule == "wsd" else 0
+        return max(self.warmup_steps(decay_steps), round(decay_steps * share))
+
+    def step_before_decay(self, decay_steps: int) -> int | None:
+        """Of `wsd`, whose checkpoint at that step is kept, so that the run can be made longer."""
+        return self.held_steps(decay_steps) if self.schedule == "wsd" else None
 
 
 @dataclass
@@ -165,7 +196,9 @@ class EvalSettings:
     every: int | None = setting(
         1000, "Steps between evaluations. There is always one at the end.", minimum=0
     )
-    max_rows: int | None = setting(None, "Evaluate this many rows, evenly spread.", minimum=1)
+    max_rows: int | None = setting(
+        None, "Evaluate this many rows (of each source), evenly spread.", minimum=1
+    )
 
 
 @dataclass
@@ -295,6 +328,9 @@ class Config:
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
     log: LogSettings = field(default_factory=LogSettings)
     finetune: Any = field(default_factory=NoSettings)
+    mix: dict[str, dict[str, Any]] | None = setting(
+        None, "In place of `data.path`: sources by name, each with a `path` and a `weight`."
+    )
 
     def __post_init__(self) -> None:
         if self.cluster.fewest_workers > self.train.batch_size:

@@ -10,7 +10,7 @@ import yaml
 from orchestra.errors import ConfigError
 
 MAX_BYTES = 1 << 20
-MAX_VALUES = 10_000
+MAX_VALUES = 50_000
 MAX_DEPTH = 32
 MAX_ALIASED_CHARACTERS = 100_000
 _TAG = "tag:yaml.org,2002:"

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from orchestra.config.merge import SAMPLE_PREFIX
 from orchestra.config.recipes import PACKAGE
+from orchestra.config.values import SAMPLE_PREFIX
 from orchestra.contract.remote_inputs import fetched_path, matching_objects
 from orchestra.contract.text import MAX_LINE_BYTES, read_chunks, read_lines
 from orchestra.errors import InputError

@@ -95,6 +95,14 @@ class Source(ABC):
         Runs on the driver. Aim for some tens of megabytes of rows from each.
         """
 
+    def piece_identity(self, piece: Any) -> object:
+        """All that shapes a piece's rows but the code and the metadata, with its `InputFile`s.
+
+        When files are added, a piece for which this is unchanged is not read again. With None it
+        is. A subclass does not inherit it, since its `read` may depend on more.
+        """
+        return None
+
     def statistics(self, piece: Any) -> Mapping[str, Any]:
         """Arrays from a first pass over a piece. Their sums are given to `metadata`."""
         return {}

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import xxhash
 
+from orchestra.contract.inputs import InputFile
+from orchestra.contract.notes import remembered
 from orchestra.errors import InputError, StorageError
 from orchestra.storage import Location
 
@@ -35,6 +37,10 @@ class Workspace:
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """`function` of each item, in order. From `pieces`, the cluster shares the work."""
         return list((self._map or map)(function, list(items)))
+
+    def remember(self, file: InputFile, key: str, compute: Callable[[], bytes]) -> bytes:
+        """What `compute` finds in a file. For a large one it runs once, until the file changes."""
+        return remembered(self._blocks.parent, file, key, compute) if self._blocks else compute()
 
     def spill(self, key: str, write: Callable[[Path], object]) -> Path:
         """A directory on this node that `write` has filled, for input that cannot be entered.

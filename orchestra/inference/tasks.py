@@ -18,6 +18,8 @@ class Evaluation:
     limit: int | None
     part: int
     parts: int
+    source: int | None = None
+    """In a mixture, the one whose rows these are."""
 
     def __str__(self) -> str:
         return f"part {self.part + 1} of {self.parts} of the rows"

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,7 +29,7 @@ from orchestra.inference.tasks import (
 )
 from orchestra.inference.tuning.workload import Tuned
 from orchestra.storage import Location, cache
-from orchestra.training.evaluation import measure
+from orchestra.training.evaluation import measure, measure_source
 from orchestra.training.feed import Share, prefetch
 from orchestra.training.forward import make_forward, where
 from orchestra.training.memory import may_have_run_out, ran_out
@@ -78,18 +78,28 @@ class Inference:
         return unweighted_model(self.workload, self.weights, self._device).eval()
 
     @cached_property
-    def _readers(self) -> dict[str, Reader]:
+    def _manifest(self) -> Manifest:
         assert self.blocks
-        manifest = Manifest.read(self.blocks)
-        return {split: Reader(manifest, split) for split in manifest.blocks}
+        return Manifest.read(self.blocks)
+
+    @cached_property
+    def _readers(self) -> dict[str, Reader]:
+        return {split: Reader(self._manifest, split) for split in self._manifest.blocks}
 
     def _evaluate(self, task: Evaluation) -> Measured:
+        if task.source is None:
+            return self._measure(task, 0, self.workload)
+        first = sum(self._manifest.source_rows(task.split)[: task.source])
+        run = partial(self._measure, task, first)
+        return measure_source(self.workload, self._manifest, task.source, run)
+
+    def _measure(self, task: Evaluation, first: int, workload: Workload) -> Measured:
         share = task.rows, task.limit, task.part, task.parts
-        chunks = held_out_batches(self._readers[task.split], *share, self.batch_size)
+        chunks = held_out_batches(self._readers[task.split], *share, self.batch_size, first)
         model, device = self._model, self._device
         forward = make_forward(self.workload, device, self.precision)
         with closing(prefetch(chunks, device)) as shares:
-            return measure(self.workload, model, forward, shares, self.step, device, lambda _: None)
+            return measure(workload, model, forward, shares, self.step, device, lambda _: None)
 
     def _embed(self, task: Embedding) -> dict[str, NDArray[np.float32]]:
         reader, size = self._readers["train"], self.batch_size

@@ -8,9 +8,10 @@ from itertools import islice
 from typing import Any
 
 from orchestra.cluster.base import Node
-from orchestra.config.merge import SAMPLE_PREFIX
+from orchestra.config.mix import input_paths
 from orchestra.config.recipes import PACKAGE
 from orchestra.config.schema import AUTO
+from orchestra.config.values import SAMPLE_PREFIX
 from orchestra.contract.remote_inputs import matching_objects
 from orchestra.contract.workload import Check, Workload
 from orchestra.errors import ConfigError, StorageError
@@ -27,6 +28,7 @@ def needs_of(workload: Workload, nodes: Sequence[Node]) -> Needs:
     device = config.cluster.device
     if device == AUTO:
         device = "cuda" if any(node.gpus for node in nodes) else CPU
+    paths = list(input_paths(config).values())[:_PATHS_SAMPLED]
     return Needs(
         storage=storage_of(workload),
         device=device,
@@ -36,7 +38,7 @@ def needs_of(workload: Workload, nodes: Sequence[Node]) -> Needs:
         packages=_names(workload.packages),
         operators=_operators(workload),
         checks=_own_checks(workload),
-        inputs=sample_input(config.data.path) | sample_input(config.data.valid_path),
+        inputs={file: size for path in paths for file, size in sample_input(path).items()},
         collectives=config.cluster.workers != 1,
         scratch_dir=config.cluster.scratch_dir,
         limit_s=max(_SHORTEST_LIMIT_S, config.cluster.stall_timeout_s / _LIMITS_PER_STALL),

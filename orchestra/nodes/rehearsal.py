@@ -128,7 +128,7 @@ class _Trial:
 
 def _fullest_first(manifest: Manifest) -> Share:
     """Rows of the first block. A step that trims its padding needs most for the least padded."""
-    rows = manifest.blocks["train"][0].rows
+    rows = next(filter(None, manifest.block_rows("train")))
     ids = np.unique(np.linspace(0, rows - 1, _SAMPLED_ROWS, dtype=np.int64))
     columns = Reader(manifest, "train").gather(ids)
     filled = sum(np.count_nonzero(one.reshape(len(ids), -1), axis=1) for one in columns.values())

@@ -13,7 +13,7 @@ from orchestra.blocks.build import TaskMap, build, directory_for, rebuild
 from orchestra.blocks.fingerprint import Fingerprint
 from orchestra.blocks.format import SPLITS, Block, open_block
 from orchestra.blocks.hooks import require_known_hooks
-from orchestra.blocks.loader import training_order
+from orchestra.blocks.loader import mixed_order, training_order
 from orchestra.blocks.manifest import MANIFEST, Manifest
 from orchestra.cluster.base import Cluster
 from orchestra.cluster.connect import is_one_machine
@@ -47,11 +47,11 @@ def for_every_node(model: Model, weights: Location, workload: Workload) -> Locat
     return shared_weights(model, blocks_root(workload))
 
 
-def weights_to_start_from(workload: Workload) -> Location | None:
-    if not (initial := initial_weights(workload.config)):
+def weights_to_start_from(workload: Workload, step: int) -> Location | None:
+    if not (initial := initial_weights(workload.config, step)):
         return None
     return for_every_node(
-        find_model(str(workload.config.run.init_from)), initial.directory, workload
+        find_model(str(workload.config.run.init_from)), initial[0].directory, workload
     )
 
 
@@ -64,20 +64,21 @@ class Input:
         self._config, self._root = workload.config, blocks_root(workload)
         cache.configure(self._config.cluster)
         with users_code(f"{type(workload).__name__}.source failed"):
-            self._source = as_source(workload.source(), workload)
+            self.source = as_source(workload.source(), workload)
             self._metadata = None
-            if inherited and inherited.suits(self._source):
+            if inherited and inherited.suits(self.source):
                 self._metadata = inherited.metadata
             elif inherited and inherited.metadata:
                 log.warning("The earlier run's metadata is for another source, and is not used.")
             fraction = self._config.data.valid_fraction
-            self.details = Fingerprint(self._source, self._root, fraction, self._metadata)
-        self.fingerprint = self.details.name
+            self.details = Fingerprint(self.source, self._root, fraction, self._metadata)
+        self.fingerprint, self.content = self.details.name, self.details.content
+        self.inherits = self._metadata is not None
         for part in self.details.state.unknown[:1]:
             log.warning("No earlier blocks are used, since %s cannot be pickled by value.", part)
 
     def files(self) -> Sequence[InputFile]:
-        return self._source.files()
+        return self.source.files()
 
     def existing(self) -> Manifest | None:
         if self.fingerprint is None:
@@ -87,22 +88,39 @@ class Input:
             return None
         manifest = Manifest.read(self._root / self.fingerprint)
         log.info("The blocks are ready in %s", manifest.directory)
-        with self.details.state.own_changes_ignored():
-            self._source.review(manifest.dataset)
+        self.review(manifest)
         return manifest
+
+    def review(self, manifest: Manifest) -> None:
+        with self.details.state.own_changes_ignored():
+            self.source.review(manifest.dataset)
+
+    @contextmanager
+    def tasks(
+        self,
+        cluster: Cluster,
+        progress: Progress,
+        stop: StopRequest | None = None,
+        directory: Location | None = None,
+    ) -> Iterator[TaskMap]:
+        """Within this, the source may be asked for its pieces."""
+        directory = directory or directory_for(self._root, self.fingerprint)
+        with (
+            self.details.state.own_changes_ignored(),
+            piece_tasks(self.source, self._config, directory, cluster, progress, stop) as tasks,
+        ):
+            yield tasks
 
     def blocks(
         self, cluster: Cluster, progress: Progress, stop: StopRequest | None = None
     ) -> Manifest:
         if manifest := self.existing():
             return manifest
-        source, directory = self._source, directory_for(self._root, self.fingerprint)
+        directory = directory_for(self._root, self.fingerprint)
         try:
-            with (
-                self.details.state.own_changes_ignored(),
-                piece_tasks(source, self._config, directory, cluster, progress, stop) as tasks,
-            ):
-                manifest = build(source, directory, self.fingerprint, tasks, self._metadata)
+            with self.tasks(cluster, progress, stop, directory) as tasks:
+                own = self._metadata, self.details.piece_keys
+                manifest = build(self.source, directory, self.fingerprint, tasks, *own)
         finally:
             if self.fingerprint is None:  # Nothing could ever find its finished pieces.
                 directory.remove()
@@ -113,20 +131,19 @@ class Input:
     def repair(
         self, manifest: Manifest, pieces: set[int], cluster: Cluster, progress: Progress
     ) -> None:
-        with (
-            self.details.state.own_changes_ignored(),
-            piece_tasks(self._source, self._config, manifest.directory, cluster, progress) as tasks,
-        ):
-            rebuild(self._source, manifest, pieces, tasks)
+        with self.tasks(cluster, progress, directory=manifest.directory) as tasks:
+            rebuild(self.source, manifest, pieces, tasks)
 
 
 def warn_of_small_cache(manifest: Manifest, config: Config, nodes: int) -> None:
     if not manifest.directory.is_remote:
         return
     sizes = [block.size for block in manifest.blocks["train"]]
-    order = training_order(manifest, config.run.seed, config.train.batch_size)
     needed: float = sum(sizes)
-    if order.in_lanes:
+    if manifest.mix:
+        open_blocks = mixed_order(manifest, config).open_blocks
+        needed = min(needed, _ROOM_TO_FETCH_AHEAD * open_blocks * max(sizes))
+    elif (order := training_order(manifest, config.run.seed, config.train.batch_size)).in_lanes:
         needed = min(needed / 10, _ROOM_TO_FETCH_AHEAD * order.open_blocks * max(sizes) / nodes)
     if needed > config.cluster.cache_gb * 1e9:
         log.warning(
@@ -184,6 +201,22 @@ def as_source(given: object, workload: Workload) -> Source:
     return given
 
 
+def task_map(
+    config: Config, cluster: Cluster, progress: Progress, stop: StopRequest | None, spread: bool
+) -> TaskMap:
+    mapping: Callable[..., Iterator[Any]] = cluster.map if spread else map
+
+    def tasks(label: str, function: Callable[[Any], Any], items: list[Any]) -> Iterator[Any]:
+        results = mapping(partial(with_cache, config.cluster, function), items)
+        for done, result in enumerate(results, 1):
+            progress.advance(label, done, len(items))
+            yield result
+            if stop and stop.reason and done < len(items):
+                raise KeyboardInterrupt
+
+    return tasks
+
+
 @contextmanager
 def piece_tasks(
     source: Source,
@@ -194,19 +227,9 @@ def piece_tasks(
     stop: StopRequest | None = None,
 ) -> Iterator[TaskMap]:
     """Gives the source a workspace, and clears it from every node afterwards."""
-    mapping: Callable[..., Iterator[Any]] = map
-    if cluster.isolated and not getattr(source, "_on_driver", False):
+    if spread := cluster.isolated and not getattr(source, "_on_driver", False):
         require_picklable(source)
-        mapping = cluster.map
-
-    def tasks(label: str, function: Callable[[Any], Any], items: list[Any]) -> Iterator[Any]:
-        results = mapping(partial(with_cache, config.cluster, function), items)
-        for done, result in enumerate(results, 1):
-            progress.advance(label, done, len(items))
-            yield result
-            if stop and stop.reason and done < len(items):
-                raise KeyboardInterrupt
-
+    tasks = task_map(config, cluster, progress, stop, spread)
     workspace = Workspace(
         config.data.valid_fraction, secrets.token_hex(6), config.cluster.scratch_dir, directory
     )

@@ -16,6 +16,7 @@ from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError, StorageError
 from orchestra.preparation import resume
 from orchestra.preparation.input import Input
+from orchestra.preparation.mixture import MixInput
 from orchestra.runs.first_release import first_run
 from orchestra.runs.progress import Progress
 from orchestra.runs.record import RunRecord, begun_record, runs_named
@@ -111,7 +112,7 @@ class _InputNow:
 
     def __init__(self, workload: Workload, progress: Progress, stack: ExitStack) -> None:
         self._workload, self._progress, self._stack = workload, progress, stack
-        self._given: list[Input | None] = []
+        self._given: list[Input | MixInput | None] = []
         self.manifest: Manifest | None = None
 
     @property

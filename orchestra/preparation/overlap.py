@@ -8,27 +8,50 @@ from typing import Any
 
 from orchestra.blocks.fingerprint import hash_file
 from orchestra.blocks.manifest import Manifest
+from orchestra.config.mix import data_keys
 from orchestra.contract.inputs import InputFile, find_files
 from orchestra.errors import OrchestraError
 from orchestra.preparation.input import Input
+from orchestra.preparation.mixture import MixInput
 from orchestra.runs.record import RunRecord
 
 _SPLIT_KEYS = ("data.valid_", "data.test_", "data.split_by", "data.intervals", "data.speaker_")
 
 
 def has_training_rows(
-    record: RunRecord, settings: Mapping[str, Any], given: Input, manifest: Manifest, whole: bool
+    record: RunRecord,
+    settings: Mapping[str, Any],
+    given: Input | MixInput,
+    manifest: Manifest,
+    whole: bool,
 ) -> bool:
     """`whole` if all of the input is evaluated, and not only what `settings` hold out of it."""
-    trained = record.settings
+    if settings.get("mix") or not (mix := record.settings.get("mix")):
+        return _has_rows_of(record.settings, record, settings, given, manifest, whole)
+    sources = (
+        record.settings | {f"data.{key}": value for key, value in data_keys(source).items()}
+        for source in mix.values()
+    )
+    return any(_has_rows_of(one, None, settings, given, manifest, whole) for one in sources)
+
+
+def _has_rows_of(
+    trained: Mapping[str, Any],
+    record: RunRecord | None,
+    settings: Mapping[str, Any],
+    given: Input | MixInput,
+    manifest: Manifest,
+    whole: bool,
+) -> bool:
+    """A source of a mixture has no `record` of its own."""
     changed = [key for key in settings.keys() & trained.keys() if settings[key] != trained[key]]
     if not whole and not any(key.startswith(_SPLIT_KEYS) for key in changed):
         # The same settings may hold out other rows, if the input or its reader has changed.
         is_as_trained = not any(key.startswith("data.") for key in changed)
-        return is_as_trained and manifest.dataset.rows != record.dataset.rows
+        return bool(record and is_as_trained and manifest.dataset.rows != record.dataset.rows)
     if "data.path" in trained and "data.path" not in changed:
         return True
-    if record.content and given.details.content == record.content:
+    if record and record.content and given.content == record.content:
         return True
     held_out = {file.uri for file in _files(trained.get("data.valid_path"))}
     own = [file for file in _files(trained.get("data.path")) if file.uri not in held_out]

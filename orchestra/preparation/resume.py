@@ -1,15 +1,19 @@
 """What the same command may do with a run that already exists."""
 
+import copy
 import logging
 import math
+from dataclasses import replace
 from typing import Any
 
 from orchestra.blocks.fingerprint import digest
+from orchestra.blocks.loader import LENGTH
 from orchestra.blocks.manifest import MANIFEST, Manifest
 from orchestra.blocks.order import ORDER_VERSION
 from orchestra.cluster.base import Cluster
 from orchestra.config.identity import forbidden_changes
 from orchestra.config.merge import flat_settings
+from orchestra.config.mix import alone, continued, stored_mix
 from orchestra.config.schema import Config
 from orchestra.contract.copies import MOVED_COPIES, SPLIT_BY_CONTENT
 from orchestra.contract.documents import SPLIT_BY_DOCUMENT
@@ -17,14 +21,18 @@ from orchestra.contract.source import Dataset
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError, InputError, StorageError
 from orchestra.preparation.input import Input, blocks_root
+from orchestra.preparation.mixture import MixInput, as_mixture, input_of
+from orchestra.runs.checkpoints import is_whole
 from orchestra.runs.first_release import was_read_before
 from orchestra.runs.journal import EVENTS, METRICS
 from orchestra.runs.origin import inherited_by
 from orchestra.runs.progress import Progress
 from orchestra.runs.record import RECORD, RunRecord
+from orchestra.runs.stages import carry_over
+from orchestra.runs.stopping import StopRequest
 from orchestra.runs.summary import SUMMARY, read_summary
 from orchestra.storage import Location
-from orchestra.training.checkpoint import Checkpoint, DamagedCheckpointError
+from orchestra.training.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +42,7 @@ def length_in_steps(config: Config, dataset: Dataset) -> int:
     if rows < batch:
         named = config.data.path
         what = ", ".join(named) if isinstance(named, list) else named or "The input"
+        what = "What the mixture begins with" if config.mix else what
         raise InputError(
             f"{what} gives {rows:,} training rows, fewer than one batch of {batch:,}. "
             "Lower train.batch_size, or add input."
@@ -44,6 +53,12 @@ def length_in_steps(config: Config, dataset: Dataset) -> int:
 def planned(config: Config, manifest: Manifest, earlier: RunRecord | None = None) -> dict[str, Any]:
     """The fields of a run's record that follow from its settings and blocks. Fixes the decay."""
     steps = length_in_steps(config, manifest.dataset)
+    dataset, is_grouped = manifest.dataset, config.train.group_by_length
+    if is_grouped and (dataset.shapes.get(LENGTH) != () or "int" not in dataset.dtypes[LENGTH]):
+        raise ConfigError(
+            f"train.group_by_length needs a column '{LENGTH}' with one whole number for each row. "
+            f"The rows have {', '.join(dataset.shapes)}. Add it, or set that to false."
+        )
     config.optim.decay_steps = earlier.decay_steps if earlier else config.optim.decay_steps or steps
     return {
         "workload": config.workload,
@@ -54,6 +69,7 @@ def planned(config: Config, manifest: Manifest, earlier: RunRecord | None = None
         "dataset": manifest.dataset,
         "steps": steps,
         "decay_steps": config.optim.decay_steps,
+        "order_version": ORDER_VERSION if config.mix or is_grouped else 1,
     }
 
 
@@ -71,14 +87,12 @@ def require_vacant(run: Location) -> None:
 
 def is_damaged(checkpoint: Checkpoint) -> bool:
     """One that was deleted to save space is not."""
-    try:
-        checkpoint.verify()
-    except DamagedCheckpointError:
-        return checkpoint.directory.exists()
-    return False
+    return not is_whole(checkpoint) and checkpoint.directory.exists()
 
 
 def require_same_run(run: Location, record: RunRecord, config: Config) -> None:
+    if record.decay_steps and config.train.batch_size == record.settings.get("train.batch_size"):
+        carry_over(record, config, length_in_steps(config, record.dataset))
     changes = forbidden_changes(record.settings, config)
     if record.workload.rpartition(":")[2] == config.workload.rpartition(":")[2]:
         # A script's class is in `__main__` or in a module, depending on how it was started.
@@ -91,7 +105,7 @@ def require_same_run(run: Location, record: RunRecord, config: Config) -> None:
             f"{run} was started with other settings. Put them back to resume it, "
             f"or choose another run.name.{lines}"
         )
-    if record.order_version != ORDER_VERSION:
+    if record.order_version > ORDER_VERSION:
         raise ConfigError(f"{run} orders its rows in a way that needs a newer Orchestra. Upgrade.")
 
 
@@ -101,14 +115,25 @@ def finished_summary(run: Location, record: RunRecord, config: Config) -> dict[s
     summary = read_summary(run)
     if summary["status"] != "finished" or is_damaged(Checkpoint.at(run, summary["step"])):
         return None
+    if config.mix and (earlier := stored_mix(record.settings, config.mix)):
+        if continued(earlier, config.mix, record.steps) != continued(
+            earlier, earlier, record.steps
+        ):
+            raise ConfigError(
+                f"{run} is finished, so no step is left for the change to mix. Make it longer "
+                f"than its {record.steps:,} steps, or choose another run.name."
+            )
+        config.mix = earlier
+        if not record.settings.get("mix"):
+            config.data, config.mix = alone(config, *earlier).data, None
     return summary
 
 
-def input_differs(run: Location, record: RunRecord, given: Input) -> bool | None:
+def input_differs(run: Location, record: RunRecord, given: Input | MixInput) -> bool | None:
     """None if only its rows can tell."""
     if given.fingerprint is None:
         return None
-    if record.input or given.fingerprint == record.blocks:
+    if record.input or given.fingerprint == record.blocks or isinstance(given, MixInput):
         return given.fingerprint not in (record.input, record.blocks)
     if (first := given.details.in_first_release()) and given.details.version == 1:
         return first != record.blocks
@@ -129,6 +154,33 @@ def rows_differ(record: RunRecord, manifest: Manifest) -> bool:
 
 
 def blocks_to_resume(
+    run: Location,
+    record: RunRecord,
+    workload: Workload,
+    step: int,
+    cluster: Cluster,
+    progress: Progress,
+    stop: StopRequest,
+) -> Manifest:
+    """With any sources that join after `step`. The config gets the whole history of weights."""
+    config = workload.config
+    if not (config.mix and (earlier := stored_mix(record.settings, config.mix))):
+        return _own_blocks(run, record, workload, cluster, progress)
+    was_mixed, before = bool(record.settings.get("mix")), copy.copy(workload)
+    before.config = replace(config, mix=earlier)
+    before.config = before.config if was_mixed else alone(before.config, *earlier)
+    manifest = _own_blocks(run, record, before, cluster, progress)
+    if not was_mixed:
+        manifest = as_mixture(manifest, next(iter(earlier)), record.input or record.blocks)
+    config.mix = continued(earlier, config.mix, step)
+    given = MixInput(workload, inherited_by(workload, record))
+    grown = given.blocks(cluster, progress, stop, manifest)
+    if not was_mixed or grown.fingerprint != record.blocks:
+        record.input = grown.fingerprint
+    return grown
+
+
+def _own_blocks(
     run: Location, record: RunRecord, workload: Workload, cluster: Cluster, progress: Progress
 ) -> Manifest:
     """The blocks that the run began with, whatever has become of the input."""
@@ -157,9 +209,11 @@ def blocks_to_resume(
     )
 
 
-def input_if_any(workload: Workload, record: RunRecord) -> Input | None:
+def input_if_any(workload: Workload, record: RunRecord) -> Input | MixInput | None:
     try:
-        return Input(workload, inherited_by(workload, record))
+        given = input_of(workload, inherited_by(workload, record))
+        _ = given.fingerprint  # A mixture looks at its files only now.
+        return given
     except (InputError, StorageError) as error:
         log.warning("The input is gone, so the run keeps to its own blocks. (%s)", error)
         return None

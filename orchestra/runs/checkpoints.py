@@ -37,7 +37,7 @@ def checkpoint_to_load(run: Location, which: str | int) -> Checkpoint:
         return next(_readable(found), found[-1])
     step: object = which
     if which == "best":
-        step = _best_step(found, ranks(evaluations(run)))
+        step = best_step(found, ranks(evaluations(run)))
         if step is None:
             raise ConfigError(
                 f"{run} has no evaluated checkpoint, or only ones with a collapsed codebook, "
@@ -50,12 +50,20 @@ def checkpoint_to_load(run: Location, which: str | int) -> Checkpoint:
     raise ConfigError(f"{run} has no checkpoint '{which}'. Choose last, best, or one of {steps}.")
 
 
-def prune(run: Location, keep: int, ranked: Ranks) -> None:
+def prune(run: Location, keep: int, ranked: Ranks, before_decay: int | None = None) -> None:
     found = Checkpoint.all_of(run)
-    best_step = _best_step(found, ranked)
+    kept = best_step(found, ranked), before_decay
     for checkpoint in found[:-keep]:
-        if checkpoint.step != best_step:
+        if checkpoint.step not in kept:
             checkpoint.remove()
+
+
+def is_whole(checkpoint: Checkpoint) -> bool:
+    try:
+        checkpoint.verify()
+    except DamagedCheckpointError:
+        return False
+    return True
 
 
 def _readable(found: list[Checkpoint]) -> Iterator[Checkpoint]:
@@ -79,6 +87,6 @@ def evaluation_at(run: Location, step: int | None) -> Record:
     return next((one for one in reversed(evaluations(run)) if one["step"] == step), {})
 
 
-def _best_step(found: list[Checkpoint], ranked: Ranks) -> int | None:
+def best_step(found: list[Checkpoint], ranked: Ranks) -> int | None:
     evaluated = [checkpoint.step for checkpoint in found if checkpoint.step in ranked]
     return min(evaluated, key=ranked.__getitem__, default=None)

@@ -1,19 +1,24 @@
 """`run.init_from`: the run, export or release whose weights, settings and metadata are taken."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from orchestra.config.fields import leaves
 from orchestra.config.merge import flat_settings
-from orchestra.config.schema import Config
+from orchestra.config.mix import continued, data_keys, stored_mix
+from orchestra.config.schema import Config, OptimSettings
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError
 from orchestra.runs.hub import find_model
-from orchestra.runs.record import RunRecord, begun_record
+from orchestra.runs.record import RECORD, RunRecord, begun_record
 from orchestra.runs.saved import find_weights, is_release, read_record
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+_ORDER_KEYS = ("run.seed", "train.batch_size", "train.group_by_length")
 
 
 @dataclass(frozen=True)
@@ -57,11 +62,19 @@ def earlier_record(config: Config, reader: Workload) -> RunRecord:
 def inherited_settings(config: Config, record: RunRecord) -> dict[str, Any]:
     """Not the earlier input's files, which may be gone: the metadata holds what they gave."""
     earlier = record.settings
-    return {
+    settings = {
         key: earlier[key]
         for key, rule, _ in leaves(config)
         if key in earlier and (key.startswith("model.") or (rule.fixed and not rule.per_input))
     }
+    if config.run.init_optimizer and record.steps:
+        settings |= {k: v for k, v in earlier.items() if k.startswith("optim.") or k in _ORDER_KEYS}
+        # The warm-up stays as long as it was, and the decay ends with the new run.
+        warmup = OptimSettings(warmup=settings.get("optim.warmup", 0)).warmup_steps(
+            record.decay_steps
+        )
+        settings |= {"optim.warmup": warmup, "optim.decay_steps": None}
+    return settings
 
 
 def require_fixed_settings(config: Config, record: RunRecord) -> None:
@@ -84,7 +97,50 @@ def starting_revision(config: Config) -> str:
     return find_model(path).revision if path else ""
 
 
-def initial_weights(config: Config) -> Checkpoint | None:
-    if config.run.init_from is None:
+def initial_weights(config: Config, step: int = 0) -> tuple[Checkpoint, int | None] | None:
+    """With their step, if it is known. A run that counts on from a `step` needs that very one."""
+    if (origin := config.run.init_from) is None:
         return None
-    return Checkpoint(find_weights(find_model(config.run.init_from).directory, "last")[0])
+    directory = find_model(origin).directory
+    if config.run.init_optimizer:
+        _require_optimizer(config, directory)
+    weights, found = find_weights(directory, step or config.run.init_checkpoint)
+    return Checkpoint(weights), found
+
+
+def counted_from(config: Config) -> int:
+    """The step after which a new run begins. Refuses weights that are not there."""
+    initial = initial_weights(config)
+    return (initial[1] or 0) if initial and config.run.init_optimizer else 0
+
+
+def begin_stage(config: Config) -> int:
+    """Say which weights a new run starts from, and give the step that it counts on from."""
+    if (initial := initial_weights(config)) is None:
+        return 0
+    origin, step = config.run.init_from, initial[1]
+    weights = f"{origin}" + (f", step {step:,}" if step is not None else "")
+    if not (config.run.init_optimizer and step):
+        log.info("Starting from the weights of %s, with a fresh optimiser.", weights)
+        return 0
+    log.info("Starting from the weights and the optimiser of %s.", weights)
+    earlier, now = RunRecord.read(find_model(str(origin)).directory).settings, flat_settings(config)
+    if changed := [key for key in _ORDER_KEYS if earlier.get(key, now[key]) != now[key]]:
+        log.warning("With another %s, the place in the data is not the earlier run's.", changed[0])
+    elif (mix := config.mix) and (before := stored_mix(earlier, mix)):
+        is_alike = all(data_keys(mix.get(name, {})) == data_keys(before[name]) for name in before)
+        config.mix = continued(before, mix, step) if is_alike else mix
+    return step
+
+
+def _require_optimizer(config: Config, directory: Location) -> None:
+    if not (directory / RECORD).exists():
+        raise ConfigError(
+            f"{config.run.init_from} has weights but no optimiser. Give run.init_from a run's "
+            "directory, or leave out run.init_optimizer."
+        )
+    if (name := RunRecord.read(directory).settings.get("optim.name")) != config.optim.name:
+        raise ConfigError(
+            f"{config.run.init_from} was trained with optim.name={name}. Set that, or leave out "
+            "run.init_optimizer."
+        )

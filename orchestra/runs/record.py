@@ -8,7 +8,6 @@ from typing import Annotated, Any, TypedDict
 from orchestra import __version__
 from orchestra.blocks.format import SPLITS
 from orchestra.blocks.manifest import read_dataset, write_dataset
-from orchestra.blocks.order import ORDER_VERSION
 from orchestra.contract.source import Dataset
 from orchestra.errors import InputError
 from orchestra.runs.journal import METRICS
@@ -74,7 +73,7 @@ class RunRecord:
     dataset: Dataset
     steps: int
     decay_steps: int
-    order_version: int = ORDER_VERSION
+    order_version: int = 1
     choices: dict[str, Any] = field(default_factory=dict)
     """What each `auto` came to, and on what hardware."""
     code_versions: list[CodeVersion] = field(default_factory=list)
@@ -91,6 +90,10 @@ class RunRecord:
     """A model on the Hugging Face hub, with its commit."""
     first_release: bool = False
     """Whether it began in the first release, and so keeps that one's defaults."""
+    first_step: int = 0
+    """The step of `run.init_from` that it goes on from, with `run.init_optimizer`."""
+    shorter: list[int] = field(default_factory=list)
+    """The lengths that it had before its decay was moved."""
 
     @property
     def is_tuned(self) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from orchestra.config.first_release import first_defaults, first_layers
 from orchestra.config.identity import default_name, own_defaults, within_upload
 from orchestra.config.merge import merge, named_workload, to_yaml
+from orchestra.config.mix import input_paths
 from orchestra.config.recipes import RUN_CONFIG, Layer, made_in, recipe_layers
 from orchestra.config.schema import OWN_ADDRESSES, Config
 from orchestra.contract.registry import (
@@ -129,8 +130,7 @@ def _require_lasting_storage(config: Config) -> None:
 
 
 def require_uploaded_input(workload: Workload) -> None:
-    data = workload.config.data
-    for key, paths in (("data.path", data.path), ("data.valid_path", data.valid_path)):
+    for key, paths in input_paths(workload.config).items():
         for path in paths if isinstance(paths, list) else [paths]:
             if not (name := within_upload(path)) or os.path.exists(path) or _matches(path):
                 continue

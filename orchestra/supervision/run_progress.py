@@ -3,20 +3,25 @@
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import reduce
 
 import numpy as np
 
-from orchestra.blocks.loader import training_order
+from orchestra.blocks.loader import Reader, order_of
 from orchestra.blocks.manifest import Manifest
+from orchestra.blocks.order import ROW_BITS
 from orchestra.contract.workload import Workload
-from orchestra.errors import StorageError, TrainingError, users_code
+from orchestra.errors import DamagedBlockError, StorageError, TrainingError, users_code
 from orchestra.runs.checkpoints import checkpoint_to_resume, prune
-from orchestra.runs.journal import Journal
+from orchestra.runs.journal import Journal, Record
 from orchestra.runs.progress import Progress
+from orchestra.runs.record import RunRecord
 from orchestra.storage import Location
+from orchestra.supervision.mix_progress import MixProgress
 from orchestra.training.checkpoint import Checkpoint
 from orchestra.training.failures import Kind
+from orchestra.training.figures import figures
 from orchestra.training.guards import NON_FINITE
 from orchestra.training.messages import (
     Built,
@@ -29,7 +34,6 @@ from orchestra.training.messages import (
     Started,
     Trained,
     UpdateSkipped,
-    computed,
     merged,
 )
 from orchestra.training.step_file import read_step_file, reset_step_file
@@ -45,7 +49,7 @@ class RunProgress:
         run: Location,
         workload: Workload,
         manifest: Manifest,
-        steps: int,
+        record: RunRecord,
         journal: Journal,
         progress: Progress,
     ) -> None:
@@ -59,11 +63,13 @@ class RunProgress:
         by_ray = kinds[-1:] == [Kind.RAY_DIED]
         self.why_lost = "every worker ended with Ray" if by_ray else "the last command did not save"
         """If the next `rewind` finds that steps are."""
-        self.steps = steps
+        self.steps, self._first_step = record.steps, record.first_step
         self._run, self._workload, self._journal, self._progress = run, workload, journal, progress
         self._config = workload.config
         self._has_valid = manifest.dataset.rows["valid"] > 0
-        self._order = training_order(manifest, self._config.run.seed, self._config.train.batch_size)
+        self._order = order_of(manifest, self._config, Reader(manifest, "train"))
+        self._mix = MixProgress(manifest, self._config, record, journal) if manifest.mix else None
+        self._before_decay = self._config.optim.step_before_decay(record.decay_steps)
         self._to_pass: int | None = None
         self._peak = 0
 
@@ -75,12 +81,12 @@ class RunProgress:
         saved = max((found.step for found in Checkpoint.all_of(self._run)), default=0)
         reached = max(*known, saved)
         checkpoint = checkpoint_to_resume(self._run, self._journal)
-        self.step = self.saved_step = checkpoint.step if checkpoint else 0
+        self.step = self.saved_step = checkpoint.step if checkpoint else self._first_step
         self._journal.rewind(self.step)
         if checkpoint:
             self._catch_up(checkpoint)
         if reached:
-            lost = reached - self.step
+            lost = max(0, reached - self.step)
             cause = "a checkpoint was damaged" if self.step < saved else self.why_lost
             why = {"lost_because": cause} if lost else {}
             self._journal.event("resumed", step=self.step, steps_lost=lost, **why)
@@ -114,6 +120,8 @@ class RunProgress:
 
     def reach(self, step: int) -> None:
         self.step = max(self.step, step)
+        if self._mix:
+            self._mix.reach(self.step)
         if self._to_pass is not None and self.step > self._to_pass:
             self._to_pass = None
             self._journal.event("recovered", step=self.step)
@@ -130,11 +138,10 @@ class RunProgress:
                 self._peak = peak
                 self._journal.event("peak_memory", rank=rank, bytes=peak)
             case Trained(record):
-                self._journal.metric(record)
+                self._journal.metric(record := self._with_mix(record))
                 self._progress.trained(record, self.steps, self._order.batch_size)
             case UpdateSkipped(step, reason):
-                rows = self._order.rows(range(step, step + 1), range(self._order.batch_size))[0]
-                self._journal.event("fault", kind=reason, step=step, rows=rows)
+                self._journal.event("fault", kind=reason, step=step, rows=self._rows_of(step))
                 log.warning("Step %d was skipped (%s); events.jsonl has its rows", step, reason)
             case Saved(step, seconds, train_seconds):
                 self.saved_step = max(step, self.saved_step)
@@ -157,11 +164,9 @@ class RunProgress:
         with users_code(f"The evaluation at step {step} failed on the driver"):
             total = reduce(merged, parts)
             record = {"step": step, "split": "valid", "loss": None, "time": time.time()}
-            record |= {"rows": rows, **computed(total.metrics)}
+            record |= figures(total, self._mix.weights(step) if self._mix else None)
             if not all(np.isfinite(part) for part in total.metrics["loss"].arrays.values()):
                 self._journal.event("fault", kind=NON_FINITE, step=step, detail=_BAD_EVALUATION)
-            if baselines := computed(total.baselines):
-                record["baselines"] = baselines
             self._progress.evaluated(record)
             # Before the journal has it, so that a callback that fails is called again.
             end_run = self._workload.after_evaluation(step, dict(record))
@@ -171,10 +176,20 @@ class RunProgress:
 
     def _catch_up(self, checkpoint: Checkpoint) -> None:
         for record in checkpoint.state()["records"]:
-            self._journal.metric(record)
+            if record["step"] > self._journal.last_step("train"):
+                self._journal.metric(self._with_mix(record))
+
+    def _with_mix(self, record: Record) -> Record:
+        return self._mix.added_to(record) if self._mix else record
+
+    def _rows_of(self, step: int) -> list[int]:
+        with suppress(DamagedBlockError):  # Grouping reads blocks; the workers report the damage.
+            ids = self._order.rows(range(step, step + 1), range(self._order.batch_size))[0]
+            return list(ids & ROW_BITS)
+        return []
 
     def _prune(self) -> None:
         try:
-            prune(self._run, self._config.checkpoint.keep, self._journal.ranks)
+            prune(self._run, self._config.checkpoint.keep, self._journal.ranks, self._before_decay)
         except StorageError as error:
             log.warning("Old checkpoints are kept for now. %s", error)

@@ -122,7 +122,7 @@ class Supervisor:
                 self._note_memory(footprint, fitting, size, share)
             record.choices = choices
             record.write(self._run)
-        initial = None if checkpoint else weights_to_start_from(self._workload)
+        initial = None if checkpoint else weights_to_start_from(self._workload, record.first_step)
         plan = Plan(
             workload=self._workload,
             blocks=self._run.parent / "blocks" / record.blocks,

@@ -59,6 +59,12 @@ class Checkpoint:
         contents = ((name, self.read(name)) for name in names)
         target._publish(contents, {name: checksums[name] for name in names})
 
+    def move_to(self, run: Location) -> None:
+        target = Checkpoint.at(run, self.step).directory
+        if not target.is_remote:
+            target.parent.local().mkdir(parents=True, exist_ok=True)
+        self.directory.move_to(target, _INDEX)
+
     def remove(self) -> None:
         self.directory.remove(_INDEX)
 

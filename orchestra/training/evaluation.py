@@ -1,13 +1,17 @@
 """A worker's share of an evaluation. Only sums of a fixed size are kept."""
 
+import copy
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
+from orchestra.blocks.manifest import Manifest
 from orchestra.blocks.order import derive_key
 from orchestra.contract.metrics import MetricState
-from orchestra.contract.workload import Workload
+from orchestra.contract.workload import Workload, defines
 from orchestra.errors import ConfigError
 from orchestra.training.feed import Share
 from orchestra.training.forward import Forward, Metrics, require_states, reseed
@@ -44,6 +48,21 @@ def measure(
     for module, mode in modes.items():
         module.training = mode
     return Measured(step, rows, _on_host(metrics), _on_host(baselines))
+
+
+def measure_source(
+    workload: Workload, manifest: Manifest, index: int, run: Callable[[Workload], Measured]
+) -> Measured:
+    """`run` measures rows of that source. Its baselines are made from its own totals."""
+    part, own = manifest.mix[index], copy.copy(workload)
+    if defines(workload, "baseline"):
+        for name in list(vars(own)):
+            if isinstance(getattr(type(own), name, None), cached_property):
+                delattr(own, name)
+        totals = Manifest.read(manifest.directory.parent / part.fingerprint).dataset.totals
+        own.dataset = replace(workload.dataset, totals=totals)
+    measured = run(own)
+    return replace(measured, sources={part.name: measured})
 
 
 def _add(sums: dict[str, MetricState], states: Metrics) -> None:

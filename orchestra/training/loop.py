@@ -107,15 +107,17 @@ def train(plan: Plan, channel: DriverChannel, replica: Replica) -> None:
 def _save_and_evaluate(plan: Plan, channel: DriverChannel, replica: Replica) -> bool:
     """Do what is due after this step. True if the driver then ends the run."""
     step, saver, meter = replica.state.step, replica.saver, replica.recorder.meter
-    every = plan.workload.config.eval.every if replica.held_out_rows else None
+    config = plan.workload.config
+    every = config.eval.every if replica.held_out_rows else None
     milestone = step == plan.steps or bool(every and step % every == 0)
+    must_save = milestone or step == config.optim.step_before_decay(plan.decay_steps)
     if saver.lacks_space:
         with meter.waiting(SAVE_WAIT):
             saver.wait()
-    if channel.rank == 0 and (milestone or saver.is_due()):
+    if channel.rank == 0 and (must_save or saver.is_due()):
         with meter.waiting(SAVE_WAIT):
             saver.save()
-            if milestone:  # Whatever the evaluation does, this step is safe.
+            if must_save:  # Whatever comes next, this step is safe.
                 saver.wait()
     if not milestone:
         return False

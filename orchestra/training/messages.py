@@ -130,6 +130,8 @@ class Measured(Report):
     rows: int
     metrics: dict[str, MetricState]
     baselines: dict[str, MetricState]
+    sources: dict[str, "Measured"] = field(default_factory=dict)
+    """In a mixture, the same for each source."""
 
 
 @dataclass(frozen=True)
@@ -205,11 +207,11 @@ _States = dict[str, MetricState]
 
 def merged(one: Measured, other: Measured) -> Measured:
     metrics, baselines = _added(one.metrics, other.metrics), _added(one.baselines, other.baselines)
-    return Measured(one.step, one.rows + other.rows, metrics, baselines)
-
-
-def computed(states: _States) -> dict[str, Any]:
-    return {name: state.compute() for name, state in states.items()}
+    sources = one.sources | {
+        name: merged(one.sources[name], new) if name in one.sources else new
+        for name, new in other.sources.items()
+    }
+    return Measured(one.step, one.rows + other.rows, metrics, baselines, sources)
 
 
 def _added(one: _States, other: _States) -> _States:

@@ -12,7 +12,6 @@ from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError
 from orchestra.training.muon import Muon, hidden_matrices
 
-_WSD_DECAY_SHARE = 0.2
 _OTHERS = "other_optimizers"
 # How an optimiser runs depends on the device at hand, not on the one that saved it.
 _DEVICE_OPTIONS = ("fused", "foreach", "capturable")
@@ -37,7 +36,8 @@ class Optimizers:
         first, *others = (part.state_dict() for part in self.parts)
         return first | {_OTHERS: others} if others else first
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
+    def load_state_dict(self, saved: dict[str, Any], own_settings: bool = False) -> None:
+        """With `own_settings`, the rates, betas and decays stay as they are."""
         states = [saved, *saved.pop(_OTHERS, ())]
         if len(states) != len(self.parts):
             raise ConfigError(
@@ -47,7 +47,8 @@ class Optimizers:
         for part, own in zip(self.parts, states, strict=True):
             own["state"] = {int(k) if k.isdigit() else k: v for k, v in own["state"].items()}
             for stored, group in zip(own["param_groups"], part.param_groups, strict=False):
-                stored.update({key: group[key] for key in _DEVICE_OPTIONS if key in group})
+                kept = group.keys() - {"params"} if own_settings else _DEVICE_OPTIONS
+                stored.update({key: group[key] for key in kept if key in group})
             part.load_state_dict(own)
 
 
@@ -105,15 +106,13 @@ def _standard(settings: OptimSettings, groups: list[dict[str, Any]]) -> torch.op
 
 def rate_multiplier(settings: OptimSettings, decay_steps: int, step: int) -> float:
     """The share of the peak rate that `step`, counted from 1, uses."""
-    warmup = round(settings.warmup * decay_steps if settings.warmup < 1 else settings.warmup)
+    warmup = settings.warmup_steps(decay_steps)
     if step <= warmup:
         start = settings.warmup_lr / settings.lr
         return start + (1 - start) * step / warmup
     if settings.schedule == "constant":
         return 1.0
-    held = warmup
-    if settings.schedule == "wsd":
-        held = max(warmup, round(decay_steps * (1 - _WSD_DECAY_SHARE)))
+    held = settings.held_steps(decay_steps)
     # The floor is reached just after the last step, so that no step has a rate of zero.
     done = min(1.0, max(0, step - 1 - held) / max(1, decay_steps - held))
     left = (1 + math.cos(math.pi * done)) / 2 if settings.schedule == "cosine" else 1 - done

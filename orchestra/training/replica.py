@@ -3,20 +3,22 @@
 import gc
 from collections.abc import Generator
 from contextlib import closing
+from functools import partial, reduce
+from itertools import accumulate
 
 import torch
 
-from orchestra.blocks.loader import Reader, held_out_batches, training_batches, training_order
+from orchestra.blocks.loader import Reader, held_out_batches, order_of, training_batches
 from orchestra.blocks.manifest import Manifest
 from orchestra.blocks.order import share as share_of
-from orchestra.contract.workload import Wrapper
+from orchestra.contract.workload import Workload, Wrapper
 from orchestra.training.channel import DriverChannel
 from orchestra.training.checkpoint import Checkpoint
-from orchestra.training.evaluation import measure
+from orchestra.training.evaluation import measure, measure_source
 from orchestra.training.feed import Share, prefetch
 from orchestra.training.flops import peak_rows_per_s
 from orchestra.training.forward import build_model, make_forward
-from orchestra.training.messages import Built, Measured, Notice, Plan, Stage
+from orchestra.training.messages import Built, Measured, Notice, Plan, Stage, merged
 from orchestra.training.optimizer import build_optimizer
 from orchestra.training.recorder import Meter, Recorder, tokens_in_a_row
 from orchestra.training.saver import Saver
@@ -33,8 +35,8 @@ class Replica:
         self._plan, self._channel, self._workers, self.device = plan, channel, workers, device
         config, manifest = plan.workload.config, Manifest.read(plan.blocks)
         self.held_out_rows = manifest.dataset.rows["valid"]
-        self._order = training_order(manifest, config.run.seed, config.train.batch_size)
-        self._train = Reader(manifest, "train", channel.tick)
+        self._manifest, self._train = manifest, Reader(manifest, "train", channel.tick)
+        self._order = order_of(manifest, config, self._train)
         self._valid = Reader(manifest, "valid", channel.tick)
 
         configure_torch(plan)
@@ -67,6 +69,20 @@ class Replica:
         self._channel.rows = None
 
     def evaluate(self) -> Measured:
+        workload, manifest = self._plan.workload, self._manifest
+        sizes = manifest.source_rows("valid")
+        parts = [
+            measure_source(workload, manifest, index, partial(self._measure, end - size, size))
+            for index, (size, end) in enumerate(zip(sizes, accumulate(sizes), strict=True))
+            if size
+        ]
+        measured = reduce(merged, parts or [self._measure(0, self.held_out_rows, workload)])
+        self._channel.rows = None
+        self.state.buffers.restore()
+        self.recorder.note_memory()
+        return measured
+
+    def _measure(self, first: int, rows: int, workload: Workload) -> Measured:
         plan, channel, state, device = self._plan, self._channel, self.state, self.device
 
         def before_batch(share: Share) -> None:
@@ -76,17 +92,11 @@ class Replica:
         channel.proceed(Stage.EVALUATE)
         limit, size = plan.workload.config.eval.max_rows, plan.eval_micro_batch_size
         chunks = held_out_batches(
-            self._valid, self.held_out_rows, limit, channel.rank, self._workers, size
+            self._valid, rows, limit, channel.rank, self._workers, size, first
         )
         forward = make_forward(plan.workload, device, plan.precision)
         with closing(prefetch(chunks, device)) as shares:
-            measured = measure(
-                plan.workload, state.model, forward, shares, state.step, device, before_batch
-            )
-        channel.rows = None
-        state.buffers.restore()
-        self.recorder.note_memory()
-        return measured
+            return measure(workload, state.model, forward, shares, state.step, device, before_batch)
 
 
 def _starting_state(plan: Plan, channel: DriverChannel, device: torch.device) -> TrainingState:
@@ -100,4 +110,6 @@ def _starting_state(plan: Plan, channel: DriverChannel, device: torch.device) ->
     state = TrainingState(model, build_optimizer(plan.workload, model), device)
     if plan.checkpoint:
         state.restore(Checkpoint(plan.checkpoint))
+    elif plan.initial_weights and plan.workload.config.run.init_optimizer:
+        state.take_optimizer(Checkpoint(plan.initial_weights))
     return state

@@ -96,13 +96,32 @@ class TrainingState:
     def restore(self, checkpoint: Checkpoint) -> None:
         rest = checkpoint.state()
         load_weights(self.model, checkpoint)
-        moments = read_tensors(checkpoint, OPTIMIZER)
-        self.optimizer.load_state_dict(join_arrays(rest["optimizer"], moments))
-        self.step, self.train_seconds = rest["step"], rest["train_seconds"]
-        known = {field.name for field in fields(Guards)}
-        self.guards = Guards(**{k: v for k, v in rest["guards"].items() if k in known})
+        self._load(checkpoint, rest, own_settings=False)
+        self.train_seconds = rest["train_seconds"]
         self.records.extend(rest["records"])
         self.buffers.keep()
+
+    def take_optimizer(self, checkpoint: Checkpoint) -> None:
+        """Another run's moments and step, under this run's `optim.*`."""
+        refusal = ConfigError(
+            f"The optimiser in {checkpoint.directory} is for other parameters than this model "
+            "trains. Leave out run.init_optimizer."
+        )
+        try:
+            self._load(checkpoint, checkpoint.state(), own_settings=True)
+        except (ConfigError, ValueError):
+            raise refusal from None
+        for part in self.optimizer.parts:
+            for parameter, moments in part.state.items():
+                first = moments.get("exp_avg", moments.get("momentum_buffer"))
+                if first is not None and first.shape != parameter.shape:
+                    raise refusal
+
+    def _load(self, checkpoint: Checkpoint, rest: dict[str, Any], own_settings: bool) -> None:
+        moments = read_tensors(checkpoint, OPTIMIZER)
+        self.optimizer.load_state_dict(join_arrays(rest["optimizer"], moments), own_settings)
+        self.step, known = rest["step"], {field.name for field in fields(Guards)}
+        self.guards = Guards(**{k: v for k, v in rest["guards"].items() if k in known})
 
     def _copy_stream(self) -> AbstractContextManager[Any]:
         """In a rescue the default stream may be stuck behind an all-reduce that never ends."""

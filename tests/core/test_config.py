@@ -114,7 +114,7 @@ def test_a_recipe_extends_another_however_it_was_saved(tmp_path, encoding, newli
         ("extends: demo\ntrain.steps: !!int many\n", "line 2: a recipe takes no tags"),
         ("# Café\nextends: demo\n".encode("cp1252"), "not UTF-8"),
         (b"#" * (2**20 + 1), "over 1 MiB"),
-        ("data.path: [" + "a," * 10_000 + "]", "line 1: it has over 10,000 values"),
+        ("data.path: [" + "a," * 50_000 + "]", "line 1: it has over 50,000 values"),
         ("extends: demo\nrun.name: " + "${run.seed}" * 17, "run.name has too much"),
         ("extends: demo\nrun.name: ${run.seed}" + "a" * 5000, "run.name has too much"),
         (

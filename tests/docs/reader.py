@@ -1,6 +1,7 @@
 """Does what a page's blocks say, on a tiny scale and without Ray."""
 
 import inspect
+import itertools
 import os
 import re
 import shlex
@@ -91,7 +92,7 @@ def shrinking(config):
 class Reader:
     def __init__(self, monkeypatch, runs):
         """`runs` has finished runs by their names in the manual."""
-        self._runs = runs
+        self._runs, self._longer = runs, itertools.count(2, 2)
         self.notebook = Notebook(monkeypatch).run("from dataclasses import dataclass")
         self.notebook.names.update({name: run.path for name, run in runs.items()})
         for verb in (*_TRAINING_VERBS, *_USING_VERBS):
@@ -164,6 +165,8 @@ class Reader:
         words, (_, verbs), more = self._local(words), build_parser(), {}
         if words[0] in _TRAINING_VERBS:
             more = shrinking(configured(verbs[words[0]].parse_intermixed_args(words[1:])).config)
+            if any(word.startswith("train.steps=") for word in words):  # It may go on from a run.
+                more["train.steps"] = next(self._longer)
         elif words[0] in _USING_VERBS:
             more = HERE | (BRIEF_TUNING if words[0] == "finetune" else {})
         words += [f"{key}={'null' if value is None else value}" for key, value in more.items()]

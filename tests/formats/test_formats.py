@@ -106,14 +106,14 @@ def test_a_newer_format_is_refused_and_left_alone(cli, commands, genome, kind, f
 
 def test_newer_blocks_and_a_newer_order_are_refused(cli, commands, genome):
     resume = [*commands(genome.run)["resume"], "train.steps=5"]
-    edit_json(genome.blocks / "manifest.json", format_version=2)
+    edit_json(genome.blocks / "manifest.json", format_version=3)
     for words in (
         ["inspect", genome.blocks],
         ["evaluate", genome.run, "cluster.address=none"],
         resume,
     ):
-        assert re.search("format 2.*Upgrade", cli(*words)[1]["error"])
-    edit_json(genome.run / "orchestra.json", order_version=2)
+        assert re.search("format 3.*Upgrade", cli(*words)[1]["error"])
+    edit_json(genome.run / "orchestra.json", order_version=3)
     assert "orders its rows" in cli(*resume)[1]["error"]
 
 

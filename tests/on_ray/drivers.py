@@ -49,7 +49,7 @@ def undisturbed_weights(storage, workers, settings=None):
 
 
 class Driver:
-    def __init__(self, storage, settings, workload=Paced, env=None, preexec_fn=None):
+    def __init__(self, storage, settings, workload=Paced, env=None, preexec_fn=None, base=SETTINGS):
         self.run = storage / "run"
         self._slow, self._errors = storage / "slow", storage / "stderr"
         name = f"{workload.__module__}:{workload.__name__}"
@@ -57,7 +57,7 @@ class Driver:
             "workload": name,
             "run.storage": storage,
             "run.name": "run",
-            **SETTINGS,
+            **base,
             **settings,
         }
         self._command = command_line("pretrain", "--json", settings=given)

@@ -14,7 +14,7 @@ class _Counting(Reader):
     def __init__(self, sizes):
         self._sizes, self._starts = sizes, np.append(0, np.cumsum(sizes))
         self._kept, self._room = OrderedDict(), sizes.sum() / 10
-        self.fetched = 0
+        self.fetched, self._gaps = 0, ()
 
     def fetch_ahead(self, groups):
         for group in groups:

@@ -22,7 +22,7 @@ FROZEN = Path(__file__).with_name("public.txt")
 HEADING = """\
 # What Orchestra promises. `python -m tests.surface` rewrites this file.
 # Lines may be added, and a line may gain an optional argument or a wider range. Any other change
-# breaks someone's script, recipe or resume.
+# may break someone's program, and needs its upgrade step in CHANGELOG.md.
 """
 PROTOCOLS = ("__add__", "__fspath__", "__getitem__", "__iter__", "__len__", "__str__")
 

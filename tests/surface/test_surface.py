@@ -9,7 +9,8 @@ REFRESH = "Run `python -m tests.surface`."
 
 def test_nothing_that_was_promised_has_changed_and_nothing_is_promised_by_accident():
     frozen, now = listing.FROZEN.read_text().splitlines(), listing.current().splitlines()
-    assert [line for line in frozen if line not in now] == [], "This may break users. Put it back."
+    remedy = "This may break users. Put it back, or give the upgrade step in CHANGELOG.md."
+    assert [line for line in frozen if line not in now] == [], remedy
     assert [line for line in now if line not in frozen] == [], f"This would be promised. {REFRESH}"
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from orchestra.workloads.audio.waveform import FRAME_SAMPLES
 
 PIECE_BYTES = 48 << 20
 _FILES_PER_PIECE = 2000
+_FEW_PIECES = 4
 _HEADERS_PER_TASK = 1000
 _FEWEST_BYTES_A_SECOND = 500
 
@@ -81,13 +83,20 @@ def told_apart(files: list[Planned]) -> Iterator[Planned]:
 
 
 def make_pieces(files: Iterable[Planned], settings: AudioData) -> Iterator[list[Planned]]:
-    """A long file is one piece, whose rows stream out: its statistics need all of it."""
+    """A long file is one piece, whose rows stream out: its statistics need all of it.
+
+    In a large input the files' names say where pieces end, so that a new file changes few.
+    """
+    sized = [(planned, planned.row_bytes(settings)) for planned in files]
+    is_large = sum(own for _, own in sized) > _FEW_PIECES * PIECE_BYTES
     piece: list[Planned] = []
-    size = 0
-    for planned in files:
+    size, most = 0, PIECE_BYTES * (2 if is_large else 1)
+    for planned, own in sized:
         piece.append(planned)
-        size += planned.row_bytes(settings)
-        if size >= PIECE_BYTES or len(piece) == _FILES_PER_PIECE:
+        size += own
+        draw = zlib.crc32(planned.recordings[0].name.encode(errors="replace")) / 2**32
+        is_cut = is_large and draw * PIECE_BYTES < own
+        if is_cut or size >= most or len(piece) == _FILES_PER_PIECE:
             yield piece
             piece, size = [], 0
     if piece:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -29,14 +30,16 @@ class AudioSource(Source):
     around [-1, 1], and `length` in samples.
     """
 
-    version = 2
+    version = 3
 
     def __init__(self, settings: AudioData) -> None:
         self.settings = settings
 
     def __getstate__(self) -> dict[str, Any]:
         # A task needs its own piece, not the list of every recording.
-        return {k: v for k, v in vars(self).items() if k not in ("_recordings", "_pieces")}
+        return {
+            k: v for k, v in vars(self).items() if k not in ("_recordings", "_pieces", "_joined")
+        }
 
     def files(self) -> list[InputFile]:
         """The audio. Lists enter through `identity`, so how one is saved does not matter."""
@@ -64,6 +67,9 @@ class AudioSource(Source):
     def pieces(self) -> list[list[Planned]]:
         return self._pieces
 
+    def piece_identity(self, piece: Sequence[Planned]) -> object:
+        return self.settings.length, [replace(planned, content=None) for planned in piece]
+
     def metadata(self, statistics: Mapping[str, Any]) -> Mapping[str, Any]:
         from orchestra.workloads.audio.features import Filterbank, Moments
 
@@ -76,8 +82,10 @@ class AudioSource(Source):
             )
         if self.settings.normalize == "dataset":
             # Not in `statistics`, whose pass over the pieces every other setting would pay for.
-            measure = partial(self._training_moments, metadata)
-            moments = sum(self.workspace.map(measure, self._pieces), Moments())
+            moments = Moments()
+            for one in vars(self).get("_joined", [self]):
+                measure = partial(one._training_moments, metadata)
+                moments = sum(one.workspace.map(measure, one._pieces), moments)
             if not moments.frames:
                 raise InputError("No training recording gives a frame. Correct data.path.")
             metadata["mean"], metadata["deviation"] = moments.mean_and_deviation()
@@ -97,6 +105,14 @@ class AudioSource(Source):
         if "waveform" in row:
             return {"waveform": row["waveform"][:length] * row["scale"], "length": length}
         return {"features": row["features"][:length], "length": length}
+
+    @property
+    def _metadata_varies(self) -> bool:
+        return self.settings.normalize == "dataset"
+
+    def _join(self, sources: Sequence[AudioSource]) -> None:
+        """Those of a mixture, over all of which `metadata` then measures."""
+        self._joined = sources
 
     @cached_property
     def _recordings(self) -> list[Recording]:

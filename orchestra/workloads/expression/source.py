@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +28,7 @@ class ExpressionSource(Source):
         self.settings = settings
         self._genes: list[str] = []
         self._surveys: list[Survey] = []
+        self._training = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_surveys": []}  # Only the driver needs them.
@@ -55,7 +56,7 @@ class ExpressionSource(Source):
             glance(self.settings, listed, matrix)
 
     def pieces(self) -> list[Piece]:
-        from orchestra.workloads.expression.genes import Vocabulary, build_vocabulary
+        from orchestra.workloads.expression.genes import Vocabulary
         from orchestra.workloads.expression.rows import make_pieces
         from orchestra.workloads.expression.splits import usable_fraction
         from orchestra.workloads.expression.survey import check_copies, splits_itself, survey
@@ -65,10 +66,8 @@ class ExpressionSource(Source):
         look = partial(survey, settings, listed, self.workspace.spill, len(training + valid) > 1)
         self._surveys = surveys = self.workspace.map(look, training + valid)
         check_copies(surveys, len(training), settings)
-        distinct = {one.packed_names: one for one in surveys[: len(training)]}.values()
-        self._genes = listed or build_vocabulary(
-            [(one.label, one.names) for one in distinct], settings.gene_key
-        )
+        self._training = len(training)
+        self._join([self])
         for one in surveys[len(training) :]:
             Vocabulary(self._genes).align(one.label, one.names, settings.gene_key)
         fraction = 0.0
@@ -81,6 +80,10 @@ class ExpressionSource(Source):
         return make_pieces(
             surveys, [fraction] * len(training) + [1.0] * len(valid), settings.encoding
         )
+
+    def piece_identity(self, piece: Piece) -> object:
+        listed = self._genes if self.settings.genes else None
+        return replace(self.settings, path=None, valid_path=None), listed, piece
 
     def statistics(self, piece: Piece) -> Mapping[str, Any]:
         if self.settings.encoding == "bins":
@@ -124,6 +127,18 @@ class ExpressionSource(Source):
             return {"bins": {genes[place]: level for place, level in enumerate(tokens) if level}}
         first = first_gene(dataset.metadata)
         return {"genes": " ".join(genes[token - first] for token in tokens if token >= first)}
+
+    def _join(self, sources: Sequence[ExpressionSource]) -> None:
+        """Give all of them the genes of all. Each has been surveyed."""
+        from orchestra.workloads.expression.genes import build_vocabulary
+
+        surveys = (one for source in sources for one in source._surveys[: source._training])
+        distinct = {one.packed_names: one for one in surveys}.values()
+        genes = self._listed_genes() or build_vocabulary(
+            [(one.label, one.names) for one in distinct], self.settings.gene_key
+        )
+        for source in sources:
+            source._genes = genes
 
     def _matrices(self) -> tuple[list[MatrixFile], list[MatrixFile]]:
         """The training files and the held-out ones. The second may lie among the first."""

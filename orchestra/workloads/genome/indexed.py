@@ -12,12 +12,13 @@ import numpy as np
 from pyfaidx import Faidx, IndexRecord
 
 from orchestra import InputError, InputFile, Source
-from orchestra.workloads.genome.fasta import Index, is_verbatim, scan
+from orchestra.workloads.genome.fasta import CONTIG, Index, is_verbatim, scan
 
 # A small file is unpacked again by the task that reads it, so that a corpus of many small genomes
 # never needs scratch space for all of them.
 SPILL_BASES = 1 << 25
 _SCAN_BYTES = 1 << 23
+_INDEX_KEY = "FASTA index, version 1"
 
 
 def index_files(source: Source, files: Sequence[InputFile]) -> list[Index]:
@@ -34,6 +35,18 @@ def _index_group(source: Source, files: list[InputFile]) -> list[Index]:
 
 
 def _index_file(source: Source, file: InputFile) -> Index:
+    """Remembered, so that a corpus that grows is not scanned again."""
+
+    def compute() -> bytes:
+        index = _scan_file(source, file)
+        return json.dumps([index.names, index.in_place]).encode() + b"\n" + index.contigs.tobytes()
+
+    head, table = source.workspace.remember(file, _INDEX_KEY, compute).split(b"\n", 1)
+    (names, in_place), contigs = json.loads(head), np.frombuffer(table, CONTIG).copy()
+    return Index(file, names, contigs, in_place, int(contigs["length"].sum()))
+
+
+def _scan_file(source: Source, file: InputFile) -> Index:
     if is_verbatim(file) or file.size < SPILL_BASES // 3:
         return scan(file)
     # It will need a spill in any case, and one pass can make both.

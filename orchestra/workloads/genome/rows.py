@@ -1,5 +1,6 @@
 """A task's work: spans dealt into pieces, and a piece turned into rows."""
 
+import zlib
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,7 @@ from orchestra.workloads.genome.tokens import LETTERS, PAD, A
 PIECE_BASES = 1 << 25
 PIECE_ROWS = 1 << 17
 READ_BASES = 1 << 22
+OWN_PIECE_BASES = 1 << 20
 
 _TO_TOKENS = bytes(LETTERS.get(byte, 0) if byte else PAD for byte in range(256))
 _COMPLEMENT = str.maketrans("ACGTUacgtu", "TGCAAtgcaa")
@@ -32,7 +34,7 @@ class Piece:
     sample_every: int
     """The Markov chains count one row in this many."""
     account: Account
-    """The first piece carries it for all."""
+    """In the last piece. Of several that has no parts, so the others stay as files are added."""
     intervals: dict[tuple[str, bool], list[tuple[int, str]]] | None = None
     """For a contig and a strand: each start, and which interval begun by then reaches furthest."""
 
@@ -59,8 +61,9 @@ def make_pieces(
     trained = int(row_counts(spans[~spans["valid"]], length).sum()) * length
     sample_every = max(1, trained // markov.SAMPLE_BASES)
     pieces: list[Piece] = []
-    named, account = _by_start(account.intervals), replace(account, intervals=[])
-    for group in deal(spans, length, min(PIECE_ROWS, PIECE_BASES // length)):
+    named, most = _by_start(account.intervals), min(PIECE_ROWS, PIECE_BASES // length)
+    apart = np.searchsorted(spans["contig"], firsts[_files_apart(indexes)])
+    for group in (g for own in np.split(spans, apart) if len(own) for g in deal(own, length, most)):
         files = np.searchsorted(firsts, group["contig"], side="right") - 1
         numbers, cuts = np.unique(files, return_index=True)
         parts = []
@@ -71,8 +74,24 @@ def make_pieces(
             (name, sign) for index, _ in parts for name in index.names for sign in (False, True)
         )
         listed = {key: named[key] for key in keys if key in named} if named else None
-        pieces.append(Piece(parts, sample_every, Account() if pieces else account, listed))
-    return pieces
+        pieces.append(Piece(parts, sample_every, Account(), listed))
+    last = pieces.pop() if len(pieces) == 1 else Piece([], 1, Account())
+    return [*pieces, replace(last, account=Account(account.skipped, account.totals))]
+
+
+def _files_apart(indexes: Sequence[Index]) -> list[int]:
+    """Those that begin a piece. Their neighbours decide, so that a new file changes few pieces."""
+
+    def ends_piece(index: Index) -> bool:
+        draw = zlib.crc32(index.file.name.encode(errors="replace")) % (8 * OWN_PIECE_BASES)
+        return index.bases >= OWN_PIECE_BASES or (is_large and draw < index.bases)
+
+    is_large = sum(index.bases for index in indexes) > PIECE_BASES
+    return [
+        number
+        for number in range(1, len(indexes))
+        if indexes[number].bases >= OWN_PIECE_BASES or ends_piece(indexes[number - 1])
+    ]
 
 
 def _by_start(intervals: list[Interval]) -> dict[tuple[str, bool], list[tuple[int, str]]]:
@@ -115,7 +134,9 @@ def read_piece(
                 seen += len(trained)
                 if len(sample):
                     counts += markov.count(rows.columns["tokens"][sample])
-    yield Totals({**piece.account.totals, "bases_kept": bases, "markov_counts": counts})
+    yield Totals(
+        {**piece.account.totals, "bases_kept": bases, "markov_counts": counts * piece.sample_every}
+    )
 
 
 def deal(spans: np.ndarray, length: int, rows: int) -> Iterator[np.ndarray]:

@@ -48,14 +48,17 @@ class _Inputs(NamedTuple):
 class GenomeSource(Source):
     """Rows of `tokens` (uint8, padded on the right) and `soft_mask` (a bit for each base)."""
 
-    version = 2
+    version = 3
+    _metadata_varies = False
 
     def __init__(self, settings: GenomeData) -> None:
         self.settings = settings
 
     def __getstate__(self) -> dict[str, Any]:
         # A piece names its own files; a task has no use for the list of all of them.
-        return {key: value for key, value in vars(self).items() if key != "_inputs"}
+        return {
+            key: value for key, value in vars(self).items() if key not in ("_inputs", "_planned")
+        }
 
     def files(self) -> list[InputFile]:
         fasta, _, bed = self._inputs
@@ -91,7 +94,7 @@ class GenomeSource(Source):
     def pieces(self) -> list[Any]:
         from orchestra.workloads.genome.rows import make_pieces, row_counts
 
-        indexes, spans, account = self._plan()
+        self._planned = indexes, spans, account = self._plan()
         indexes = [
             replace(index, file=replace(index.file, name=name))
             for index, name in zip(indexes, distinct_names(self._inputs.fasta), strict=True)
@@ -101,6 +104,11 @@ class GenomeSource(Source):
         row_bytes = length + (length + 7) // 8 + origins
         self.workspace.require_space(int(row_counts(spans, length).sum()) * row_bytes)
         return make_pieces(indexes, spans, account, length)
+
+    def piece_identity(self, piece: Any) -> object:
+        # The Markov counts are scaled to the whole piece, however thinly it was sampled.
+        settings = self.settings
+        return settings.length, settings.max_n_fraction, replace(piece, sample_every=0)
 
     def metadata(self, statistics: Mapping[str, Any]) -> Mapping[str, Any]:
         return {"vocabulary": list(VOCABULARY)}
@@ -121,6 +129,21 @@ class GenomeSource(Source):
             lower = int(row["soft_mask"][position // 8]) >> position % 8 & 1
             letters.append(letter.lower() if lower else letter)
         return {"sequence": "".join(letters)}
+
+    def _contigs(self) -> Mapping[str, Any]:
+        """For finding copies among a mixture's sources, whose rows may begin at other bases."""
+        import numpy as np
+
+        indexes, _, account = vars(self).pop("_planned", None) or self._plan()
+        files = zip(indexes, distinct_names(self._inputs.fasta), strict=True)
+        contigs = np.concatenate([index.contigs for index in indexes])
+        return {
+            "file": [name for index, name in files for _ in index.names],
+            "name": [name for index in indexes for name in index.names],
+            "digest": contigs["digest"],
+            "length": contigs["length"],
+            "set_aside": np.array(account.set_aside, np.int64).reshape(-1, 3),
+        }
 
     @cached_property
     def _inputs(self) -> _Inputs:

@@ -37,6 +37,8 @@ class Account:
     totals: dict[str, int] = field(default_factory=dict)
     intervals: list[Interval] = field(default_factory=list)
     """If they have names or strands, which the rows keep."""
+    set_aside: list[tuple[int, int, int]] = field(default_factory=list)
+    """The contig, start and end of each stretch that is kept for testing."""
 
     def skip(self, reason: str, count: int, names: Sequence[str] = ()) -> None:
         if count:
@@ -145,7 +147,7 @@ def split(
             valid, fallback = _middles(regions, settings.valid_fraction), True
         spans, kinds = _paint(axis, train, valid, test)
         account.totals["split_fallback"] = fallback
-    copied = 0
+    copied, account.set_aside = 0, spans[kinds == _TEST][["contig", "start", "end"]].tolist()
     if axis.copies:
         held = axis.with_copies(axis.stretches(spans[(kinds == _VALID) | (kinds == _TEST)]))
         leaking = _common(held, axis.stretches(spans[kinds == _TRAIN]))

@@ -33,6 +33,8 @@ _ORIGIN_BYTES = 64
 class PileupSource(Source):
     """Rows of `images` (int8, positions by features) and `type_label` (copies of the allele)."""
 
+    _metadata_varies = False
+
     def __init__(self, settings: PileupData) -> None:
         self.settings = settings
 
@@ -63,6 +65,10 @@ class PileupSource(Source):
         row_bytes = math.prod(self._shape) + _ORIGIN_BYTES
         self.workspace.require_space(row_bytes * sum(sum(s.groups.values()) for s in surveys))
         return list(make_pieces(surveys, split, row_bytes))
+
+    def piece_identity(self, piece: Piece) -> object:
+        parts = [(group, rows.start, rows.stop) for group, rows in piece.parts]
+        return piece.file, piece.origin_name, piece.split, piece.skipped, parts
 
     def metadata(self, statistics: Mapping[str, Any]) -> Mapping[str, Any]:
         return {"genotypes": list(GENOTYPES), "image_shape": list(self._shape)}
