@@ -1,5 +1,8 @@
 """A built-in model's weight names, settings, columns and metadata are stored formats too."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pyarrow.parquet
 import pytest
@@ -47,3 +50,13 @@ def test_a_frozen_run_means_what_it_meant_and_goes_on(name, tmp_path):
     longer = {"run.storage": stored.run.parent, "train.steps": 5}
     assert orchestra.pretrain(stored.run / "config.yaml", longer).summary["step"] == 5
     assert [event["step"] for event in journal(stored.run, event="resumed")] == [4]
+
+
+def test_a_frozen_mixture_and_its_shorter_run_mean_what_they_meant(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("version-2") / "mixture.zip", tmp_path)
+    run = tmp_path / "runs/mixed"
+    losses = {name: one["loss"] for name, one in orchestra.evaluate(run, HERE)["mix"].items()}
+    assert losses == pytest.approx({"a": 2.232938, "b": 2.227202}, rel=1e-4)
+    assert orchestra.evaluate(run / "length-5", HERE)["loss"] == pytest.approx(2.496443, rel=1e-4)
+    longer = orchestra.pretrain(run / "config.yaml", {"run.storage": run.parent, "train.steps": 20})
+    assert longer.summary["valid"]["loss"] == pytest.approx(1.772934, rel=1e-4)
