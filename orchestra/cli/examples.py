@@ -20,6 +20,6 @@ EXAMPLES = {
     "export": "runs/first my-model --with-code",
     "genome": "score runs/first hg38.fa variants.vcf.gz scores.tsv",
     "genome score": "runs/first hg38.fa variants.vcf.gz scores.tsv",
-    "genome track": "runs/first hg38.fa chr1:1000001-1010000 track.tsv",
+    "genome track": "runs/first hg38.fa chr1:1000001-1010000 track.bedgraph",
     "genome generate": "runs/first sampled.fa --prompt GATTACA --length 500",
 }

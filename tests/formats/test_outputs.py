@@ -19,7 +19,10 @@ KEYS = {
     "predict": "path step task classes rows skipped",
     "export": "path step parameters files",
     "score": "path scored skipped",
-    "status": f"{SUMMARY} kept_share steps valid.loss valid.rows valid.baselines",
+    "status": f"{SUMMARY} kept_share steps valid.loss valid.rows valid.baselines "
+    "best_checkpoint.step best_checkpoint.loss best_checkpoint.path",
+    "runs": "path runs.name runs.status runs.step runs.best_loss runs.bytes runs.settings",
+    "clean": "path deleted bytes doubts items.kind items.path items.bytes",
     "report": "path",
     "resume": f"{SUMMARY} kept_share",
     "init_from": f"{SUMMARY} peak_memory_bytes "
@@ -55,10 +58,13 @@ def test_every_command_prints_the_keys_that_it_did(cli, commands, genome, tmp_pa
             tmp_path / "p.csv",
             "cluster.address=none",
         ],
+        "runs": ["runs", genome.run.parent],
+        "clean": ["clean", tmp_path / "unused"],
         "doctor": ["doctor", "cluster.address=none"],
         "recipes": ["recipes"],
         "recipe": ["recipes", "demo"],
     }
+    cli(*words["prepare"], f"run.storage={tmp_path / 'unused'}")
     assert words.keys() == KEYS.keys()
     for name, expected in KEYS.items():
         status, printed = cli(*words[name])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import threading
 import time
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import orchestra
@@ -207,6 +209,20 @@ def test_another_machines_lease_holds_until_it_has_long_been_silent(tmp_path, mo
         for file in tmp_path.glob("blocks/.in-use/*/*"):
             os.utime(file, (time.time() - in_use.SILENT_S - 1,) * 2)
         assert blocks.uri in deleted(tmp_path)
+
+
+def test_a_mixture_keeps_the_blocks_of_its_sources(tmp_path):
+    mix = {}
+    for name in ("a", "b"):
+        bases = np.random.default_rng(ord(name)).choice(list("ACGT"), 3000)
+        (tmp_path / f"{name}.fa").write_text(f">{name}\n{''.join(bases)}\n")
+        mix[name] = {"path": str(tmp_path / f"{name}.fa")}
+    settings = {**HERE, "run.storage": tmp_path, "data.length": 16, "train.steps": 1, "mix": mix}
+    run = orchestra.pretrain("demo", settings)
+    assert deleted(tmp_path) == {}
+    shutil.rmtree(run.path)
+    assert list(deleted(tmp_path).values()) == ["unused blocks"] * 3
+    assert not list(tmp_path.glob("blocks/[!.]*"))
 
 
 def test_a_block_with_a_hard_link_that_stays_frees_nothing(tmp_path):
