@@ -63,7 +63,9 @@ def perform(part, machine, pipe):
 
 def run(part, machine):
     """A crash, or a spoiled CUDA context, ends only the part's own process."""
-    context, started = multiprocessing.get_context("spawn"), time.monotonic()
+    # A rehearsal would spend most of its time on imports. On a GPU the parts' threads differ.
+    context = multiprocessing.get_context("spawn" if machine.gpus else "forkserver")
+    started = time.monotonic()
     ours, theirs = context.Pipe(duplex=False)
     # By its own name, because a spawned process does not import a package's `__main__`.
     target = import_module("benchmarks.accept.__main__").perform
@@ -101,6 +103,7 @@ def main():
         at_once = max(1, min(at_once, gpu.total_memory // _GPU_BYTES_A_CHECK))
     else:
         os.environ.update(TRITON_INTERPRET="1", OMP_NUM_THREADS="1")
+        multiprocessing.set_forkserver_preload(["torch._dynamo", "orchestra.training.loop"])
     heading = f"Python {platform.python_version()}, torch {torch.__version__}, {where}"
     print(heading, flush=True)
     with tempfile.TemporaryDirectory(prefix="orchestra-") as storage:
