@@ -7,7 +7,7 @@ private, but for what each package in `orchestra.workloads` exports.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from orchestra.commands.clean import clean as clean

@@ -28,6 +28,7 @@ def require_known_hooks(thing: object, base: type) -> None:
     own = {name for one in kind.__mro__ if authorship.is_users(one) for name in vars(one)}
     own |= {name for name, value in vars(thing).items() if callable(value)}
     hooks = [name for name in vars(base) if not name.startswith("_")]
+    hooks = [name for name in hooks if name != "encode"]  # Many have an `encoder` of their own.
     used = {name for function in functions_of(kind, dir(kind)) for name in usage.names(function)}
     for name in sorted(own - used - set(hooks)):
         member = vars(thing).get(name, getattr(kind, name, None))
