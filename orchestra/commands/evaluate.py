@@ -30,6 +30,7 @@ from orchestra.inference.tuning.workload import Tuned
 from orchestra.preparation.input import blocks_root
 from orchestra.preparation.mixture import check_input, input_of, repair
 from orchestra.preparation.overlap import has_training_rows
+from orchestra.runs.in_use import hold
 from orchestra.runs.journal import json_safe
 from orchestra.runs.origin import Inherited
 from orchestra.runs.progress import Progress, notices_shown
@@ -143,6 +144,7 @@ def _choose_labels(workload: Tuned, before: Config, are_given: bool) -> None:
 def _own_blocks(saved: Saved) -> Manifest | None:
     if name := saved.record.blocks:
         for root in (saved.place.directory.parent / "blocks", blocks_root(saved.workload)):
+            hold(root / name)
             if (root / name / MANIFEST).exists():
                 return Manifest.read(root / name)
         log.warning("The run's blocks are gone, so its input is read again as it is now.")

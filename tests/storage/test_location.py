@@ -118,7 +118,8 @@ def test_an_interrupt_never_empties_the_object_that_is_being_replaced(bucket):
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         for delay_s in np.linspace(0.0005, 0.01, 100):
-            with suppress(KeyboardInterrupt):
+            # One that lands inside a lock of `threading` comes out as a RuntimeError.
+            with suppress(KeyboardInterrupt, RuntimeError):
                 signal.setitimer(signal.ITIMER_REAL, delay_s)
                 for _ in range(200):  # Python drops an interrupt that lands in a finaliser.
                     file.write_bytes(b"new")
