@@ -46,7 +46,6 @@ FIGURES = [
     Figure("loop", "Training HyenaDNA tiny", "Training HyenaDNA tiny, two workers", charted=True),
     Figure("loop", f"Training HyenaDNA tiny {_SPARE}", "Training HyenaDNA tiny, one worker"),
     Figure("loop", "Training the demo's model", "Training the demo's model, two workers"),
-    Figure("loop", f"Training the demo's model {_SPARE}", "Training the demo's model, one worker"),
     Figure("stock", "genome-llama, 0.8M: a step", charted=True),
     Figure("stock", "wav2vec2, 95M: a step", charted=True),
     Figure("models", f"HyenaDNA: {_PASS}"),
@@ -54,7 +53,16 @@ FIGURES = [
     Figure("models", f"APC: {_PASS}"),
     Figure("models", f"scBERT: {_PASS}"),
     Figure("models", f"Geneformer: {_PASS}", charted=True),
-    Figure("scan", f"The portable scan, {_PASS}", f"Caduceus's scan: {_PASS}"),
+    Figure("mixtures", "APC on LibriSpeech's lengths, grouped by length: real frames"),
+    Figure(
+        "variants", "Variants scored with `hyenadna`", "Scoring variants, HyenaDNA", charted=True
+    ),
+    Figure(
+        "generation",
+        "Generating 1,000 bases, `genome-llama`",
+        "Generating, genome-llama",
+        charted=True,
+    ),
     cost("start", "Command to first step of `demo`, checks on", "Start to step 1", charted=True),
     cost("restart", _KILL, "A killed worker, to the next step", charted=True),
     cost("restart", _KILL, "A killed worker, to the next full batch", "torchft, ", charted=True),
@@ -66,12 +74,17 @@ FIGURES = [
     ),
     Figure("loader", _GENOME_ROWS, "Loading genome rows", charted=True),
     Figure("loader", _GENOME_ROWS, "Loading genome rows, among loaders", "Ray Data", charted=True),
+    Figure("mixtures", "Loading a mixture of 10 genomes"),
     Figure("expression_loader", _CELL_ROWS, "Loading cells", charted=True),
-    Figure("expression_loader", _CELL_ROWS, "Loading cells, from counts", "scDataset on counts"),
     Figure(
         "genome_prepare", "Preparing 300 Mb of FASTA, one core", "Preparing FASTA", charted=True
     ),
     cost("genome_prepare", "Memory in preparing 3 Gb"),
+    cost(
+        "mixtures",
+        "Preparing a tenth more genome, as a file of data.path",
+        "Preparing a tenth more genome",
+    ),
     Figure("audio", "Audio files to stored features, one core", "Preparing audio", charted=True),
     cost("expression_prepare", "Preparing a million cells, with Ray's start"),
     cost("expression_prepare", "Its largest task, resident", "Memory of its largest task"),

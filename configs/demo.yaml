@@ -10,7 +10,7 @@ model:
   layers: 2
   filter_width: 32
 train:
-  steps: 800
+  steps: 1200
   batch_size: 16
 optim:
   name: muon
