@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 
 from orchestra.cli.command import Command, Result, workload_and_settings
+from orchestra.errors import ConfigError
 
 _WORKLOADS = Path(__file__).parent.parent / "workloads"
 
@@ -49,6 +50,8 @@ def _run(module: ModuleType, options: Namespace) -> Result:
         if getattr(module, "MODEL_JOB", False):
             from orchestra.inference.job import shown_progress
 
+            for word in (word for word in options.settings if "=" not in word):
+                raise ConfigError(f"'{word}' is one argument too many; --help lists them.")
             options.workload, options.settings = workload_and_settings(options)
             stack.callback(shown_progress.reset, shown_progress.set(progress))
         fields = module.run(options)

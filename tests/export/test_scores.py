@@ -221,6 +221,10 @@ def test_a_wrong_file_is_refused(scored, content, message):
         scored(content)
 
 
+def test_a_contig_of_one_base_gives_a_causal_model_nothing_to_predict(scored):
+    assert scored([("one", 1, "A", "C")], {"one": "A"})[0]["score"] == "0.0"
+
+
 def test_an_exact_name_wins_and_a_doubtful_one_is_refused(scored):
     genome = {**GENOME, "1": "TTTTTTTT"}
     assert all(row["score"] for row in scored([("chr1", 2, "C", "A"), ("1", 2, "T", "A")], genome))

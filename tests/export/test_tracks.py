@@ -3,6 +3,7 @@ import subprocess
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet
 import pyBigWig
 import pytest
 
@@ -12,7 +13,7 @@ from orchestra.cli import main
 from orchestra.workloads.genome import track
 from tests.export import brute_force
 from tests.genome.helpers import dna, write
-from tests.support import program
+from tests.support import ROOT, program
 
 GENOME = {"chr2": dna(30, 1) + "NNR" + dna(20, 2).lower(), "chr1": "GATTACA", "gap": "N" * 20}
 VALUES = ["log_likelihood", "entropy"]
@@ -76,6 +77,14 @@ def test_bedtools_and_bigwig_give_the_same_values(genome_run, tracked, tmp_path,
     with pyBigWig.open(tracked("all", "l.bw")) as file:
         values = [one for name in GENOME for one in file.values(name, 0, len(GENOME[name]))]
     np.testing.assert_array_equal(np.float32(values), table.log_likelihood)
+
+
+def test_a_frozen_track_is_written_alike(tmp_path):
+    frozen, out = ROOT / "tests/formats/track-1", tmp_path / "track.parquet"
+    track(ROOT / "tests/formats/version-1/export", frozen / "genome.fa", "all", out)
+    then, now = map(pd.read_parquet, (frozen / "track.parquet", out))
+    pd.testing.assert_frame_equal(now[list(then)], then, atol=1e-5)
+    assert pyarrow.parquet.read_schema(out).metadata[b"orchestra.format_version"] == b"1"
 
 
 @pytest.mark.parametrize(

@@ -24,9 +24,10 @@ def pair_terms(model: torch.nn.Module, pairs: Sequence[Pair], device: torch.devi
     parents = torch.tensor([refs[pair.ref] for pair in pairs], device=device)
     differs = (tokens[len(refs) :] != tokens[parents]).any(0)
     first = max(0, int(differs.int().argmax()) - 1)
+    inputs, targets = tokens[:, : max(1, tokens.shape[1] - 1)], tokens[:, first + 1 :]
     # Float32 would lose the difference of the sums.
-    logits, targets = logits_from(model, tokens, parents, first).double(), tokens[:, first + 1 :]
-    each = logits[:, :-1].log_softmax(-1).gather(-1, targets[..., None])[..., 0]
+    logits = logits_from(model, inputs, parents, first).double()
+    each = logits.log_softmax(-1).gather(-1, targets[..., None])[..., 0]
     sums = (each * is_base(targets)).sum(1, keepdim=True)
     return sums[len(refs) :] - sums[parents]
 
