@@ -233,7 +233,7 @@ def test_an_exact_name_wins_and_a_doubtful_one_is_refused(scored):
 
 
 def test_options_out_of_range_are_refused(scored):
-    for options in ({"window": 35}, {"window": 0}, {"batch_size": 0}, {"device": "tpu"}):
+    for options in ({"window": 0}, {"batch_size": 0}, {"device": "tpu"}):
         with pytest.raises(ConfigError, match=r"it must be|Choose one of"):
             scored(CLEAN, **options)
 

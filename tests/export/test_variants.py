@@ -71,7 +71,7 @@ def test_any_variant_equals_brute_force(genome_run, scored, architecture):
         first, end = max(0, start - 1), start + removed + (not start)
         alt = changed[first : end + len(added) - removed]
         lines += f"{contig}\t{first + 1}\t.\t{letters[first:end]}\t{alt}\n"
-    cases = [(32, False, 1), (21, True, 5)] if brute_force.is_causal(model) else [(21, False, 9)]
+    cases = [(40, False, 1), (21, True, 5)] if brute_force.is_causal(model) else [(21, False, 9)]
     for window, both, size in cases:
         out = scored(
             lines, "o.tsv", architecture, window=window, both_strands=both, batch_size=size

@@ -1,6 +1,5 @@
 """What `score` and `track` share: opening the model, and the size of its windows and batches."""
 
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -38,6 +37,8 @@ class Applied:
             raise ConfigError(
                 f"A batch size of {batch_size} is not allowed: it must be at least 1."
             )
+        if window is not None and window < 2:
+            raise ConfigError(f"A window of {window} bases is not allowed: it must be at least 2.")
         if device not in DEVICES:
             raise ConfigError(f"There is no device '{device}'. Choose one of {', '.join(DEVICES)}.")
         job = orchestra.ModelJob(path, settings, checkpoint=checkpoint, workload=workload)
@@ -49,7 +50,7 @@ class Applied:
         if device != "auto":
             genome.config.cluster.device = device
         _require_device(genome.config.cluster)
-        window = genome.config.data.length if window is None else _checked(window, genome)
+        window = genome.config.data.length if window is None else window
         usual = {name: max(1, bases // window) for name, bases in _BATCH_BASES.items()}
         return cls(job, genome.config.model, window, batch_size or usual)
 
@@ -63,16 +64,3 @@ def _require_device(cluster: Any) -> None:
 
     if (cluster.address, cluster.device) == ("none", "cuda") and not torch.cuda.is_available():
         raise ConfigError("torch sees no GPU here. Choose the device auto or cpu.")
-
-
-def _checked(window: int, genome: Genome) -> int:
-    import torch
-
-    limit = math.inf
-    if window > genome.config.data.length:
-        with torch.random.fork_rng(devices=[]):
-            limit = getattr(genome.model(genome.dataset), "max_length", limit)
-    if not 2 <= window <= limit:
-        need = "at least 2" if window < 2 else f"at most {limit:,} (model.max_length)"
-        raise ConfigError(f"A window of {window:,} bases is not allowed: it must be {need}.")
-    return window

@@ -25,5 +25,5 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> dict[str, Any]:
     files = options.run_dir, options.fasta, options.regions, options.out_file
-    own: dict[str, Any] = {"value": options.value, "mask_every": options.mask_every}
-    return asdict(track(*files, **own, **model_options(options)))
+    own = model_options(options) | {"value": options.value, "mask_every": options.mask_every}
+    return asdict(track(*files, **own))
