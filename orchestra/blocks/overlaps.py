@@ -1,12 +1,13 @@
 """Finding rows that one source of a mixture trains on, and another holds out.
 
-Each row is marked as an interval on one axis, and rows are copies where their marks overlap. The
-mark is the row's hash; or for a genome, its place in a contig that several sources have.
+Each row is marked as an interval on one axis, and rows are copies where their marks overlap. One
+mark is the row's hash. In a genome, another is its place in a contig that several sources have.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +15,13 @@ import pyarrow as pa
 
 from orchestra.blocks.build import TaskMap
 from orchestra.blocks.format import Block, Column, batch_columns, open_block
+from orchestra.blocks.loader import Columns
 from orchestra.blocks.manifest import Manifest
-from orchestra.blocks.order import Indices
+from orchestra.blocks.order import Indices, keyed
+from orchestra.blocks.trees import from_bytes, to_bytes
 from orchestra.contract.copies import hashes_of_long_rows
+from orchestra.contract.notes import read_note, write_note
+from orchestra.contract.source import Source
 from orchestra.storage import Location
 
 Contigs = Mapping[str, Any]
@@ -24,6 +29,10 @@ Contigs = Mapping[str, Any]
 that are `set_aside` from both splits."""
 _ASIDE_BASES = 4096
 _NO_ROW = -1
+_FIRST_HASH = 1 << 62
+_FIRST_WORDS = 4
+_Marks = tuple[Indices, Indices, Indices]
+"""Rows, starts and ends."""
 
 
 class _Item(NamedTuple):
@@ -39,27 +48,65 @@ class _Marker:
     places: list[pa.Table] | None
     """For each source, the `offset` on the axis of each `file` and `name` that is shared."""
 
-    def __call__(self, item: _Item) -> Indices:
-        """`(marks, 4)`: start, end, source and row."""
-        batch = open_block(self.directory, item.block)
-        if self.places is None:
-            columns = batch_columns(batch, self.columns, self.directory)
-            if (hashes := hashes_of_long_rows(columns)) is None:
-                return np.empty((0, 4), np.int64)
-            # Blank rows are equal by chance.
-            filled = [one.reshape(len(hashes), -1).any(axis=1) for one in columns.values()]
-            rows = np.flatnonzero(np.any(filled, axis=0))
-            starts = (hashes[rows] >> np.uint64(2)).astype(np.int64)
-            ends = starts + 1
-        else:
+    def __call__(self, item: _Item, beginnings: Indices | None = None) -> Indices:
+        """`(marks, 5)`: start, end, source, row, and a hash of the row's beginning.
+
+        With `beginnings`, no more is read of a row that has none of them.
+        """
+        try:
+            batch = open_block(self.directory, item.block, verify=beginnings is None)
+        except pa.ArrowException:
+            batch = open_block(self.directory, item.block)  # This names the damage.
+        columns = batch_columns(batch, self.columns, self.directory)
+        own = _beginnings(columns)
+        found = [self._by_content(columns, own, beginnings), *self._by_place(batch, item.source)]
+        rows, starts, ends = map(np.concatenate, zip(*found, strict=True))
+        sources = np.full(len(rows), item.source)
+        return np.column_stack([starts, ends, sources, item.first_row + rows, own[rows]])
+
+    def _by_content(self, columns: Columns, own: Indices, wanted: Indices | None) -> _Marks:
+        rows = np.arange(len(own))
+        if wanted is not None:
+            rows = rows[wanted[np.searchsorted(wanted, own) % len(wanted)] == own]
+        columns = {name: values[rows] for name, values in columns.items()}
+        if not len(rows) or (hashes := hashes_of_long_rows(columns)) is None:
+            return rows[:0], rows[:0], rows[:0]
+        # Blank rows are equal by chance.
+        filled = np.any([one.reshape(len(rows), -1).any(axis=1) for one in columns.values()], 0)
+        starts = (hashes[filled] >> np.uint64(3)).astype(np.int64) + _FIRST_HASH
+        return rows[filled], starts, starts + 1
+
+    def _by_place(self, batch: pa.RecordBatch, source: int) -> Iterator[_Marks]:
+        if self.places and len(self.places[source]):
             table = pa.table(batch.select(["file", "name", "start", "end"]))
             table = table.append_column("row", pa.array(np.arange(batch.num_rows)))
-            found = table.join(self.places[item.source], ["file", "name"], join_type="inner")
-            offsets, rows = found["offset"].to_numpy(), found["row"].to_numpy()
-            starts, ends = (offsets + found[side].to_numpy() for side in ("start", "end"))
-        return np.column_stack(
-            [starts, ends, np.full(len(rows), item.source), item.first_row + rows]
-        )
+            found = table.join(self.places[source], ["file", "name"], join_type="inner")
+            rows, offsets, starts, ends = (
+                found[name].to_numpy() for name in ("row", "offset", "start", "end")
+            )
+            yield rows, offsets + starts, offsets + ends
+
+
+def _beginnings(columns: Columns) -> Indices:
+    widest = max((columns[name] for name in sorted(columns)), key=lambda values: values.nbytes)
+    first = widest.reshape(len(widest), -1).view(np.uint8)[:, : 8 * _FIRST_WORDS]
+    words = np.zeros((len(first), _FIRST_WORDS), np.int64)
+    words.view(np.uint8)[:, : first.shape[1]] = first
+    return reduce(lambda mixed, word: keyed(word, mixed), words.T, np.uint64(0)).view(np.int64)
+
+
+def note_contigs(
+    source: Source, root: Location, fingerprint: str, most: float = math.inf
+) -> Contigs:
+    """A source's, kept for when its input is gone, unless there are more than `most`."""
+    contigs: Contigs = source._contigs()  # type: ignore[attr-defined]
+    if len(contigs["name"]) <= most:
+        write_note(root, f"contigs-{fingerprint}", to_bytes(contigs, "contigs"))
+    return contigs
+
+
+def noted_contigs(root: Location, fingerprint: str) -> Contigs | None:
+    return from_bytes(note) if (note := read_note(root, f"contigs-{fingerprint}")) else None
 
 
 def rows_to_leave_out(
@@ -74,11 +121,15 @@ def rows_to_leave_out(
     marker = _Marker(manifest.directory, manifest.columns, places)
     turns = np.array([part.turn for part in manifest.mix])
     found: list[dict[str, list[Indices]]] = [{"train": [], "valid": []} for _ in manifest.mix]
-    marks = [*tasks("Reading held-out rows", marker, _items(manifest, "valid", places)), *aside]
+    marks = [*tasks("Reading held-out rows", marker, _items(manifest, "valid")), *aside]
     if marks and len(held := np.concatenate(marks)):
         distinct, kinds = np.unique(held[:, :3], axis=0, return_inverse=True)
-        items, is_seen = _items(manifest, "train", places), np.zeros(len(distinct), bool)
-        results = tasks("Looking for copies", partial(_compare, marker, distinct, turns), items)
+        items, is_seen = _items(manifest, "train"), np.zeros(len(distinct), bool)
+        results = tasks(
+            "Looking for copies",
+            partial(_compare, marker, distinct, np.unique(held[:, 4]), turns),
+            items,
+        )
         for item, (rows, seen) in zip(items, results, strict=True):
             found[item.source]["train"].append(rows)
             is_seen[seen] = True
@@ -89,10 +140,10 @@ def rows_to_leave_out(
 
 
 def _compare(
-    marker: _Marker, held: Indices, turns: Indices, item: _Item
+    marker: _Marker, held: Indices, beginnings: Indices, turns: Indices, item: _Item
 ) -> tuple[Indices, Indices]:
     """The block's rows that must go, and the `held` marks that must."""
-    starts, ends, _, rows = marker(item).T
+    starts, ends, _, rows, _ = marker(item, beginnings).T
     longest = (held[:, 1] - held[:, 0]).max()
     low = np.searchsorted(held[:, 0], starts - longest, side="right")
     counts = np.searchsorted(held[:, 0], ends) - low
@@ -103,11 +154,11 @@ def _compare(
     return np.unique(rows[own[is_copy & yields]]), np.unique(other[is_copy & ~yields])
 
 
-def _items(manifest: Manifest, split: str, places: list[pa.Table] | None) -> list[_Item]:
+def _items(manifest: Manifest, split: str) -> list[_Item]:
     items = []
     for source, span in enumerate(manifest.spans(split)):
         first = 0
-        for block in manifest.blocks[split][span] if not places or len(places[source]) else ():
+        for block in manifest.blocks[split][span]:
             items.append(_Item(source, block, first))
             first += block.rows
     return items
@@ -134,7 +185,9 @@ def _placed(contigs: Sequence[Contigs]) -> tuple[list[pa.Table], list[Indices]]:
             if contig in at:
                 starts = np.arange(start, end, _ASIDE_BASES)
                 spans = at[contig] + np.column_stack([starts, np.append(starts[1:], end)])
-                aside.append(np.column_stack([spans, np.tile([source, _NO_ROW], (len(spans), 1))]))
+                aside.append(
+                    np.column_stack([spans, np.tile([source, _NO_ROW, 0], (len(spans), 1))])
+                )
     return places, aside
 
 

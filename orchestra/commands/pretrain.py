@@ -129,6 +129,7 @@ def _run(
             resume.require_same_run(run, record, config)
         log.info("Run: %s", run)
         journal = Journal(run)
+        was_finished = bool(journal.events) and journal.events[-1].get("status") == FINISHED
         _note_start(run, journal, since)
         tell_followers = running.enter_context(followed(run, journal, config))
 
@@ -152,7 +153,10 @@ def _run(
             status = STOPPED
         except Exception as error:
             with suppress(StorageError):
-                tell_followers(_conclude(run, journal, FAILED, str(error)))
+                # A change that is refused, such as a bad new source, leaves the run as it was.
+                is_intact = was_finished and RunRecord.read(run).steps == _last_saved(run)
+                ending = (FINISHED, "") if is_intact else (FAILED, str(error))
+                tell_followers(_conclude(run, journal, *ending))
             raise
         if status == STOPPED and not stop.moved:
             log.warning("Stopped by %s. The same command resumes.", stop.reason or "an interrupt")
@@ -199,7 +203,7 @@ def _begin(
 ) -> tuple[Manifest, RunRecord]:
     """Find or make a new run's blocks."""
     workload, config, content = request.workload, request.workload.config, ""
-    first_step = begin_stage(config)
+    stage = begin_stage(config)
     if found.manifest:
         manifest = found.manifest
     else:
@@ -209,8 +213,8 @@ def _begin(
     request.settle(manifest.dataset)
     fields = resume.planned(config, manifest)
     record = RunRecord(code="", input=manifest.fingerprint, content=content, **fields)
-    record.started_from, record.first_step = starting_revision(config), first_step
-    _require_steps_ahead(config, first_step, record.steps)
+    record = replace(record, started_from=starting_revision(config), **stage)
+    _require_steps_ahead(config, record.first_step, record.steps)
     return manifest, record
 
 

@@ -9,7 +9,7 @@ from orchestra.config.fields import leaves
 from orchestra.config.schema import Config
 from orchestra.errors import ConfigError
 
-WEIGHT = "weight"
+WEIGHT, SIZE = "weight", "size"
 NEVER = 2**62
 """The first step of a source that has no weight at any."""
 _HEAVIEST = 1e100
@@ -25,6 +25,7 @@ def history(weight: Any) -> History:
     given = weight if isinstance(weight, Mapping) else {0: weight}
     found: History = {0: 0}
     for step, value in sorted({int(step): value for step, value in given.items()}.items()):
+        value = None if value == SIZE else value
         if value != found[max(found)]:
             found[step if step > 1 else 0] = value
     return found
@@ -46,6 +47,11 @@ def in_order(mix: Mix) -> list[str]:
 
 def data_keys(source: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in source.items() if key != WEIGHT}
+
+
+def own_keys(config: Config) -> set[str]:
+    """Those of `data.*` that a source may set for itself."""
+    return {key for key, rule, _ in leaves(config.data) if key != "length" and not rule.fixed}
 
 
 def alone(config: Config, name: str) -> Config:
@@ -109,7 +115,12 @@ def checked_weight(key: str, weight: Any) -> Any:
                 "which it holds, such as {0: 1, 20000: 4}."
             )
         is_number = type(value) in (int, float) and 0 <= value < _HEAVIEST
-        if not is_number and value is not None:
+        if value is None and isinstance(weight, Mapping):
+            raise ConfigError(
+                f"{key} gives step {step} no weight. Give it a number or `{SIZE}`, and write steps "
+                "without commas, such as {0: 1, 20000: 4}."
+            )
+        if not is_number and value not in (None, SIZE):
             raise ConfigError(
                 f"{key}={weight!s:.200} is not allowed: a weight must be a number, 0 or more."
             )
@@ -122,13 +133,13 @@ def require_sound(config: Config) -> None:
         raise ConfigError(
             "data.valid_path does not say whose held-out input it is. Set mix.NAME.valid_path."
         )
-    rules = {key: rule for key, rule, _ in leaves(config.data)}
+    allowed = own_keys(config)
     active: dict[int, int] = {0: 0}
     for name, source in config.mix.items():
         if not source.get("path"):
             raise ConfigError(f"mix.{name} has no path. Set mix.{name}.path, or correct the name.")
         for key in data_keys(source):
-            if key == "length" or rules[key].fixed:
+            if key not in allowed:
                 raise ConfigError(
                     f"mix.{name}.{key} is not allowed: all sources share it. Set data.{key}."
                 )
@@ -146,4 +157,5 @@ def require_sound(config: Config) -> None:
 
 
 def _with_weight(source: Mapping[str, Any], weights: History) -> dict[str, Any]:
-    return {**source, WEIGHT: weights if len(weights) > 1 else weights[0]}
+    written = {step: SIZE if value is None else value for step, value in weights.items()}
+    return {**source, WEIGHT: written if len(weights) > 1 else weights[0]}

@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from orchestra.config.fields import Rule
-from orchestra.config.mix import WEIGHT, Mix, checked_weight
+from orchestra.config.mix import SIZE, WEIGHT, Mix, checked_weight
 from orchestra.config.recipes import Layer
 from orchestra.config.values import Schema, absolute, plain, resolved, update, value_in
 from orchestra.errors import ConfigError
@@ -114,5 +114,12 @@ class GivenMix:
         value = value_in(given, layer, *self._keys.get(key, (Any, Rule())))
         if step:
             earlier = source.get(WEIGHT)
-            value = {**(earlier if isinstance(earlier, dict) else {0: earlier}), step[0]: value}
+            value = {
+                **(
+                    earlier
+                    if isinstance(earlier, dict)
+                    else {0: SIZE if earlier is None else earlier}
+                ),
+                step[0]: value,
+            }
         source[key], self._origins[name, key] = value, where

@@ -181,14 +181,14 @@ class OptimSettings:
     def warmup_steps(self, decay_steps: int) -> int:
         return round(self.warmup * decay_steps if self.warmup < 1 else self.warmup)
 
-    def held_steps(self, decay_steps: int) -> int:
+    def held_steps(self, decay_steps: int, at_least: int) -> int:
         """The steps before the rate begins to fall."""
         share = 1 - self.decay_share if self.schedule == "wsd" else 0
-        return max(self.warmup_steps(decay_steps), round(decay_steps * share))
+        return max(self.warmup_steps(decay_steps), round(decay_steps * share), at_least)
 
-    def step_before_decay(self, decay_steps: int) -> int | None:
+    def step_before_decay(self, decay_steps: int, at_least: int) -> int | None:
         """Of `wsd`, whose checkpoint at that step is kept, so that the run can be made longer."""
-        return self.held_steps(decay_steps) if self.schedule == "wsd" else None
+        return self.held_steps(decay_steps, at_least) if self.schedule == "wsd" else None
 
 
 @dataclass

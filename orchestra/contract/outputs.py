@@ -25,8 +25,13 @@ def output_file(
     `path` may be in object storage. It may not be one of `inputs`, or replace a file below one.
     """
     target = Location.of(path)
-    if not target.is_remote and os.path.isdir(target.uri):
-        raise InputError(f"{target} is a directory. Name a file for the output.")
+    if not target.is_remote:
+        if os.path.isdir(target.uri):
+            raise InputError(f"{target} is a directory. Name a file for the output.")
+        if target.name == "-" or (os.path.exists(target.uri) and not os.path.isfile(target.uri)):
+            raise InputError(f"{target} stands for a pipe or a device. Name a file for the output.")
+        if os.path.islink(target.uri):  # Or the link would be replaced, and not its file.
+            target = Location(os.path.realpath(target.uri))
     if target.exists():
         for one in inputs:
             if _is_within(target, Location.of(one.uri if isinstance(one, InputFile) else one)):

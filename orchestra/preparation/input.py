@@ -15,6 +15,7 @@ from orchestra.blocks.format import SPLITS, Block, open_block
 from orchestra.blocks.hooks import require_known_hooks
 from orchestra.blocks.loader import mixed_order, training_order
 from orchestra.blocks.manifest import MANIFEST, Manifest
+from orchestra.blocks.overlaps import note_contigs
 from orchestra.cluster.base import Cluster
 from orchestra.cluster.connect import is_one_machine
 from orchestra.cluster.dataset_source import DatasetSource, is_ray_dataset
@@ -37,6 +38,7 @@ from orchestra.storage import Location, cache
 
 log = logging.getLogger(__name__)
 _ROOM_TO_FETCH_AHEAD = 1.6
+_FEW_CONTIGS = 50_000
 
 
 def for_every_node(model: Model, weights: Location, workload: Workload) -> Location:
@@ -121,6 +123,8 @@ class Input:
             with self.tasks(cluster, progress, stop, directory) as tasks:
                 own = self._metadata, self.details.piece_keys
                 manifest = build(self.source, directory, self.fingerprint, tasks, *own)
+                if hasattr(self.source, "_planned"):  # The run may become a mixture.
+                    note_contigs(self.source, self._root, manifest.fingerprint, _FEW_CONTIGS)
         finally:
             if self.fingerprint is None:  # Nothing could ever find its finished pieces.
                 directory.remove()

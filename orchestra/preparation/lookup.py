@@ -18,6 +18,7 @@ from orchestra.preparation import resume
 from orchestra.preparation.input import Input
 from orchestra.preparation.mixture import MixInput
 from orchestra.runs.first_release import first_run
+from orchestra.runs.origin import origin_has_moved
 from orchestra.runs.progress import Progress
 from orchestra.runs.record import RunRecord, begun_record, runs_named
 from orchestra.runs.settings import Request
@@ -49,6 +50,8 @@ def find_run(request: Request, version: Version, progress: Progress) -> Found:
                 continue
             now = inputs[record.first_release]
             changed = version.change_since(record)
+            if not changed and origin_has_moved(workload.config, record):
+                changed = f"{workload.config.run.init_from} has gone on since it gave its weights"
             if not changed:
                 version.require_known(run)
                 changed = "its input has changed" if now.differs(run, record) else ""

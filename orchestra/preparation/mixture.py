@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,12 +13,10 @@ from orchestra.blocks.build import has_own_metadata, joint_metadata
 from orchestra.blocks.compose import compose, with_left_out
 from orchestra.blocks.fingerprint import digest, hash_file
 from orchestra.blocks.manifest import MANIFEST, Manifest, Part
-from orchestra.blocks.overlaps import Contigs, rows_to_leave_out
-from orchestra.blocks.trees import from_bytes, to_bytes
+from orchestra.blocks.overlaps import Contigs, note_contigs, noted_contigs, rows_to_leave_out
 from orchestra.cluster.base import Cluster
-from orchestra.config.mix import NEVER, alone, first_step, in_order
+from orchestra.config.mix import NEVER, alone, first_step, in_order, own_keys
 from orchestra.contract.inputs import InputFile, find_files
-from orchestra.contract.notes import read_note, write_note
 from orchestra.contract.registry import is_users, name_of
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError, InputError, StorageError
@@ -40,7 +39,7 @@ def check_input(workload: Workload, known: Container[str] = ()) -> None:
     if not (mix := workload.config.mix):
         return workload.check_input()
     for name in (name for name in mix if name not in known):
-        with _naming(name):
+        with _naming(workload, name):
             own = on_source(workload, name)
             own.config.train.batch_size = 1  # No source need fill a batch by itself.
             own.check_input()
@@ -56,11 +55,12 @@ def on_source(workload: Workload, name: str) -> Workload:
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def _naming(workload: Workload, name: str) -> Iterator[None]:
     try:
         yield
     except (ConfigError, InputError) as error:
-        message = str(error).replace("data.path", f"mix.{name}.path")
+        keys = "|".join(own_keys(workload.config))
+        message = re.sub(rf"\bdata\.({keys})\b", lambda key: f"mix.{name}.{key[1]}", str(error))
         kind = ConfigError if isinstance(error, ConfigError) else InputError
         raise kind(message if f"mix.{name}" in message else f"mix.{name}: {message}") from None
 
@@ -93,7 +93,7 @@ class MixInput:
             return None
         log.info("The blocks are ready in %s", manifest.directory)
         for part in manifest.mix:
-            with _naming(part.name):
+            with _naming(self._workload, part.name):
                 self._input(part.name).review(Manifest.read(self._root / part.fingerprint))
         return manifest
 
@@ -117,7 +117,7 @@ class MixInput:
             if stop and stop.reason:
                 raise KeyboardInterrupt
             log.info("Source %s:", name)
-            with _naming(name):
+            with _naming(self._workload, name):
                 made[name] = self._prepare(name, metadata, *work)
             metadata = made[name].dataset.metadata if metadata is None else metadata
         self._require_path_is_read(made)
@@ -155,7 +155,7 @@ class MixInput:
 
     def _input(self, name: str) -> Input:
         if name not in self._inputs:
-            with _naming(name):
+            with _naming(self._workload, name):
                 self._inputs[name] = Input(on_source(self._workload, name), self._inherited)
         return self._inputs[name]
 
@@ -197,14 +197,12 @@ class MixInput:
             return None
 
         def find(part: Part) -> Contigs:
-            if note := read_note(self._root, key := f"contigs-{part.fingerprint}"):
-                return dict(from_bytes(note))
+            if noted := noted_contigs(self._root, part.fingerprint):
+                return noted
             with suppress(InputError, StorageError):
                 if (own := self._input(part.name)).fingerprint in (part.input, None):
                     with own.tasks(cluster, progress, stop):
-                        found: Contigs = own.source._contigs()  # type: ignore[attr-defined]
-                    write_note(self._root, key, to_bytes(found, "contigs"))
-                    return found
+                        return note_contigs(own.source, self._root, part.fingerprint)
             raise InputError(
                 f"The input of mix.{part.name} has changed or gone, so a new source cannot be "
                 "checked for copies of what it holds out. Put it back, or choose another run.name."

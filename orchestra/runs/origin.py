@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from orchestra.config.merge import flat_settings
 from orchestra.config.mix import continued, data_keys, stored_mix
 from orchestra.config.schema import Config, OptimSettings
 from orchestra.contract.workload import Workload
-from orchestra.errors import ConfigError
+from orchestra.errors import ConfigError, OrchestraError
 from orchestra.runs.hub import find_model
 from orchestra.runs.record import RECORD, RunRecord, begun_record
 from orchestra.runs.saved import find_weights, is_release, read_record
@@ -19,6 +20,7 @@ from orchestra.training.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 _ORDER_KEYS = ("run.seed", "train.batch_size", "train.group_by_length")
+_SCHEDULE_KEYS = ("optim.schedule", "optim.warmup", "optim.decay_share")
 
 
 @dataclass(frozen=True)
@@ -114,23 +116,51 @@ def counted_from(config: Config) -> int:
     return (initial[1] or 0) if initial and config.run.init_optimizer else 0
 
 
-def begin_stage(config: Config) -> int:
-    """Say which weights a new run starts from, and give the step that it counts on from."""
+def begin_stage(config: Config) -> dict[str, Any]:
+    """Say which weights a new run starts from. Gives the fields of its record that follow."""
     if (initial := initial_weights(config)) is None:
-        return 0
+        return {}
     origin, step = config.run.init_from, initial[1]
     weights = f"{origin}" + (f", step {step:,}" if step is not None else "")
     if not (config.run.init_optimizer and step):
         log.info("Starting from the weights of %s, with a fresh optimiser.", weights)
-        return 0
+        return {"origin_step": step}
     log.info("Starting from the weights and the optimiser of %s.", weights)
-    earlier, now = RunRecord.read(find_model(str(origin)).directory).settings, flat_settings(config)
+    earlier = RunRecord.read(find_model(str(origin)).directory)
+    if changed := _take_place_in_data(config, earlier.settings, step):
+        log.warning(
+            "With another %s, the place in the data is not the earlier run's, and rows are counted "
+            "as if this run had made all steps.",
+            changed,
+        )
+    keys = earlier.settings.keys() & _SCHEDULE_KEYS
+    optim = OptimSettings(**{key.removeprefix("optim."): earlier.settings[key] for key in keys})
+    held = optim.held_steps(earlier.decay_steps, earlier.decay_from)
+    had_full_rate = optim.schedule == "constant" or step <= held
+    return {"origin_step": step, "first_step": step, "decay_from": step * had_full_rate}
+
+
+def _take_place_in_data(config: Config, earlier: Mapping[str, Any], step: int) -> str | None:
+    """A mixture gets the earlier weights up to `step`. Gives a setting that stands in the way."""
+    now = flat_settings(config)
     if changed := [key for key in _ORDER_KEYS if earlier.get(key, now[key]) != now[key]]:
-        log.warning("With another %s, the place in the data is not the earlier run's.", changed[0])
-    elif (mix := config.mix) and (before := stored_mix(earlier, mix)):
-        is_alike = all(data_keys(mix.get(name, {})) == data_keys(before[name]) for name in before)
-        config.mix = continued(before, mix, step) if is_alike else mix
-    return step
+        return changed[0]
+    if not config.mix:
+        return None if earlier.get("data.path") == now["data.path"] else "data.path"
+    before = stored_mix(earlier, config.mix) or {}
+    shared = before.keys() & config.mix.keys()
+    if not shared or any(data_keys(config.mix[n]) != data_keys(before[n]) for n in shared):
+        return "mix"
+    config.mix = continued(before, config.mix, step)
+    return None
+
+
+def origin_has_moved(config: Config, record: RunRecord) -> bool:
+    """Whether `run.init_from` would now give other weights. One that is gone would give none."""
+    if record.origin_step is not None and not record.started_from:
+        with suppress(OrchestraError):
+            return (initial_weights(config) or (None, record.origin_step))[1] != record.origin_step
+    return False
 
 
 def _require_optimizer(config: Config, directory: Location) -> None:

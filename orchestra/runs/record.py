@@ -92,6 +92,10 @@ class RunRecord:
     """Whether it began in the first release, and so keeps that one's defaults."""
     first_step: int = 0
     """The step of `run.init_from` that it goes on from, with `run.init_optimizer`."""
+    origin_step: int | None = None
+    """The step of the weights that `run.init_from` gave."""
+    decay_from: int = 0
+    """The rate falls only after this step, at which `run.init_from` still had all of it."""
     shorter: list[int] = field(default_factory=list)
     """The lengths that it had before its decay was moved."""
 

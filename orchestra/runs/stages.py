@@ -12,6 +12,7 @@ from orchestra.runs.record import RunRecord
 from orchestra.runs.summary import SUMMARY, summarize
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
+from orchestra.training.schedule import rate_multiplier
 from orchestra.training.step_file import reset_step_file
 
 log = logging.getLogger(__name__)
@@ -31,13 +32,13 @@ def step_to_go_back_to(
     run: Location, record: RunRecord, workload: Workload, steps: int
 ) -> int | None:
     """The last step that a run of `steps` shares with this one. None if its decay stays."""
-    held = workload.config.optim.step_before_decay(record.decay_steps)
+    held = workload.config.optim.step_before_decay(record.decay_steps, record.decay_from)
     if held is None or not record.decay_steps == record.steps < steps:
         return None
     if workload.schedule(steps) is not None:
         return None
     last = max((one.step for one in Checkpoint.all_of(run)), default=0)
-    if record.first_step < held < last and not is_whole(Checkpoint.at(run, held)):
+    if held < last and not is_whole(Checkpoint.at(run, held)):
         log.warning(
             "The run has no checkpoint of step %d, before its decay, so it goes on from step %d "
             "with the rate that it has come to.",
@@ -45,7 +46,7 @@ def step_to_go_back_to(
             last,
         )
         return None
-    return max(held, record.first_step)
+    return held
 
 
 def lengthen(
@@ -92,7 +93,7 @@ def announce_rate(workload: Workload, record: RunRecord, step: int) -> None:
     optim, steps, end = workload.config.optim, record.steps, record.decay_steps
     if step >= steps or workload.schedule(steps) is not None:
         return
-    log.info("The learning rate %s.", _course(optim, step, steps, end))
+    log.info("The learning rate %s.", _course(optim, record, step))
     if optim.warmup > steps:
         log.warning(
             "optim.warmup=%d is longer than the run's %d steps, so the rate never reaches "
@@ -108,13 +109,15 @@ def announce_rate(workload: Workload, record: RunRecord, step: int) -> None:
         )
 
 
-def _course(optim: OptimSettings, step: int, steps: int, end: int) -> str:
+def _course(optim: OptimSettings, record: RunRecord, step: int) -> str:
+    steps, end = record.steps, record.decay_steps
     warmup, floor = optim.warmup_steps(end), optim.lr / 10 if optim.min_lr is None else optim.min_lr
-    held = steps if optim.schedule == "constant" else optim.held_steps(end)
+    held = steps if optim.schedule == "constant" else optim.held_steps(end, record.decay_from)
+    now = optim.lr * rate_multiplier(optim, end, max(step, held) + 1, record.decay_from)
     phases = [
         (0, warmup, f"rises to {optim.lr:g} by step"),
         (warmup, held, f"stays at {optim.lr:g} until step"),
-        (held, end, f"falls to {floor:g} by step"),
+        (held, end, f"falls from {now:.3g} to {floor:g} by step"),
         (max(held, end), steps, f"stays at its lowest, {floor:g}, until step"),
     ]
     ahead = [

@@ -69,7 +69,9 @@ class RunProgress:
         self._has_valid = manifest.dataset.rows["valid"] > 0
         self._order = order_of(manifest, self._config, Reader(manifest, "train"))
         self._mix = MixProgress(manifest, self._config, record, journal) if manifest.mix else None
-        self._before_decay = self._config.optim.step_before_decay(record.decay_steps)
+        self._before_decay = self._config.optim.step_before_decay(
+            record.decay_steps, record.decay_from
+        )
         self._to_pass: int | None = None
         self._peak = 0
 

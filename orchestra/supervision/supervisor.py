@@ -129,6 +129,7 @@ class Supervisor:
             run=self._run,
             steps=record.steps,
             decay_steps=record.decay_steps,
+            decay_from=record.decay_from,
             micro_batch_size=size,
             eval_micro_batch_size=min(share, record.choices["eval_micro_batch_size"]),
             precision=record.choices["precision"],

@@ -110,7 +110,9 @@ def _save_and_evaluate(plan: Plan, channel: DriverChannel, replica: Replica) -> 
     config = plan.workload.config
     every = config.eval.every if replica.held_out_rows else None
     milestone = step == plan.steps or bool(every and step % every == 0)
-    must_save = milestone or step == config.optim.step_before_decay(plan.decay_steps)
+    must_save = milestone or step == config.optim.step_before_decay(
+        plan.decay_steps, plan.decay_from
+    )
     if saver.lacks_space:
         with meter.waiting(SAVE_WAIT):
             saver.wait()

@@ -32,6 +32,7 @@ class Plan:
     evaluated_step: int = 0
     sampled_rows: int | None = None
     """For an estimate: of its share of each batch, a worker takes no more than these."""
+    decay_from: int = 0
 
 
 class Stage(StrEnum):

@@ -1,6 +1,5 @@
-"""The optimiser and its schedule."""
+"""The optimiser, or several as one."""
 
-import math
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -102,19 +101,3 @@ def _standard(settings: OptimSettings, groups: list[dict[str, Any]]) -> torch.op
         return torch.optim.SGD(groups, momentum=first, **common)
     kind = torch.optim.Adam if settings.name == "adam" else torch.optim.AdamW
     return kind(groups, betas=(first, second), eps=settings.eps, **common)
-
-
-def rate_multiplier(settings: OptimSettings, decay_steps: int, step: int) -> float:
-    """The share of the peak rate that `step`, counted from 1, uses."""
-    warmup = settings.warmup_steps(decay_steps)
-    if step <= warmup:
-        start = settings.warmup_lr / settings.lr
-        return start + (1 - start) * step / warmup
-    if settings.schedule == "constant":
-        return 1.0
-    held = settings.held_steps(decay_steps)
-    # The floor is reached just after the last step, so that no step has a rate of zero.
-    done = min(1.0, max(0, step - 1 - held) / max(1, decay_steps - held))
-    left = (1 + math.cos(math.pi * done)) / 2 if settings.schedule == "cosine" else 1 - done
-    floor = 0.1 if settings.min_lr is None else settings.min_lr / settings.lr
-    return floor + (1 - floor) * left

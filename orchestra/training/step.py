@@ -19,7 +19,7 @@ from orchestra.training.feed import Share
 from orchestra.training.forward import Forward, reseed, where
 from orchestra.training.guards import power_of_two
 from orchestra.training.messages import Plan, Stage
-from orchestra.training.optimizer import rate_multiplier
+from orchestra.training.schedule import rate_multiplier
 from orchestra.training.state import TrainingState
 
 _DROPOUT_STREAM, _DATA_STREAM = 1, 2
@@ -193,7 +193,9 @@ class Stepper:
     def _set_rate(self, step: int) -> float:
         multiplier = self._plan.workload.schedule(step)
         if multiplier is None:
-            multiplier = rate_multiplier(self._config.optim, self._plan.decay_steps, step)
+            multiplier = rate_multiplier(
+                self._config.optim, self._plan.decay_steps, step, self._plan.decay_from
+            )
         groups = self._state.optimizer.param_groups
         for group in groups:
             group["lr"] = group["peak_lr"] * multiplier

@@ -1,5 +1,6 @@
 import math
 import operator
+import os
 from functools import reduce
 
 import numpy as np
@@ -107,3 +108,14 @@ def test_files_are_found_by_directory_glob_and_list(tmp_path):
     ]:
         with pytest.raises(orchestra.InputError, match=message):
             names(path)
+
+
+def test_an_output_goes_through_a_link_and_replaces_no_pipe(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    with orchestra.output_file(tmp_path / "link") as file:
+        file.write_text("new")
+    assert (tmp_path / "real").read_text() == "new"
+    os.mkfifo(tmp_path / "pipe")
+    for name in "pipe", "-":
+        with pytest.raises(orchestra.InputError, match="a pipe or a device"):
+            orchestra.output_file(tmp_path / name).__enter__()

@@ -13,7 +13,7 @@ from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
 from orchestra.training.guards import Guards
 from orchestra.training.messages import Failed, UpdateSkipped
-from orchestra.training.optimizer import rate_multiplier
+from orchestra.training.schedule import rate_multiplier
 from tests.ddp import train_on_processes
 from tests.support import final_weights
 from tests.workloads import Toy, traced_rows

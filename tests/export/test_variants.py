@@ -189,3 +189,15 @@ def test_only_a_scored_vcf_is_replaced_and_a_table_makes_none(scored, tmp_path):
         scored("chrom,pos,ref,alt\ns,2,A,C\n", "out.vcf")
     with pytest.raises(ConfigError, match=r"data\.intervals does not apply"):
         scored(VCF, settings={"data.intervals": "a.bed"})
+
+
+def test_quotes_within_a_cell_are_kept_and_unknown_samples_refused(scored, tmp_path):
+    header = "#CHROM\tPOS\tID\tREF\tALT\tQUAL\tFILTER\tINFO\tFORMAT\t"
+    record = 's\t2\t.\tA\tC\t.\t.\tNOTE="hello"\tGT:X\t0/0:"a"\t0/1:b\n'
+    text = f"##fileformat=VCFv4.2\n{header}x\ty\n{record}"
+    cells = (tmp_path / scored(text, "out.vcf")).read_text().splitlines()[-1].split("\t")
+    assert (cells[7].partition(";")[0], cells[9]) == ('NOTE="hello"', '0/0:"a"')
+    with pytest.raises(InputError, match="line 4: a second header names other samples"):
+        scored(f"{text}{header}y\tx\n{record}", "out.vcf")
+    with pytest.raises(InputError, match="has no #CHROM line"):
+        scored(record, "out.vcf")

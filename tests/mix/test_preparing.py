@@ -12,7 +12,7 @@ from orchestra.blocks.manifest import Manifest
 from orchestra.config.recipes import PACKAGE
 from orchestra.storage import Location
 from orchestra.workloads.audio import plan
-from orchestra.workloads.genome import GenomeSource, rows
+from orchestra.workloads.genome import GenomeSource, fasta, rows
 from tests.mix.helpers import TINY, Numbers, bases, write_fasta, write_numbers
 from tests.support import tree_bytes
 
@@ -175,3 +175,30 @@ def test_added_recordings_leave_most_pieces_unless_they_change_the_metadata(
     grown, fresh = (prepare("demo-audio", tmp_path / name, settings) for name in ("runs", "fresh"))
     assert blocks_of(grown) == blocks_of(fresh)
     assert linked_share(grown) > 0.7 if normalize == "recording" else linked_share(grown) == 0
+
+
+def test_another_release_of_a_contig_and_an_excerpt_of_it_are_copies(tmp_path):
+    letters, other = (bases(np.random.default_rng(seed), 20_000) for seed in (1, 2))
+    held = write_fasta(tmp_path / "held.fa", {"chr1": letters, "chr2": other[:9000]})
+    edited = {
+        "1": letters[:777] + "N" + letters[778:],
+        "part": letters[330:990],
+        "own": other[::-1],
+    }
+    mix = {
+        "a": {"path": held, "valid_contigs": "chr1"},
+        "b": write_fasta(tmp_path / "b.fa", edited),
+    }
+    trained = rows_by_source(prepare("demo", tmp_path, TINY | {"mix": mix}), "train", "tokens")["b"]
+    assert not words(trained) & words(rows.encoded(letters.encode(), 20_000))
+    assert len(trained) >= 18_000 // 33
+
+
+def test_a_contigs_sample_does_not_depend_on_how_it_is_read(tmp_path, monkeypatch):
+    letters = bases(np.random.default_rng(0), 16_500)
+    (file,) = orchestra.find_files(write_fasta(tmp_path / "g.fa", {"c": letters}))
+    whole, text = fasta.scan(file).contigs, Path(file.uri).read_bytes()
+    for size in 7, 4099, 16_387:
+        parts = [text[at : at + size] for at in range(0, len(text), size)]
+        monkeypatch.setattr(fasta, "_chunks", lambda _, parts=parts: parts)
+        assert fasta.scan(file).contigs["sample"] == whole["sample"] != whole["digest"]

@@ -44,6 +44,7 @@ def test_a_recipe_and_a_command_line_give_the_same(tmp_path, monkeypatch):
         ("mix.a.weight=true", "must be a number"),
         ("mix.a.weight=1e999", "must be a number"),
         ("mix.a.weight={later:2}", "in place of a step"),
+        ("mix.a.weight={1,500}", "gives step 1 no weight"),
         ("mix.a.weight=0", "Every weight in mix is 0\\."),
         ("mix.a.weight.5=0", "Every weight in mix is 0 from step 5"),
         ("mix.b.weight=2", r"mix\.b has no path"),

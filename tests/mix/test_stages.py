@@ -41,7 +41,9 @@ def test_a_wsd_run_made_longer_has_the_weights_of_one_that_always_was(runs, stor
     assert final_weights(longer) == final_weights(long)
     assert rates(longer) == rates(long)
     assert longer.summary["steps_lost"] == 0
-    assert "stays at 0.001 until step 320, then falls to 0.0001 by step 400" in caplog.text
+    assert (
+        "stays at 0.001 until step 320, then falls from 0.001 to 0.0001 by step 400" in caplog.text
+    )
     kept = Path(longer, "length-200")
     assert final_weights(kept) == final_weights(short)
     assert rates(kept) == rates(short)
@@ -125,3 +127,23 @@ def test_a_stage_with_other_weights_keeps_each_sources_place(tmp_path):
         tmp_path, "whole", 16, level | {"mix": mix_of(paths, a={0: 3, 9: 1}, b=1)}, Numbers
     )
     assert final_weights(train(tmp_path, "stage", 16, settings, Numbers)) == final_weights(whole)
+
+
+def test_an_anneal_falls_from_the_rate_at_which_it_branches(runs, storage, caplog):
+    settings = {"run.init_from": storage / "short", "run.init_optimizer": True, "log.every": 1}
+    settings |= {"run.init_checkpoint": 160}
+    assert list(rates(train(storage, "anneal", 163, settings)).values()) == pytest.approx(
+        [1e-3, 7e-4, 4e-4]
+    )
+    # It has no checkpoint of its own from before its decay, and its origin may be gone.
+    shutil.rmtree(storage / "short")
+    assert rates(train(storage, "anneal", 165, settings))[165] == pytest.approx(1e-4)
+    assert "no checkpoint of step 160" in caplog.text
+
+
+def test_a_stage_is_stale_once_its_origin_has_gone_on(tmp_path):
+    settings = {"run.init_from": train(tmp_path, "first", 2, {}).path}
+    assert train(tmp_path, "stage", 1, settings) == train(tmp_path, "stage", 1, settings)
+    train(tmp_path, "first", 3, {})
+    with pytest.raises(orchestra.ConfigError, match="first has gone on since it gave its weights"):
+        train(tmp_path, "stage", 1, settings)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import orchestra
 from orchestra.blocks.manifest import Manifest
 from orchestra.storage import Location
 from tests.ddp import train_on_processes
-from tests.mix.helpers import TINY, Numbers, mix_of, write_numbers
+from tests.mix.helpers import TINY, Numbers, mix_of, write_fasta, write_numbers
 from tests.support import final_weights, journal, tree_bytes
 from tests.workloads import traced_rows
 
@@ -158,3 +159,17 @@ def test_a_small_source_that_will_be_repeated_is_warned_of(tmp_path, caplog):
     run = orchestra.pretrain(Numbers(), settings | {"mix": paths})
     assert "repeated" not in caplog.text
     assert run.summary["mix"]["small"]["rows"] == 1
+
+
+def test_a_refused_source_leaves_the_run_finished_and_changed_input_does_not_hinder(
+    genomes, tmp_path
+):
+    (folder := tmp_path / "input").mkdir()
+    shutil.copy(genomes["a"], folder)
+    run = train(tmp_path, 2, data__path=str(folder))
+    shutil.copy(genomes["b"], folder)
+    unknown = write_fasta(tmp_path / "unknown.fa", {"x": "N" * 5000})
+    with pytest.raises(orchestra.InputError, match=r"raise mix\.new\.max_n_fraction"):
+        train(tmp_path, 4, mix={"old": str(folder), "new": unknown})
+    assert json.loads(Path(run, "summary.json").read_text())["status"] == "finished"
+    assert train(tmp_path, 4, mix={"old": str(folder), "new": genomes["c"]}).summary["step"] == 4

@@ -168,3 +168,11 @@ def test_what_cannot_be_encoded_is_refused(small_run, name, items, options, mess
     items = anndata.read_h5ad(run.input) if items is None else items
     with pytest.raises((ConfigError, InputError), match=message):
         orchestra.load_workload(run.path).encode(items, **options)
+
+
+def test_a_contig_of_pyfaidx_is_one_sequence(small_run, tmp_path):
+    from pyfaidx import Fasta
+
+    (tmp_path / "g.fa").write_text(">c\nACGT\nGGCA\nTT\n")
+    encode = orchestra.load_workload(small_run("llama").path).encode
+    assert same(encode(Fasta(tmp_path / "g.fa")["c"]), encode("ACGTGGCATT"))

@@ -156,7 +156,12 @@ def test_what_cannot_be_sampled_is_refused(small_run, tmp_path, name, options, m
     assert not list(tmp_path.iterdir())
 
 
-def test_the_genome_that_was_trained_on_is_not_overwritten(small_run):
-    run = small_run("llama")
-    with pytest.raises(InputError, match="would be overwritten"):
-        generate(run.path, run.input, length=5)
+def test_only_earlier_samples_are_replaced(small_run, tmp_path):
+    run, out = small_run("llama"), tmp_path / "out.fa"
+    for _ in range(2):
+        generate(run.path, out, length=5, prompt="AUG")
+    assert out.read_text().splitlines()[1].startswith("ATG")
+    out.write_text(">chr1\nACGT\n")
+    with pytest.raises(InputError, match="only earlier samples are replaced"):
+        generate(run.path, out, length=5)
+    assert out.read_text() == ">chr1\nACGT\n"

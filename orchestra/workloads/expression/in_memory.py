@@ -25,6 +25,9 @@ def with_options(settings: ExpressionData, options: Mapping[str, Any]) -> Expres
     """The run's `data.values` is dropped, as it spoke only of the training files."""
     for name in sorted(options.keys() - set(_OPTIONS)):
         raise ConfigError(f"encode takes no {name}. It takes {', '.join(_OPTIONS)}.")
+    options = (
+        {**options, "layer": "X"} if options.get("layer", "X") is None else options
+    )  # Scanpy's.
     settings, scales = (
         replace(settings, **{"values": "auto", **options}),
         ("auto", "counts", *BASES),

@@ -18,10 +18,14 @@ from orchestra import InputError, InputFile
 from orchestra.workloads.genome.tokens import LETTERS
 
 MAX_HEADER_BYTES = 1 << 20
-CONTIG = np.dtype([(name, "i8") for name in ("length", "offset", "width", "stride", "digest")])
-"""The columns of a `.fai` (`width` bases in `stride` bytes a line), and a hash of the letters."""
+CONTIG = np.dtype(
+    [(name, "i8") for name in ("length", "offset", "width", "stride", "digest", "sample")]
+)
+"""The columns of a `.fai` (`width` bases in `stride` bytes a line), a hash of the letters, and one
+that a long contig shares with a release of it in which a few bases differ."""
 
 _KEEP_LETTERS = bytes(byte if byte in LETTERS else 0 for byte in range(256))
+_SAMPLED_FROM, _SAMPLED_BASES = 1 << 13, 48
 _UPPER_CASE = 0xDF  # Masking is far quicker than bytes.upper.
 _HEADER = re.compile(rb">[ \t]*(\S*)[^\r\n]*")
 _LINE_END = re.compile(rb"[\r\n]+")
@@ -67,6 +71,8 @@ def scan(file: InputFile, write: Callable[[bytes], object] | None = None) -> Ind
             contig = _Contig()
         in_place = in_place and contig.follows_layout(offset, lines, len(letters))
         contig.length += len(letters)
+        if contig.length > _SAMPLED_FROM:
+            contig.take_sample(letters)
         contig.digest.update((np.frombuffer(letters, np.uint8) & _UPPER_CASE).data)
         if write:
             write(letters)
@@ -102,11 +108,24 @@ class _Contig:
 
     def __init__(self) -> None:
         self.length = self.offset = self.width = self.stride = 0
-        self.digest = xxhash.xxh3_64()
+        self.digest, self._sample = xxhash.xxh3_64(), b""
 
     def entry(self) -> tuple[int, ...]:
         width, stride = self.width or self.length, self.stride or self.length
-        return self.length, self.offset, width, stride, self.digest.intdigest() >> 1
+        digest = self.digest.intdigest()
+        is_sampled = len(self._sample) == _SAMPLED_BASES
+        sample = (
+            xxhash.xxh3_64_intdigest(self._sample.upper(), self.length) if is_sampled else digest
+        )
+        return self.length, self.offset, width, stride, digest >> 1, sample >> 1
+
+    def take_sample(self, letters: bytes) -> None:
+        """The bases after the last power of two so far. `letters` are the latest."""
+        start = (1 << (self.length - 1).bit_length() - 1) - (self.length - len(letters))
+        if start >= 0:
+            self._sample = letters[start : start + _SAMPLED_BASES]
+        else:
+            self._sample += letters[: _SAMPLED_BASES - len(self._sample)]
 
     def follows_layout(self, offset: int, lines: bytes, count: int) -> bool:
         """Whether the next `count` letters lie where an index would look for them."""

@@ -8,16 +8,16 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING
 
 import orchestra
-from orchestra import ConfigError, InputError, InputFile, StorageError, Workload
+from orchestra import ConfigError, InputError, StorageError, Workload
 from orchestra.workloads.genome.applying import DEVICES
 from orchestra.workloads.genome.tokens import VOCABULARY, tokens_of
 from orchestra.workloads.genome.workload import Genome
+from orchestra.workloads.genome.writing import existing
 
 if TYPE_CHECKING:
     import torch
@@ -82,6 +82,7 @@ def generate(
     given = tokens_of(prompt, "The prompt")
     if not out.lower().endswith(_SUFFIXES):
         raise ConfigError(f"{out} is no name for a FASTA file. End it in .fa, .fasta or .fa.gz.")
+    _require_replaceable(out)
     genome, chosen = _causal_genome(path, workload), _device(device)
     window = window or genome.config.data.length
     if len(given) >= window:
@@ -93,12 +94,11 @@ def generate(
     model = orchestra.load(path, checkpoint=checkpoint, workload=genome).to(chosen)
     sampler = Sampler(model, chosen, reach, temperature, top_k or 4)
     about = f"prompt_length={len(given)} seed={seed} temperature={temperature:g} top_k={top_k or 4}"
-    trained_on = _training_files(genome)
     opened = gzip.open if out.lower().endswith(".gz") else open
     try:
-        with orchestra.output_file(out, trained_on) as unfinished, opened(unfinished, "wb") as file:
+        with orchestra.output_file(out) as unfinished, opened(unfinished, "wb") as file:
             for number, new in enumerate(_samples(sampler, given, length, count, seed, size), 1):
-                bases = prompt.encode() + new
+                bases = prompt.replace("U", "T").replace("u", "t").encode() + new
                 file.write(f">sample_{number} {about}\n".encode())
                 file.writelines(
                     bases[at : at + _LINE] + b"\n" for at in range(0, len(bases), _LINE)
@@ -146,14 +146,13 @@ def _causal_genome(
     return genome
 
 
-def _training_files(genome: Genome) -> list[InputFile]:
-    """Those that are still on this disk, so that no sample takes a genome's place."""
-    data, files = genome.config.data, []
-    for paths in data.path, data.valid_path:
-        for path in paths if isinstance(paths, list) else [paths]:
-            with suppress(InputError, StorageError):
-                files += orchestra.find_files(path, _SUFFIXES) if "://" not in str(path) else []
-    return files
+def _require_replaceable(out: str) -> None:
+    """`score` and `track` take a genome where this takes its output."""
+    start = next(file.chunks(), b"") if (file := existing(out)) else b""
+    if start and not start.startswith(b">sample_1 prompt_length="):
+        raise InputError(
+            f"{out} exists, and only earlier samples are replaced. Give the output another name."
+        )
 
 
 def _require_at_least(**bounded: tuple[float | None, int]) -> None:

@@ -11,6 +11,8 @@ from orchestra.workloads.genome.rows import encoded
 from orchestra.workloads.genome.settings import GenomeModel
 from orchestra.workloads.genome.tokens import PAD, tokens_of
 
+_OF_SEQUENCES = ("complement", "reverse_complement", "unpadded_len")
+
 
 def encode_sequences(sequences: Any, length: int, kind: GenomeModel) -> Encoded:
     is_one = isinstance(sequences, str | bytes) or not isinstance(sequences, Iterable)
@@ -19,8 +21,7 @@ def encode_sequences(sequences: Any, length: int, kind: GenomeModel) -> Encoded:
             f"A {type(sequences).__name__} would give its names as sequences. Give its values, "
             "or the column that holds the bases."
         )
-    # Biopython's Seq would pass for a list of single bases.
-    given = [sequences] if is_one or hasattr(sequences, "complement") else sequences
+    given = [sequences] if is_one or _is_sequence(sequences) else sequences
     texts = [_bases(one, f"Sequence {number}") for number, one in enumerate(given)]
     if not texts:
         raise InputError("There is no sequence to encode. Give a text of bases, or a list of them.")
@@ -39,12 +40,17 @@ def encode_sequences(sequences: Any, length: int, kind: GenomeModel) -> Encoded:
     return rows
 
 
+def _is_sequence(thing: object) -> bool:
+    """Biopython's would pass for a list of single bases, and pyfaidx's for one of lines."""
+    return any(hasattr(type(thing), name) for name in _OF_SEQUENCES)
+
+
 def _bases(sequence: Any, what: str) -> str:
     if isinstance(sequence, bytes):
         sequence = sequence.decode(errors="replace")
-    if not (isinstance(sequence, str) or hasattr(sequence, "complement")):
+    if not (isinstance(sequence, str) or _is_sequence(sequence)):
         raise InputError(f"{what} is a {type(sequence).__name__}. Give its bases as text.")
-    bases = "".join(str(sequence).split())
+    bases = "".join(str(getattr(sequence, "seq", sequence)).split())
     if not tokens_of(bases, what):
         raise InputError(f"{what} has no bases. Leave it out.")
     return bases

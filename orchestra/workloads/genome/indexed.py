@@ -18,7 +18,7 @@ from orchestra.workloads.genome.fasta import CONTIG, Index, is_verbatim, scan
 # never needs scratch space for all of them.
 SPILL_BASES = 1 << 25
 _SCAN_BYTES = 1 << 23
-_INDEX_KEY = "FASTA index, version 1"
+_INDEX_KEY = "FASTA index, version 2"
 
 
 def index_files(source: Source, files: Sequence[InputFile]) -> list[Index]:
@@ -102,7 +102,7 @@ class _Handle(Faidx):  # type: ignore[misc]
         super().__init__(path, indexname="", build_index=False)
 
     def read_fai(self) -> None:
-        for number, (length, offset, width, stride, _) in enumerate(self._contigs.tolist()):
+        for number, (length, offset, width, stride, *_) in enumerate(self._contigs.tolist()):
             end = offset + length + (length - 1) // max(width, 1) * (stride - width)
             self.index[number] = IndexRecord(length, offset, width, stride, end, None)
 

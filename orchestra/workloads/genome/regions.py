@@ -56,6 +56,8 @@ def _named(given: str, reference: Reference) -> list[Region]:
         contigs = set(map(reference.find, reference.names))
         return [Region(contig, 0, lengths[contig]) for contig in contigs if contig is not None]
     match = _REGION.fullmatch(given.strip())
+    if not match and reference.find(given.rpartition(":")[0]) is not None:
+        raise InputError(f"{given} is not a region. Write NAME:FIRST-LAST, with both in digits.")
     if not match or (contig := reference.find(match[1])) is None:
         raise InputError(
             f"{reference.file} has no contig {match[1] if match else given!r}; its first is "

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 
 from orchestra import InputError
@@ -29,6 +29,13 @@ def require_vcf_output(name: str, variants: Variants) -> None:
             f"{variants.file} is a table, and {name} could not keep its columns. "
             "End the output's name in .tsv, .csv or .parquet."
         )
+    if not variants.header and any(
+        cells[FIXED.index("QUAL") :] for _, cells in islice(variants, 1)
+    ):
+        raise InputError(
+            f"{variants.file} has no #CHROM line to say what its columns are. Add one, or end the "
+            "output's name in .tsv, .csv or .parquet."
+        )
     if (file := existing(name)) and file.size:
         header = takewhile(lambda line: line[:1] == "#", file.lines(max_bytes=MAX_LINE_BYTES))
         if SCORE not in map(declared_id, header):
@@ -42,6 +49,11 @@ def write_vcf(
     records: Iterable[Scored], variants: Variants, contigs: Iterable[str], path: Path, name: str
 ) -> None:
     """`contigs` are those of the records. Scores from an earlier time are replaced."""
+    if number := variants.other_samples:
+        raise InputError(
+            f"{variants.file}, line {number}: a second header names other samples, or the same in "
+            "another order. Join such files with `bcftools merge`, or write a table."
+        )
     meta = [line for line in variants.meta if declared_id(line) not in (SCORE, REASON)]
     if not (meta and meta[0].startswith("##fileformat")):
         meta.insert(0, "##fileformat=VCFv4.2")

@@ -140,7 +140,7 @@ class GenomeSource(Source):
         return {
             "file": [name for index, name in files for _ in index.names],
             "name": [name for index in indexes for name in index.names],
-            "digest": contigs["digest"],
+            "digest": contigs["sample"],
             "length": contigs["length"],
             "set_aside": np.array(account.set_aside, np.int64).reshape(-1, 3),
         }

@@ -28,6 +28,7 @@ _REFERENCE = re.compile(r"[ACGTUNRYSWKMBDHV]+", re.IGNORECASE)
 _OTHER_FORMATS = {
     b"BCF\x02": "BCF. Convert it with `bcftools view -O z`",
     b">": "FASTA, not VCF. The FASTA comes first, then the VCF",
+    b"PAR1": "Parquet. Save it as CSV or TSV",
     b"##gff": "GFF, not VCF. Give a file of variants",
 }
 
@@ -53,6 +54,8 @@ class Variants:
         if not beginning:
             raise InputError(f"{file} is empty. Give a VCF file.")
         self.file, self._table = file, None
+        self.other_samples = 0
+        """The line of a further header that has them, once the records have been read."""
         if not beginning.startswith(b"##fileformat"):
             table = Table(file, _COLUMNS, max_bytes=MAX_LINE_BYTES)
             self._table = table if table.columns.keys() >= _COLUMNS.keys() - {"ID"} else None
@@ -80,6 +83,8 @@ class Variants:
                     raise InputError(
                         f"{self.file}, line {number}: these are not a VCF's columns. {_FORM}"
                     )
+                if self.header and cells[len(FIXED) :] != self.header[len(FIXED) :]:
+                    self.other_samples = self.other_samples or number
             elif not fields[0].startswith("#"):
                 yield _record(self.file, number, fields), cells
 
@@ -103,9 +108,14 @@ def _cells(line: str) -> list[str]:
         words = line.split()
         cells = [*words[:count], "\t".join(words[count:])] if words[count:] else words
     # A spreadsheet quotes what holds a comma, and gives all lines as many tabs.
-    samples = "".join(cells[count:]).rstrip().replace('"', "")
-    cells = [cell.strip().strip('"') for cell in cells[:count]]
+    if '"' in (samples := "".join(cells[count:]).rstrip()):
+        samples = "\t".join(map(_bare, samples.split("\t")))
+    cells = [_bare(cell.strip()) for cell in cells[:count]]
     return [*cells, samples] if samples else cells
+
+
+def _bare(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if cell[1:] and cell[0] == cell[-1] == '"' else cell
 
 
 def _unquoted(line: str) -> str:

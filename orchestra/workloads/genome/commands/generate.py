@@ -29,12 +29,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--temperature", type=float, default=1.0, metavar="T", help="0 takes the likeliest (1)")
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest bases (4)")
     add("--checkpoint", default="last", metavar="last|best|N", help="which weights (last)")
+    add("--window", type=int, metavar="N", help="bases of context (data.length)")
     add("--batch-size", type=int, metavar="N", help="sequences drawn at a time")
     add("--device", default="auto", choices=DEVICES, help="auto: a GPU, if any")
 
 
 def run(options: Namespace) -> dict[str, Any]:
-    window = workload = None
+    window, workload = options.window, None
     for setting in options.settings:
         key, _, value = setting.partition("=")
         if key == "data.length" and value.isdecimal():
