@@ -57,6 +57,7 @@ FIGURES = [
     Figure(
         "variants", "Variants scored with `hyenadna`", "Scoring variants, HyenaDNA", charted=True
     ),
+    Figure("variants", "Variants scored with `genome-llama`", "Scoring variants, genome-llama"),
     Figure(
         "generation",
         "Generating 1,000 bases, `genome-llama`",

@@ -7,7 +7,7 @@ mark is the row's hash. In a genome, another is its place in a contig that sever
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,7 +92,10 @@ def _beginnings(columns: Columns) -> Indices:
     first = widest.reshape(len(widest), -1).view(np.uint8)[:, : 8 * _FIRST_WORDS]
     words = np.zeros((len(first), _FIRST_WORDS), np.int64)
     words.view(np.uint8)[:, : first.shape[1]] = first
-    return reduce(lambda mixed, word: keyed(word, mixed), words.T, np.uint64(0)).view(np.int64)
+    mixed = np.zeros(len(words), np.uint64)
+    for word in words.T:
+        mixed = keyed(word, mixed)
+    return mixed.view(np.int64)
 
 
 def note_contigs(

@@ -19,6 +19,8 @@ KEYS = {
     "predict": "path step task classes rows skipped",
     "export": "path step parameters files",
     "score": "path scored skipped",
+    "track": "path scored skipped",
+    "generate": "path sequences length window seed",
     "status": f"{SUMMARY} kept_share steps valid.loss valid.rows valid.baselines "
     "best_checkpoint.step best_checkpoint.loss best_checkpoint.path",
     "runs": "path runs.name runs.status runs.step runs.best_loss runs.bytes runs.settings",
@@ -58,6 +60,8 @@ def test_every_command_prints_the_keys_that_it_did(cli, commands, genome, tmp_pa
             tmp_path / "p.csv",
             "cluster.address=none",
         ],
+        "track": ["genome", "track", genome.run, tmp_path / "items.fa", "s0", tmp_path / "t.bg"],
+        "generate": ["genome", "generate", genome.run, "--length", "3", tmp_path / "new.fa"],
         "runs": ["runs", genome.run.parent],
         "clean": ["clean", tmp_path / "unused"],
         "doctor": ["doctor", "cluster.address=none"],

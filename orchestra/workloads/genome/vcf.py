@@ -85,7 +85,7 @@ class Variants:
                     )
                 if self.header and cells[len(FIXED) :] != self.header[len(FIXED) :]:
                     self.other_samples = self.other_samples or number
-            elif not fields[0].startswith("#"):
+            elif not fields[0].lstrip('"').startswith("#"):
                 yield _record(self.file, number, fields), cells
 
     def _lines(self) -> Iterator[tuple[int, str]]:
