@@ -139,6 +139,7 @@ def main():
         bed, listed = folder / "parts.bed", folder / "variants.csv"
         bed.write_text(f"{name}\t0\t{cut}\ttrain\n{name}\t{cut}\t{len(genome)}\tvalid\n")
         own = {"data.intervals": bed, "run.storage": folder, "cluster.address": "none"}
+        own["train.steps"] = 800
         given = (setting.split("=", 1) for setting in options.settings)
         run = orchestra.pretrain("demo", own | {key: yaml.safe_load(text) for key, text in given})
         if run.summary["status"] != "finished":

@@ -12,6 +12,7 @@ from typing import Any
 from orchestra.blocks.build import has_own_metadata, joint_metadata
 from orchestra.blocks.compose import compose, with_left_out
 from orchestra.blocks.fingerprint import digest, hash_file
+from orchestra.blocks.format import SPLITS
 from orchestra.blocks.manifest import MANIFEST, Manifest, Part
 from orchestra.blocks.overlaps import Contigs, note_contigs, noted_contigs, rows_to_leave_out
 from orchestra.cluster.base import Cluster
@@ -191,7 +192,7 @@ class MixInput:
     def _contigs(
         self, manifest: Manifest, cluster: Cluster, progress: Progress, stop: StopRequest | None
     ) -> list[Contigs] | None:
-        """None where rows are compared by their content."""
+        """None where rows are compared only by their content."""
         has_places = {one.name for one in manifest.columns if one.origin} >= _PLACE_COLUMNS
         if not (has_places and hasattr(self._input(manifest.mix[-1].name).source, "_contigs")):
             return None
@@ -224,12 +225,9 @@ class MixInput:
                     )
 
     def _review(self, manifest: Manifest, whole: Manifest, kept: int) -> None:
-        counts = (
-            one.source_rows(split) for split in ("train", "valid") for one in (whole, manifest)
-        )
-        for name, rows, left, held, still_held in list(zip(self._turns, *counts, strict=True))[
-            kept:
-        ]:
+        counts = [one.source_rows(split) for split in SPLITS for one in (whole, manifest)]
+        sources = list(zip(self._turns, *counts, strict=True))
+        for name, rows, left, held, still_held in sources[kept:]:
             if not left and self._firsts[name] != NEVER:
                 why = ": another source holds out copies of them all" if rows else ""
                 raise InputError(

@@ -227,7 +227,9 @@ class AudioObjective:
     negatives: int = setting(100, "wav2vec2: other frames' codes to tell a target from.", minimum=1)
     diversity_weight: float = setting(0.1, "wav2vec2: of the loss on unused codes.", minimum=0)
     cooling_steps: int | None = setting(
-        None, "wav2vec2: steps until `model.temperature`. Default: 70% of the run.", minimum=1
+        None,
+        "wav2vec2: steps until `model.temperature`. Default: 70% of `optim.decay_steps`.",
+        minimum=1,
     )
 
 

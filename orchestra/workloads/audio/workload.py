@@ -181,6 +181,7 @@ class Audio(Workload):
 
     def _temperature(self, step: int) -> float:
         train, last = self.config.train, self.config.model.temperature
-        steps = train.steps or (train.epochs or 1) * self.dataset.rows["train"] / train.batch_size
+        # Not by the run's length, or making it longer would change its earlier steps.
+        steps = self.config.optim.decay_steps or train.steps or 1
         done = min(1.0, step / (self.config.objective.cooling_steps or _COOLING_SHARE * steps))
         return float(_FIRST_TEMPERATURE * (last / _FIRST_TEMPERATURE) ** done)
