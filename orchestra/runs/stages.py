@@ -1,6 +1,8 @@
 """A run's rate from start to end, and making a `wsd` run longer from before its decay."""
 
+import copy
 import logging
+from contextlib import suppress
 
 from orchestra.config.recipes import RUN_CONFIG
 from orchestra.config.schema import Config, OptimSettings
@@ -35,7 +37,7 @@ def step_to_go_back_to(
     held = workload.config.optim.step_before_decay(record.decay_steps, record.decay_from)
     if held is None or not record.decay_steps == record.steps < steps:
         return None
-    if workload.schedule(steps) is not None:
+    if _has_own_schedule(workload, steps):
         return None
     last = max((one.step for one in Checkpoint.all_of(run)), default=0)
     if held < last and not is_whole(Checkpoint.at(run, held)):
@@ -91,7 +93,7 @@ def _keep_shorter(
 def announce_rate(workload: Workload, record: RunRecord, step: int) -> None:
     """What the rate will do after `step`."""
     optim, steps, end = workload.config.optim, record.steps, record.decay_steps
-    if step >= steps or workload.schedule(steps) is not None:
+    if step >= steps or _has_own_schedule(workload, steps):
         return
     log.info("The learning rate %s.", _course(optim, record, step))
     if optim.warmup > steps:
@@ -107,6 +109,12 @@ def announce_rate(workload: Workload, record: RunRecord, step: int) -> None:
             "To train further, start a new run with run.init_from.",
             end,
         )
+
+
+def _has_own_schedule(workload: Workload, steps: int) -> bool:
+    with suppress(Exception, SystemExit):  # It may need a worker, which also reports any error.
+        return copy.copy(workload).schedule(steps) is not None
+    return True
 
 
 def _course(optim: OptimSettings, record: RunRecord, step: int) -> str:

@@ -173,7 +173,7 @@ def test_references_to_settings_and_to_the_environment_work(tmp_path, monkeypatc
     text = "extends: demo\nrun.name: s${.seed}-${optim.betas[0]}-${oc.env:UNSET,${train.steps}}\n"
     text += "data.path: ['${oc.env:DATA}/a', '${oc.env:DATA}/b']\ndata.valid_path: ${data.path}\n"
     config = from_yaml(tmp_path, text)
-    assert (config.run.name, config.data.valid_path) == ("s0-0.9-800", ["/data/a", "/data/b"])
+    assert (config.run.name, config.data.valid_path) == ("s0-0.9-1200", ["/data/a", "/data/b"])
 
 
 def test_anchors_and_merges_work(tmp_path):

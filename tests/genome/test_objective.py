@@ -124,8 +124,11 @@ def test_a_large_genome_is_sampled_evenly_for_the_chains(tmp_path, monkeypatch):
     monkeypatch.setattr(markov, "SAMPLE_BASES", 1000)
     monkeypatch.setattr(rows, "READ_BASES", 300)
     path = write(tmp_path / "g.fa", {"a": "A" * 8000, "t": "T" * 2000})
+    seen, count = [], markov.count
+    monkeypatch.setattr(markov, "count", lambda tokens: seen.append(tokens.size) or count(tokens))
     counts = read(path, valid_fraction=0).totals["markov_counts"].reshape(-1, 5).sum(0)
-    assert counts[[0, IDS["T"] - IDS["A"]]].tolist() == [800, 200]
+    assert counts[[0, IDS["T"] - IDS["A"]]].tolist() == [8000, 2000]
+    assert sum(seen) == 1000
 
 
 @pytest.mark.parametrize(

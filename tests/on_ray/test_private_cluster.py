@@ -80,7 +80,8 @@ def test_one_cpu_prepares_the_same_bytes_as_several_and_only_once(ray_address, t
     assert tree_bytes(alone) == tree_bytes(shared)
 
     def times():
-        return {path: path.stat().st_mtime_ns for path in (tmp_path / "one").rglob("*")}
+        files = (path for path in (tmp_path / "one").rglob("*") if path.is_file())
+        return {path: path.stat().st_mtime_ns for path in files}
 
     before = times()
     assert prepare(tmp_path / "one") == alone

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from typing import Any
 
-from orchestra.workloads.genome.commands._options import add_model_options, model_options
+from orchestra.workloads.genome.command_options import add_model_options, model_options
 from orchestra.workloads.genome.scoring import score
 
 HELP = "score a VCF's variants by their log-likelihood ratios"
