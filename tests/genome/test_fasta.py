@@ -13,7 +13,7 @@ import pytest
 
 from orchestra import InputError, find_files
 from orchestra.contract import text
-from orchestra.workloads.genome import GenomeData, GenomeSource, indexed, rows
+from orchestra.workloads.genome import GenomeData, GenomeSource, indexed, rows, spans
 from orchestra.workloads.genome.fasta import scan
 from tests.genome.helpers import PAD, UNK, bgzf, collect, dna, fasta, parse, read, write
 from tests.support import ROOT, shared_file
@@ -59,6 +59,7 @@ def sizes(request, monkeypatch):
     """With small parts, every kind of boundary falls inside these files."""
     if request.param != "whole":
         monkeypatch.setattr(text, "CHUNK_BYTES", 53)
+        monkeypatch.setattr(spans, "SPAN_BYTES", 211)
         monkeypatch.setattr(rows, "PIECE_ROWS", 7)
         monkeypatch.setattr(rows, "READ_BASES", 300)
 
@@ -89,6 +90,38 @@ def test_any_layout_of_lines_gives_the_same_letters(tmp_path, monkeypatch):
         in_place.append(scan(find_files(path)[0]).in_place)
     assert all(in_place[::2]), "a regular file needs no copy"
     assert not all(in_place[1::2])
+
+
+def index_or_error(index, *arguments):
+    try:
+        found = index(*arguments)
+    except InputError as error:
+        return str(error)
+    return found.names, found.contigs.tolist(), found.in_place, found.bases
+
+
+def test_a_scan_in_spans_gives_the_index_or_the_error_of_one_pass(tmp_path, monkeypatch):
+    random, kinds = np.random.default_rng(0), set()
+    extras = b"", b">\n", b"\n>\n", b"\n;a > b\n", b"\n\n", b" ", b"!", codecs.BOM_UTF8
+    for content in [*VARIANTS.values(), b">a\n>b\n" * 300, b";note\n" * 99 + CLEAN] * 12:
+        monkeypatch.setattr(spans, "SPAN_BYTES", int(random.choice([7, 61, 300, 900])))
+        monkeypatch.setattr(spans, "_READ_BYTES", int(random.integers(1, 99)))
+        at, extra = random.integers(len(content)), extras[random.integers(len(extras))]
+        path = write(tmp_path / "g.fa", content[:at] + extra + content[at:])
+        source, (file,) = GenomeSource(GenomeData(path=path)), find_files(path)
+        whole = index_or_error(scan, file)
+        assert (
+            index_or_error(lambda *given: indexed.index_files(*given)[0], source, [file]) == whole
+        )
+        kinds.add("error" if isinstance(whole, str) else whole[2])
+    assert kinds == {"error", True, False}
+
+
+def test_spans_hold_each_contig_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(spans, "SPAN_BYTES", 5)
+    (file,) = find_files(write(tmp_path / "g.fa", b">a\nA\n>b\nCCCCCCCC\n>c\nG"))
+    found = [b"".join(spans.span_from(file, at).chunks()) for at in range(0, file.size, 5)]
+    assert found == [b">a\nA\n", b">b\nCCCCCCCC\n", b"", b">c\nG", b""]
 
 
 def test_letters_become_tokens(tmp_path):

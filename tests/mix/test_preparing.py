@@ -200,5 +200,5 @@ def test_a_contigs_sample_does_not_depend_on_how_it_is_read(tmp_path, monkeypatc
     whole, text = fasta.scan(file).contigs, Path(file.uri).read_bytes()
     for size in 7, 4099, 16_387:
         parts = [text[at : at + size] for at in range(0, len(text), size)]
-        monkeypatch.setattr(fasta, "_chunks", lambda _, parts=parts: parts)
+        monkeypatch.setattr(fasta, "_chunks", lambda *_, parts=parts: parts)
         assert fasta.scan(file).contigs["sample"] == whole["sample"] != whole["digest"]

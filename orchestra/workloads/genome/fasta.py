@@ -6,7 +6,7 @@ pyfaidx's own indexer refuses or misreads files that people have, and trusts a s
 import codecs
 import re
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -57,17 +57,24 @@ class Index:
 
 def scan(file: InputFile, write: Callable[[bytes], object] | None = None) -> Index:
     """Read the whole file. `write` is given its letters, with nothing between them."""
+    return joined(file, [scan_span(file, file, 0, write)])
+
+
+def scan_span(
+    file: InputFile, span: InputFile, start: int, write: Callable[[bytes], object] | None = None
+) -> Index:
+    """Read the contigs of `span`, which begins at the byte `start` of `file`, for `joined`."""
     names: list[str] = []
     table = array("q")
     # pyfaidx goes by the name, and browsers unpack files without renaming them.
     in_place = write is None and is_verbatim(file)
     in_place &= not file.uri.lower().endswith((".gz", ".bgz", ".bz2", ".zip"))
     contig = _Contig()
-    for name, offset, lines, letters in _sequence(file, _chunks(file)):
+    for name, offset, lines, letters in _sequence(file, _chunks(file, span, start), start):
         if name is not None:
             if names:
                 table.extend(contig.entry())
-            names.append(name or f"unnamed{len(names) + 1}")
+            names.append(name)
             contig = _Contig()
         in_place = in_place and contig.follows_layout(offset, lines, len(letters))
         contig.length += len(letters)
@@ -76,8 +83,17 @@ def scan(file: InputFile, write: Callable[[bytes], object] | None = None) -> Ind
         contig.digest.update((np.frombuffer(letters, np.uint8) & _UPPER_CASE).data)
         if write:
             write(letters)
-    table.extend(contig.entry())
+    if names:
+        table.extend(contig.entry())
     contigs = np.frombuffer(table, CONTIG)
+    return Index(file, names, contigs, in_place, int(contigs["length"].sum()))
+
+
+def joined(file: InputFile, spans: Sequence[Index]) -> Index:
+    given = (name for span in spans for name in span.names)
+    names = [name or f"unnamed{number}" for number, name in enumerate(given, 1)]
+    contigs = np.concatenate([span.contigs for span in spans])
+    in_place = all(span.in_place for span in spans)
     lengths = contigs["length"]
     if not lengths.any():
         problem = "has names but no sequence" if names else "is empty"
@@ -92,7 +108,7 @@ def glance(file: InputFile) -> None:
     """Refuse what the start of the file shows to be wrong."""
     if not file.size:
         scan(file)
-    for _ in islice(_sequence(file, islice(_chunks(file), 1)), 100):
+    for _ in islice(_sequence(file, islice(_chunks(file, file, 0), 1), 0), 100):
         pass
 
 
@@ -154,10 +170,10 @@ class _Contig:
         return len(ends) == len(core) - count and not ends.strip()
 
 
-def _chunks(file: InputFile) -> Iterator[bytes]:
+def _chunks(file: InputFile, span: InputFile, offset: int) -> Iterator[bytes]:
     """The text, never cut within a header or a comment."""
-    offset, held = 0, b""
-    for chunk in file.chunks():
+    held = b""
+    for chunk in span.chunks():
         held += chunk
         if not held.endswith((b"\n", b"\r")) and (b">" in held or b";" in held):
             start = min(at for mark in b">;" if (at := held.find(mark)) >= 0)
@@ -170,10 +186,9 @@ def _chunks(file: InputFile) -> Iterator[bytes]:
 
 
 def _sequence(
-    file: InputFile, chunks: Iterable[bytes]
+    file: InputFile, chunks: Iterable[bytes], offset: int
 ) -> Iterator[tuple[str | None, int, bytes, bytes]]:
     """Runs of sequence: the contig's name if it starts here, an offset, the lines, the letters."""
-    offset = 0
     started = False
     for chunk in map(_blank_out_asides, chunks):
         name = None

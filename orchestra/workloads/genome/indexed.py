@@ -5,44 +5,60 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 
 import numpy as np
 from pyfaidx import Faidx, IndexRecord
 
 from orchestra import InputError, InputFile, Source
-from orchestra.workloads.genome.fasta import CONTIG, Index, is_verbatim, scan
+from orchestra.workloads.genome import spans
+from orchestra.workloads.genome.fasta import CONTIG, Index, is_verbatim, joined, scan, scan_span
 
 # A small file is unpacked again by the task that reads it, so that a corpus of many small genomes
 # never needs scratch space for all of them.
 SPILL_BASES = 1 << 25
 _SCAN_BYTES = 1 << 23
 _INDEX_KEY = "FASTA index, version 2"
+_Part = tuple[InputFile, int | None]
+"""A file, and where its span is looked for. None stands for all of it."""
 
 
 def index_files(source: Source, files: Sequence[InputFile]) -> list[Index]:
-    """Each file's index. Small files share a task."""
-    groups: dict[int, list[InputFile]] = {}
-    for file, end in zip(files, accumulate(file.size for file in files), strict=True):
-        groups.setdefault(end // _SCAN_BYTES, []).append(file)
-    scanned = source.workspace.map(partial(_index_group, source), groups.values())
-    return [index for group in scanned for index in group]
+    """Each file's index. Small files share a task, and tasks share a large plain one."""
+    starts = list(map(_span_starts, files))
+    parts = [(file, start) for file, own in zip(files, starts, strict=True) for start in own]
+    groups: dict[int, list[_Part]] = {}
+    for part, end in zip(parts, accumulate(file.size for file, _ in parts), strict=True):
+        groups.setdefault(end // _SCAN_BYTES, []).append(part)
+    scanned = chain(*source.workspace.map(partial(_index_group, source), groups.values()))
+    return [
+        joined(file, [next(scanned) for _ in own]) for file, own in zip(files, starts, strict=True)
+    ]
 
 
-def _index_group(source: Source, files: list[InputFile]) -> list[Index]:
-    return [_index_file(source, file) for file in files]
+def _span_starts(file: InputFile) -> Sequence[int | None]:
+    is_shared = file.size > spans.SPAN_BYTES and is_verbatim(file)
+    return range(0, file.size, spans.SPAN_BYTES) if is_shared else [None]
 
 
-def _index_file(source: Source, file: InputFile) -> Index:
+def _index_group(source: Source, parts: list[_Part]) -> list[Index]:
+    return [_index_part(source, *part) for part in parts]
+
+
+def _index_part(source: Source, file: InputFile, start: int | None) -> Index:
     """Remembered, so that a corpus that grows is not scanned again."""
 
     def compute() -> bytes:
-        index = _scan_file(source, file)
+        if start is None:
+            index = _scan_file(source, file)
+        else:
+            index = scan_span(file, span := spans.span_from(file, start), span.start)
         return json.dumps([index.names, index.in_place]).encode() + b"\n" + index.contigs.tobytes()
 
-    head, table = source.workspace.remember(file, _INDEX_KEY, compute).split(b"\n", 1)
-    (names, in_place), contigs = json.loads(head), np.frombuffer(table, CONTIG).copy()
+    key = _INDEX_KEY if start is None else f"{_INDEX_KEY}, {spans.SPAN_BYTES} bytes from {start}"
+    head, table = source.workspace.remember(file, key, compute).split(b"\n", 1)
+    (names, in_place), contigs = json.loads(head), np.frombuffer(table, CONTIG)
     return Index(file, names, contigs, in_place, int(contigs["length"].sum()))
 
 
