@@ -3,6 +3,7 @@ import torch
 
 import orchestra
 from benchmarks.stock import stock_twin
+from orchestra.workloads.genome.attention import causal_attention
 from orchestra.workloads.genome.tokens import PAD, A, N
 from tests.ddp import train_on_processes
 from tests.modern.helpers import built, gradients
@@ -18,14 +19,27 @@ SMALL = {"model.width": 32, "model.layers": 2, "model.heads": 2}
 )
 def test_outputs_and_gradients_are_the_stock_classes(recipe, more):
     workload, model = built(recipe, SMALL | more)
-    twin, tokens = stock_twin(workload, model), torch.randint(A, N + 1, (3, 300))
+    twin, tokens = stock_twin(workload, model), torch.randint(A, N + 1, (3, 600))
     tokens[1, 200:] = PAD
-    real, weights = tokens != PAD, torch.randn(3, 300, 16)
+    real, weights = tokens != PAD, torch.randn(3, 600, 16)
     found = model(tokens), twin(tokens, attention_mask=real).logits
     for logits in found:
         (logits * weights)[real].mean().backward()
     torch.testing.assert_close(found[0][real], found[1][real], atol=2e-5, rtol=0)
     torch.testing.assert_close(gradients(model), gradients(twin), atol=1e-7, rtol=2e-5)
+
+
+@pytest.mark.parametrize(("length", "compiled"), [(512, False), (1023, False), (515, True)])
+def test_attention_by_blocks_of_keys_has_torchs_gradients(length, compiled):
+    torch.manual_seed(0)
+    *inputs, upstream = torch.randn(4, 2, length, 3, 8).transpose(2, 3).unbind()
+    inputs = [one.requires_grad_() for one in inputs]
+    attend = torch.compile(causal_attention, fullgraph=True) if compiled else causal_attention
+    stock = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
+    ours, theirs = (
+        [y, *torch.autograd.grad(y, inputs, upstream)] for y in (attend(*inputs), stock)
+    )
+    torch.testing.assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from orchestra.workloads.genome.attention import causal_attention
 from orchestra.workloads.genome.layers import Cache, run_layer, spread
 from orchestra.workloads.genome.settings import GenomeModel
 from orchestra.workloads.genome.tokens import LOGITS, PAD
@@ -111,13 +112,11 @@ class _Attention(nn.Module):
         query, key = _rotated(query, cos, sin), _rotated(key, cos, sin)
         if cache:
             key, value = cache.joined(self.k_proj, key), cache.joined(self.v_proj, value)
-        mixed = functional.scaled_dot_product_attention(
-            query.transpose(1, 2),
-            key.transpose(1, 2),
-            value.transpose(1, 2),
-            visible,
-            is_causal=visible is None and not (cache and cache.length),
-        )
+        query, key, value = (one.transpose(1, 2) for one in (query, key, value))
+        if visible is None and not (cache and cache.length):
+            mixed = causal_attention(query, key, value)
+        else:
+            mixed = functional.scaled_dot_product_attention(query, key, value, visible)
         output: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
         return output
 
