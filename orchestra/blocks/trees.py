@@ -75,5 +75,9 @@ def add_into(sums: dict[str, Any], values: Mapping[str, Any]) -> None:
     """Add named arrays in 64 bits, so that a compact type does not overflow."""
     for name, value in values.items():
         array = np.asarray(value)
-        wide = array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
-        sums[name] = sums[name] + wide if name in sums else wide[()]
+        wide = np.float64 if array.dtype.kind == "f" else np.int64
+        if name in sums:
+            kind = np.result_type(sums[name], wide)
+            sums[name] = np.add(sums[name], array, dtype=kind, casting="unsafe")
+        else:
+            sums[name] = array.astype(wide)[()]

@@ -10,6 +10,7 @@ from orchestra.workloads.expression.tokens import BIN_EDGES, CLS, EOS, FIRST_GEN
 TARGET_TOTAL = 10_000
 # The medians' grid: steps of 4% in x, from 0.003 to above TARGET_TOTAL.
 GRID_START, GRID_STEP, GRID_SIZE = -5.8, 0.04, 376
+_GENES_AT_ONCE = 256
 _TOKEN_BITS = (MAX_GENES + len(SPECIAL_TOKENS)).bit_length()
 
 
@@ -92,13 +93,15 @@ def add_to_histogram(histogram: Array, cells: csr_array) -> None:
 def medians_of(histogram: Array) -> Array:
     """Each gene's median, within one step of the grid. One never seen gets the typical one."""
     medians = np.full(len(histogram), np.nan)
-    for gene in np.flatnonzero(histogram.any(axis=1)):
-        counts = histogram[gene].astype(np.int64)
+    seen = np.flatnonzero(histogram.any(axis=1))
+    for genes in (seen[at : at + _GENES_AT_ONCE] for at in range(0, len(seen), _GENES_AT_ONCE)):
+        counts = histogram[genes].astype(np.int64, copy=False).ravel()
         ends = counts.cumsum()
+        totals = np.diff(last := ends[GRID_SIZE - 1 :: GRID_SIZE], prepend=0)
         # The middle value, or the two middle ones; a step's values are taken as evenly spread.
-        middle = np.array([(ends[-1] - 1) // 2, ends[-1] // 2])
+        middle = last - totals + np.array([(totals - 1) // 2, totals // 2])
         steps = np.searchsorted(ends, middle, side="right")
-        places = steps + 1 - (ends[steps] - middle - 0.5) / counts[steps]
-        medians[gene] = np.exp(GRID_START + GRID_STEP * places).mean()
+        places = steps % GRID_SIZE + 1 - (ends[steps] - middle - 0.5) / counts[steps]
+        medians[genes] = np.exp(GRID_START + GRID_STEP * places).mean(0)
     medians[np.isnan(medians)] = np.nanmedian(medians)
     return medians.astype(np.float32)
