@@ -1,5 +1,6 @@
-"""What `score` and `track` share: opening the model, and the size of its windows and batches."""
+"""What the genome commands share: opening the model, and checking their options."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -33,23 +34,13 @@ class Applied:
         batch_size: int | None,
         device: str,
     ) -> Self:
-        if batch_size is not None and batch_size < 1:
-            raise ConfigError(
-                f"A batch size of {batch_size} is not allowed: it must be at least 1."
-            )
-        if window is not None and window < 2:
-            raise ConfigError(f"A window of {window} bases is not allowed: it must be at least 2.")
-        if device not in DEVICES:
-            raise ConfigError(f"There is no device '{device}'. Choose one of {', '.join(DEVICES)}.")
+        require_at_least(window=(window, 2), batch_size=(batch_size, 1))
         job = orchestra.ModelJob(path, settings, checkpoint=checkpoint, workload=workload)
-        if not isinstance(genome := job.workload, Genome):
-            raise InputError(
-                f"{path} holds no genome model that predicts bases. Give one that was pretrained "
-                "on DNA, and not fine-tuned."
-            )
-        if device != "auto":
-            genome.config.cluster.device = device
-        _require_device(genome.config.cluster)
+        genome = as_genome(path, job.workload)
+        cluster = genome.config.cluster
+        wanted = cluster.device if device == "auto" else device
+        require_device(wanted, is_here=cluster.address == "none")
+        cluster.device = wanted
         window = genome.config.data.length if window is None else window
         usual = {name: max(1, bases // window) for name, bases in _BATCH_BASES.items()}
         return cls(job, genome.config.model, window, batch_size or usual)
@@ -59,8 +50,28 @@ def model_files(path: Where) -> list[InputFile | Where]:
     return [] if str(path).lower().startswith("hf://") else [path]
 
 
-def _require_device(cluster: Any) -> None:
+def as_genome(path: Where, workload: Workload) -> Genome:
+    if not isinstance(workload, Genome):
+        raise InputError(
+            f"{path} holds no genome model that predicts bases. Give one that was pretrained on "
+            "DNA, and not fine-tuned."
+        )
+    return workload
+
+
+def require_at_least(**bounded: tuple[float | None, int]) -> None:
+    for name, (value, least) in bounded.items():
+        if value is not None and not least <= value < math.inf:
+            raise ConfigError(
+                f"A {name.replace('_', ' ')} of {value} is not allowed: it must be a number of "
+                f"at least {least}."
+            )
+
+
+def require_device(name: str, is_here: bool) -> None:
     import torch
 
-    if (cluster.address, cluster.device) == ("none", "cuda") and not torch.cuda.is_available():
+    if name not in DEVICES:
+        raise ConfigError(f"There is no device '{name}'. Choose one of {', '.join(DEVICES)}.")
+    if is_here and name == "cuda" and not torch.cuda.is_available():
         raise ConfigError("torch sees no GPU here. Choose the device auto or cpu.")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gzip
 import logging
-import math
 import os
 import time
 from collections.abc import Iterator
@@ -14,14 +13,12 @@ from typing import TYPE_CHECKING
 
 import orchestra
 from orchestra import ConfigError, InputError, StorageError, Workload
-from orchestra.workloads.genome.applying import DEVICES
+from orchestra.workloads.genome.applying import as_genome, require_at_least, require_device
 from orchestra.workloads.genome.tokens import VOCABULARY, tokens_of
 from orchestra.workloads.genome.workload import Genome
 from orchestra.workloads.genome.writing import existing
 
 if TYPE_CHECKING:
-    import torch
-
     from orchestra.workloads.genome.sampling import Sampler
 
 logger = logging.getLogger(__name__)
@@ -77,13 +74,15 @@ def generate(
     from orchestra.workloads.genome.sampling import Sampler
 
     out, prompt = os.fspath(out), "".join(prompt.split())
-    _require_at_least(length=(length, 1), count=(count, 1), seed=(seed, 0), top_k=(top_k, 1))
-    _require_at_least(temperature=(temperature, 0), window=(window, 2), batch_size=(batch_size, 1))
+    require_at_least(length=(length, 1), count=(count, 1), seed=(seed, 0), top_k=(top_k, 1))
+    require_at_least(temperature=(temperature, 0), window=(window, 2), batch_size=(batch_size, 1))
     given = tokens_of(prompt, "The prompt")
     if not out.lower().endswith(_SUFFIXES):
         raise ConfigError(f"{out} is no name for a FASTA file. End it in .fa, .fasta or .fa.gz.")
     _require_replaceable(out)
-    genome, chosen = _causal_genome(path, workload), _device(device)
+    genome = _causal_genome(path, workload)
+    require_device(device, is_here=True)
+    chosen = torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
     window = window or genome.config.data.length
     if len(given) >= window:
         logger.warning(f"The model sees only the prompt's last {window - 1:,} bases.")
@@ -132,12 +131,7 @@ def _samples(
 def _causal_genome(
     path: str | os.PathLike[str], workload: Workload | type[Workload] | str | None
 ) -> Genome:
-    genome = orchestra.load_workload(path, workload=workload)
-    if not isinstance(genome, Genome):
-        raise InputError(
-            f"{path} holds no genome model that predicts bases. Give one that was pretrained on "
-            "DNA, and not fine-tuned."
-        )
+    genome = as_genome(path, orchestra.load_workload(path, workload=workload))
     if not genome.config.model.is_causal:
         raise InputError(
             f"{path} is a masked model ({genome.config.model.architecture}), which does not "
@@ -153,22 +147,3 @@ def _require_replaceable(out: str) -> None:
         raise InputError(
             f"{out} exists, and only earlier samples are replaced. Give the output another name."
         )
-
-
-def _require_at_least(**bounded: tuple[float | None, int]) -> None:
-    for name, (value, least) in bounded.items():
-        if value is not None and not least <= value < math.inf:
-            raise ConfigError(
-                f"A {name.replace('_', ' ')} of {value} is not allowed: it must be a number of "
-                f"at least {least}."
-            )
-
-
-def _device(name: str) -> torch.device:
-    import torch
-
-    if name not in DEVICES:
-        raise ConfigError(f"There is no device '{name}'. Choose one of {', '.join(DEVICES)}.")
-    if name == "cuda" and not torch.cuda.is_available():
-        raise ConfigError("torch sees no GPU here. Choose the device auto or cpu.")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
