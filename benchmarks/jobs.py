@@ -59,7 +59,8 @@ class Job:
             ended = self.process.poll() is not None
             if not (found := condition()) and ended:
                 output = (self._home / "output").read_text(errors="replace")
-                raise RuntimeError(f"{' '.join(self._command)} ended early:\n{output[-3000:]}")
+                command, status = " ".join(self._command), self.process.returncode
+                raise RuntimeError(f"{command} ended early, with {status}:\n{output[-3000:]}")
             return found
 
         return wait_until(value, timeout_s)
