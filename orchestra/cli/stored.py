@@ -49,7 +49,8 @@ def show_blocks(manifest: Manifest) -> None:
         ("Columns", ", ".join(map(str, manifest.columns))),
     ]
     for split, blocks in manifest.blocks.items():
-        rows, megabytes = manifest.dataset.rows[split], sum(block.size for block in blocks) / 1e6
+        rows = manifest.block_rows(split).sum()
+        megabytes = sum(block.size for block in blocks) / 1e6
         lines.append(
             (split.title(), f"rows: {rows:,}, blocks: {len(blocks):,}, {megabytes:,.1f} MB")
         )

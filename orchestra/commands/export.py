@@ -116,7 +116,8 @@ def _write(saved: Saved, draft: Location, with_code: bool) -> int:
     record = _without_local_details(saved)
     record.settings.update(merged)
     evaluation = evaluation_at(saved.place.directory, saved.step)
-    card = model_card(record, config, saved.step, parameters, evaluation, form, is_whole)
+    label = saved.record.training_rows_label
+    card = model_card(record, config, saved.step, parameters, evaluation, form, is_whole, label)
     (draft / CARD).write_bytes(card.encode(errors="backslashreplace"))
     try:
         (draft / CONFIG).write_json(config or _model_settings(record))

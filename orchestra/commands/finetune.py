@@ -22,7 +22,7 @@ from orchestra.inference.labelling import Labels
 from orchestra.inference.listing import item_source
 from orchestra.inference.load import GivenWorkload, Saved, open_saved
 from orchestra.inference.predictor import Predictor
-from orchestra.inference.settings import as_layer, require_input_is_read, storage_beside
+from orchestra.inference.settings import as_layer, refuse_mix, require_input_is_read, storage_beside
 from orchestra.inference.tuning.stretches import lists_items
 from orchestra.inference.tuning.workload import Tuned
 from orchestra.nodes.pool import NodePool
@@ -159,13 +159,12 @@ class FineTuning(Request):
 
 
 def _require_usable(given: Layer) -> None:
+    refuse_mix(given.values)
     for key in given.values:
         if key.startswith("run.init_"):
             raise ConfigError(
                 f"{key} does not apply: a fine-tuning starts from MODEL. Leave it out."
             )
-        if key.partition(".")[0] == "mix":
-            raise ConfigError("mix applies only to pretraining. Give several inputs as [a,b].")
         if key.startswith(("data.valid_", "data.test_")):
             raise ConfigError(
                 f"{key} does not apply. Set finetune.valid_fraction, finetune.test_fraction or "

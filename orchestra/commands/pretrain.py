@@ -25,6 +25,7 @@ from orchestra.preparation.input import warn_of_small_cache
 from orchestra.preparation.lookup import Found, find_run
 from orchestra.preparation.mixture import check_input, input_of, repair
 from orchestra.preparation.shares import announce_shares
+from orchestra.runs.checkpoints import last_saved
 from orchestra.runs.claim import claim
 from orchestra.runs.followers import followed
 from orchestra.runs.in_use import hold_run
@@ -48,7 +49,6 @@ from orchestra.runs.versions import Version
 from orchestra.storage import Location
 from orchestra.supervision.run_progress import RunProgress
 from orchestra.supervision.supervisor import FAILED, FINISHED, STOPPED, Supervisor
-from orchestra.training.checkpoint import Checkpoint
 from orchestra.training.failures import Kind
 from orchestra.training.step_file import read_step_file
 
@@ -144,7 +144,7 @@ def _run(
             status = _train(workload, run, record, manifest, cluster, pool, journal, progress, stop)
             if test and status == FINISHED:
                 journal.flush()
-                journal.event("tested", step=_last_saved(run), test=test(run, cluster, pool, stop))
+                journal.event("tested", step=last_saved(run), test=test(run, cluster, pool, stop))
             return status
 
         try:
@@ -154,7 +154,7 @@ def _run(
         except Exception as error:
             with suppress(StorageError):
                 # A change that is refused, such as a bad new source, leaves the run as it was.
-                is_intact = was_finished and RunRecord.read(run).steps == _last_saved(run)
+                is_intact = was_finished and RunRecord.read(run).steps == last_saved(run)
                 ending = (FINISHED, "") if is_intact else (FAILED, str(error))
                 tell_followers(_conclude(run, journal, *ending))
             raise
@@ -182,7 +182,7 @@ def _on_cluster(
         except Exception as error:
             if not cluster.explains(error):
                 raise
-        deaths[step := _last_saved(run)] += 1
+        deaths[step := last_saved(run)] += 1
         detail = "The private Ray died"
         reached = max(step, read_step_file(run))
         journal.event(
@@ -288,7 +288,7 @@ def _note_start(run: Location, journal: Journal, since: float) -> None:
 
 
 def _conclude(run: Location, journal: Journal, status: str, error: str = "") -> dict[str, Any]:
-    step = _last_saved(run)
+    step = last_saved(run)
     why = {"error": error} if error else {}
     journal.event("ended", status=status, step=step, **why)
     journal.flush()
@@ -320,9 +320,5 @@ def _conclude_moved(old: Location, new: Location | None, status: str) -> Run:
     return Run(str(new), summary)
 
 
-def _last_saved(run: Location) -> int:
-    return max((checkpoint.step for checkpoint in Checkpoint.all_of(run)), default=0)
-
-
 def _reached(run: Location, record: RunRecord) -> int:
-    return max(record.first_step, _last_saved(run))
+    return max(record.first_step, last_saved(run))

@@ -2,8 +2,7 @@
 
 import copy
 import os
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +18,7 @@ from orchestra.contract.source import Source
 from orchestra.contract.workload import Workload
 from orchestra.errors import ConfigError
 from orchestra.inference.load import Saved
-from orchestra.runs.record import RECORD
+from orchestra.runs.record import RECORD, is_shorter_run
 from orchestra.runs.settings import Overrides
 from orchestra.storage import Location, cache
 
@@ -69,8 +68,7 @@ def reconfigure(saved: Saved, layers: Sequence[Layer], new_input: bool) -> int:
     kept |= {"run.storage": storage_beside(saved.place.directory), "train.precision": "fp32"}
     kept |= {"data.valid_fraction": 0.0} if new_input else {}
     given = {key for layer in layers for key in layer.values}
-    if any(key.partition(".")[0] == "mix" for key in given):
-        raise ConfigError("mix applies only to pretraining. Give several inputs as [a,b].")
+    refuse_mix(given)
     if "train.batch_size" in given:
         kept["train.micro_batch_size"] = AUTO
     elif size := saved.record.rows_at_once:
@@ -89,6 +87,11 @@ def reconfigure(saved: Saved, layers: Sequence[Layer], new_input: bool) -> int:
     cache.configure(config.cluster)
     workload.config, train = config, config.train
     return int(train.batch_size if train.micro_batch_size == AUTO else train.micro_batch_size)
+
+
+def refuse_mix(keys: Iterable[str]) -> None:
+    if any(key.partition(".")[0] == "mix" for key in keys):
+        raise ConfigError("mix applies only to pretraining. Give several inputs as [a,b].")
 
 
 def with_batch_size(workload: Workload, rows: int) -> Workload:
@@ -130,7 +133,7 @@ def _outline(source: Any) -> str:
 
 def storage_beside(directory: Location) -> str | None:
     """The run's own storage is known to reach every node. If it is not ours, the default serves."""
-    if re.fullmatch(r"length-\d+", directory.name) and (directory.parent / RECORD).exists():
+    if is_shorter_run(directory) and (directory.parent / RECORD).exists():
         directory = directory.parent
     blocks = directory.parent / "blocks"
     usable = blocks.exists() and (blocks.is_remote or os.access(blocks.uri, os.W_OK))

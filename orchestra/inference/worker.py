@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
@@ -83,13 +84,17 @@ class Inference:
         return Manifest.read(self.blocks)
 
     @cached_property
+    def _first_held_out(self) -> list[int]:
+        return list(accumulate(self._manifest.source_rows("valid"), initial=0))
+
+    @cached_property
     def _readers(self) -> dict[str, Reader]:
         return {split: Reader(self._manifest, split) for split in self._manifest.blocks}
 
     def _evaluate(self, task: Evaluation) -> Measured:
         if task.source is None:
             return self._measure(task, 0, self.workload)
-        first = sum(self._manifest.source_rows(task.split)[: task.source])
+        first = self._first_held_out[task.source]
         run = partial(self._measure, task, first)
         return measure_source(self.workload, self._manifest, task.source, run)
 

@@ -50,6 +50,10 @@ def checkpoint_to_load(run: Location, which: str | int) -> Checkpoint:
     raise ConfigError(f"{run} has no checkpoint '{which}'. Choose last, best, or one of {steps}.")
 
 
+def last_saved(run: Location) -> int:
+    return max((checkpoint.step for checkpoint in Checkpoint.all_of(run)), default=0)
+
+
 def prune(run: Location, keep: int, ranked: Ranks, before_decay: int | None = None) -> None:
     found = Checkpoint.all_of(run)
     kept = best_step(found, ranked), before_decay

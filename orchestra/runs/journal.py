@@ -32,6 +32,17 @@ def read_metrics(run: Location) -> Iterator[Record]:
     return _records(run / METRICS, stored_lines(run / METRICS), _is_metric)
 
 
+def mix_changes(events: Iterable[Record]) -> list[Record]:
+    """Not those of the steps that were given up when the run was made longer."""
+    standing: list[Record] = []
+    for event in events:
+        if event["event"] == "mix_changed":
+            standing.append(event)
+        elif event["event"] == "extended":
+            standing = [change for change in standing if change["step"] <= event["step"]]
+    return standing
+
+
 def read_events(run: Location) -> list[Record]:
     content = stored_lines(run / EVENTS) if (run / EVENTS).exists() else b""
     return list(_records(run / EVENTS, content, _is_event))
@@ -115,7 +126,7 @@ class Journal:
         """Write the record, unless its split has reached that step already."""
         if record["step"] > self.last_step(record["split"]):
             if record["split"] == "valid" and "mix" in record:
-                changes = (one["step"] for one in self.events if one["event"] == "mix_changed")
+                changes = (one["step"] for one in mix_changes(self.events))
                 if since := max((at for at in changes if at <= record["step"]), default=0):
                     record = {**record, MIX_SINCE: since}
             self._metrics.add(_line(record := json_safe(record)))

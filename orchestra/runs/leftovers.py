@@ -11,7 +11,7 @@ from orchestra.errors import OrchestraError, StorageError
 from orchestra.runs.claim import live_driver
 from orchestra.runs.in_use import BLOCKS, CLEANING, LEASES, RUN, read_lease
 from orchestra.runs.journal import EVENTS, METRICS
-from orchestra.runs.record import RECORD, RunRecord
+from orchestra.runs.record import RECORD, RunRecord, is_shorter_run
 from orchestra.storage import Location
 from orchestra.storage.client import Listed
 from orchestra.storage.store import LINK
@@ -99,7 +99,7 @@ class Survey:
             return []
         entries = [] if run.name == "lost+found" else run.children(partial=True)
         names, key = {entry.name for entry in entries}, f"{RUN}{run.name}"
-        shorter = [entry for entry in entries if re.fullmatch(r"length-\d+", entry.name)]
+        shorter = filter(is_shorter_run, entries)
         for place in (run, *shorter):
             for file in (RECORD, EXPORT_RECORD):
                 if file in names if place == run else (place / file).exists():

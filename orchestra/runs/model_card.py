@@ -22,6 +22,7 @@ def model_card(
     evaluation: Mapping[str, Any],
     form: StockForm | None,
     is_whole: bool,
+    rows_label: str,
 ) -> str:
     """`is_whole` says that transformers can run all of the model, by that `form`."""
     facts = {"Workload": _code(record.workload), "Trained parameters": f"{parameters:,}"}
@@ -29,7 +30,7 @@ def model_card(
         facts["Step"] = f"{step:,} of {record.steps:,}"
     if record.started_from:
         facts["Started from"] = _code(record.started_from)
-    for split, label in (("train", "Training rows"), ("valid", "Held-out rows")):
+    for split, label in (("train", rows_label), ("valid", "Held-out rows")):
         if split in record.dataset.rows:
             facts[label] = f"{record.dataset.rows[split]:,}"
     for column, shape in record.dataset.shapes.items():

@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypedDict
 from orchestra import __version__
 from orchestra.blocks.format import SPLITS
 from orchestra.blocks.manifest import read_dataset, write_dataset
+from orchestra.config.mix import first_step
 from orchestra.contract.source import Dataset
 from orchestra.errors import InputError
 from orchestra.runs.journal import METRICS
@@ -104,6 +105,12 @@ class RunRecord:
         return "finetune.task" in self.settings
 
     @property
+    def training_rows_label(self) -> str:
+        """`dataset` counts only the sources that a mixture begins with."""
+        joins = {first_step(source) for source in (self.settings.get("mix") or {}).values()}
+        return "Training rows of the first sources" if len(joins) > 1 else "Training rows"
+
+    @property
     def rows_at_once(self) -> int | None:
         """What one worker evaluated at a time. A release does not say."""
         sizes = (self.choices.get(name) for name in ("eval_micro_batch_size", "share"))
@@ -140,6 +147,15 @@ def begun_record(run: Location) -> RunRecord | None:
     record, metrics = RunRecord.read(run), run / METRICS
     has_steps = (run / "checkpoints").children() or (metrics.exists() and metrics.size())
     return record if has_steps else None
+
+
+def shorter_run(run: Location, steps: int) -> Location:
+    """Where a run that was made longer keeps what it was."""
+    return run / f"length-{steps}"
+
+
+def is_shorter_run(directory: Location) -> bool:
+    return bool(re.fullmatch(r"length-\d+", directory.name))
 
 
 def runs_named(storage: Location, pattern: str) -> list[Location]:

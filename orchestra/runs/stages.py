@@ -7,10 +7,10 @@ from contextlib import suppress
 from orchestra.config.recipes import RUN_CONFIG
 from orchestra.config.schema import Config, OptimSettings
 from orchestra.contract.workload import Workload
-from orchestra.runs.checkpoints import best_step, is_whole
+from orchestra.runs.checkpoints import best_step, is_whole, last_saved
 from orchestra.runs.journal import EVENTS, METRICS, Journal
 from orchestra.runs.lines import stored_lines
-from orchestra.runs.record import RunRecord
+from orchestra.runs.record import RunRecord, shorter_run
 from orchestra.runs.summary import SUMMARY, summarize
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
@@ -39,7 +39,7 @@ def step_to_go_back_to(
         return None
     if _has_own_schedule(workload, steps):
         return None
-    last = max((one.step for one in Checkpoint.all_of(run)), default=0)
+    last = last_saved(run)
     if held < last and not is_whole(Checkpoint.at(run, held)):
         log.warning(
             "The run has no checkpoint of step %d, before its decay, so it goes on from step %d "
@@ -69,7 +69,7 @@ def _keep_shorter(
     run: Location, record: RunRecord, later: list[Checkpoint], journal: Journal
 ) -> Location:
     """The last checkpoint moves last, so that doing this again after a crash ends the same."""
-    kept, last = run / f"length-{record.steps}", later[-1]
+    kept, last = shorter_run(run, record.steps), later[-1]
     journal.flush()
     record.write(kept)
     if (run / RUN_CONFIG).exists():

@@ -5,7 +5,7 @@ from typing import Any
 from orchestra.blocks.loader import mixed_order
 from orchestra.blocks.manifest import Manifest
 from orchestra.config.schema import Config
-from orchestra.runs.journal import Journal, Record
+from orchestra.runs.journal import Journal, Record, mix_changes
 from orchestra.runs.record import RunRecord
 
 _FEW_SOURCES = 20
@@ -42,7 +42,7 @@ class MixProgress:
         while self._ahead and (start := self._ahead[0].steps.start) <= step:
             del self._ahead[0]
             weights, before = self.weights(start), self._quotas.rows(start - 1)
-            changes = (one for one in self._journal.events if one["event"] == "mix_changed")
+            changes = mix_changes(self._journal.events)
             known = (one["weights"] for one in changes if one["step"] == start)
             # Sources that joined later have no weight at this step.
             if not any(_positive(one) == _positive(weights) for one in known):

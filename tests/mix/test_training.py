@@ -10,6 +10,8 @@ import pytest
 
 import orchestra
 from orchestra.blocks.manifest import Manifest
+from orchestra.cli.stored import show_blocks
+from orchestra.runs.journal import mix_changes, read_events
 from orchestra.storage import Location
 from tests.ddp import train_on_processes
 from tests.mix.helpers import TINY, Numbers, mix_of, write_fasta, write_numbers
@@ -123,6 +125,31 @@ def test_a_growing_mixture_has_the_weights_of_its_history_run_from_nothing(
         train(storage, 18, mix=mix_of(genomes, a=1, b=1))
     with pytest.raises(orchestra.ConfigError, match=r"mix\.a\.path: .*a\.fa.* -> .*c\.fa"):
         train(storage, 30, mix={"a": genomes["c"]})
+
+
+def test_counts_of_rows_say_whether_they_hold_a_source_that_joins_later(
+    run, genomes, tmp_path, capsys
+):
+    late = train(tmp_path, 4, mix=mix_of(genomes, a=1, b={3: 1}))
+    label = "Training rows of the first sources"
+    for number, (one, is_late) in enumerate([(run, False), (late, True)]):
+        card = Path(orchestra.export(one, tmp_path / f"out-{number}").path, "README.md")
+        assert (label in card.read_text()) == is_late
+        assert (label in Path(one, "report.html").read_text()) == is_late
+    manifest = Manifest.read(Location.of(orchestra.prepare(Path(late, "config.yaml")).path))
+    show_blocks(manifest)
+    assert f"rows: {sum(manifest.source_rows('train')):,}," in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("later", "marks"), [({0: 1}, []), ({0: 1, 19: 4}, [19])])
+def test_a_change_of_weights_is_marked_only_if_the_longer_run_has_it(
+    genomes, tmp_path, later, marks
+):
+    wsd = {"optim__schedule": "wsd", "optim__decay_share": 0.2}
+    train(tmp_path, 20, mix=mix_of(genomes, a=1, b={0: 1, 19: 4}), **wsd)
+    run = train(tmp_path, 30, mix=mix_of(genomes, a=1, b=later), **wsd)
+    assert [one["step"] for one in mix_changes(read_events(Location.of(run.path)))] == marks
+    assert ("Shares: b 80.0%" in Path(run, "report.html").read_text()) == bool(marks)
 
 
 def test_a_run_on_one_input_becomes_a_mixture(genomes, tmp_path):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from orchestra.runs.journal import Record
+from orchestra.runs.journal import Record, mix_changes
 from orchestra.runs.mixture import beats_baselines, by_rows, passes, share
 from orchestra.runs.report.timeline import Timeline
 from orchestra.runs.report.wording import figure, some, text
@@ -32,7 +32,8 @@ def source_table(mix: Mapping[str, Record]) -> Record:
 
 def changes(events: Sequence[Record], clock: Timeline) -> list[Record]:
     """The last ones that the user made to the run, oldest first."""
-    found = [event for event in events if event["event"] in ("mix_changed", "extended")]
+    extensions = [event for event in events if event["event"] == "extended"]
+    found = sorted(extensions + mix_changes(events), key=lambda event: event["time"])
     return [
         {
             "what": event["event"].replace("_", " "),

@@ -94,9 +94,9 @@ def node_checks(events: Sequence[Record]) -> Record:
     return {"nodes": len(nodes), "troubles": troubles, **_cut(rows)}
 
 
-def contents(dataset: Dataset) -> Record:
+def contents(dataset: Dataset, rows_label: str) -> Record:
     held = [
-        ("Training rows", figure(dataset.rows.get("train"))),
+        (rows_label, figure(dataset.rows.get("train"))),
         ("Held-out rows", figure(dataset.rows.get("valid"))),
     ]
     for name, shape in dataset.shapes.items():

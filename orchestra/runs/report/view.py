@@ -56,7 +56,7 @@ def view_of(run: Location, summary: Record, history: History, among: int = 1) ->
         "incidents": tables.incident_rows(incidents),
         "incident_count": len(incidents),
         "checks": tables.node_checks(events),
-        "contents": record and tables.contents(record.dataset),
+        "contents": record and tables.contents(record.dataset, record.training_rows_label),
         "skipped": record and tables.skipped(record.dataset),
         "settings": settings,
         "blocks": record and record.blocks,
