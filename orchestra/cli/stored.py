@@ -88,21 +88,25 @@ def _status(options: Namespace) -> Result:
 def with_best(summary: Mapping[str, Any]) -> dict[str, Any]:
     """With the checkpoint that `--checkpoint best` loads."""
     from orchestra.runs.checkpoints import checkpoint_to_load, evaluation_at
+    from orchestra.runs.journal import task_score
     from orchestra.storage import Location
 
     run = Location.of(summary["path"])
     try:
         found = checkpoint_to_load(run, "best")
-        loss = evaluation_at(run, found.step).get("loss")
+        evaluation = evaluation_at(run, found.step)
     except OrchestraError:
         return {**summary, "best_checkpoint": None}
-    best = {"step": found.step, "loss": loss, "path": str(found.directory)}
+    best = {"step": found.step, "loss": evaluation.get("loss"), "path": str(found.directory)}
+    if task_score(evaluation) is not None:
+        chosen_by = evaluation["task"]["chosen_by"]
+        best |= {"chosen_by": chosen_by, "score": evaluation["task"][chosen_by]}
     return {**summary, "best_checkpoint": best}
 
 
 def show_summary(summary: Mapping[str, Any]) -> None:
     from orchestra.cli.display import metric_lines, print_sources, print_table
-    from orchestra.runs.progress import number, size
+    from orchestra.runs.progress import METRIC_NAMES, number, size
     from orchestra.runs.summary import REPORT
     from orchestra.storage import Location
 
@@ -122,7 +126,11 @@ def show_summary(summary: Mapping[str, Any]) -> None:
         lines.append(("Training loss", number(summary["train"]["loss"])))
     lines += metric_lines(summary["valid"] or {}, "Held-out ")
     if best := summary["best_checkpoint"]:
-        about = f"step {best['step']:,}, with a held-out loss of {number(best['loss'])}"
+        name = METRIC_NAMES.get(best.get("chosen_by"), "loss")
+        score = number(best["loss" if name == "loss" else "score"])
+        about = f"step {best['step']:,}, with a held-out {name} of {score}"
+        if (last := (summary["valid"] or best)["step"]) != best["step"]:
+            about += f"; those above are of step {last:,}"
         lines.append(("Best checkpoint", about))
     if "error" in summary:
         lines.append(("Error", summary["error"]))

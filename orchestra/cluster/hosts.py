@@ -166,7 +166,7 @@ class Hosts:
                     host.hello.set_exception(ConnectionError(reason))
             for job in [job for job in self._jobs.values() if job.host in hosts]:
                 by_ray = _MEMORY_MONITOR in reason
-                how = "Ray's memory monitor ended its host" if by_ray else "its host is gone"
+                how = "Ray's memory monitor ended its host" if by_ray else "its Ray worker is gone"
                 self._enter(Exited(job.number, how, out_of_memory=by_ray))
             self.changed.notify_all()
 

@@ -18,6 +18,7 @@ from orchestra.runs.checkpoints import evaluation_at
 from orchestra.runs.model_card import model_card
 from orchestra.runs.progress import notices_shown
 from orchestra.runs.record import RunRecord
+from orchestra.runs.summary import SUMMARY, read_summary
 from orchestra.storage import Location
 from orchestra.training.checkpoint import WEIGHTS
 from orchestra.training.exported import (
@@ -116,8 +117,10 @@ def _write(saved: Saved, draft: Location, with_code: bool) -> int:
     record = _without_local_details(saved)
     record.settings.update(merged)
     evaluation = evaluation_at(saved.place.directory, saved.step)
-    label = saved.record.training_rows_label
-    card = model_card(record, config, saved.step, parameters, evaluation, form, is_whole, label)
+    label, test = saved.record.training_rows_label, _test_of(saved)
+    card = model_card(
+        record, config, saved.step, parameters, evaluation, form, is_whole, label, test
+    )
     (draft / CARD).write_bytes(card.encode(errors="backslashreplace"))
     try:
         (draft / CONFIG).write_json(config or _model_settings(record))
@@ -128,6 +131,13 @@ def _write(saved: Saved, draft: Location, with_code: bool) -> int:
     if described.converted:
         _require_round_trip(saved, draft, own)
     return parameters
+
+
+def _test_of(saved: Saved) -> dict[str, Any] | None:
+    """A fine-tuning's test, if it was of these weights."""
+    run = saved.place.directory
+    test = read_summary(run).get("test") if (run / SUMMARY).exists() else None
+    return test if test and test["step"] == saved.step else None
 
 
 def _write_weights(weights: Weights, draft: Location) -> str:

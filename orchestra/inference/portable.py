@@ -44,7 +44,7 @@ def portable_form(
         labels = {"id2label": dict(enumerate(names)), "problem_type": kind}
         form = replace(form, config={**labels, **form.config})
     if form.code and not with_code:
-        log.info("To use all of this model in transformers, export it with --with-code.")
+        log.info("To use all of this model in transformers, export it elsewhere with --with-code.")
         return replace(base, code={}, config={}), False
     return form, True
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from orchestra import __version__
@@ -11,6 +11,7 @@ from orchestra.runs.differences import spelled_out
 from orchestra.runs.mixture import mix_of
 from orchestra.runs.progress import main_figures
 from orchestra.runs.record import RunRecord
+from orchestra.runs.report.scores import score_rows
 from orchestra.training.exported import EXPORT_RECORD
 
 
@@ -23,9 +24,13 @@ def model_card(
     form: StockForm | None,
     is_whole: bool,
     rows_label: str,
+    test: Mapping[str, Any] | None,
 ) -> str:
     """`is_whole` says that transformers can run all of the model, by that `form`."""
     facts = {"Workload": _code(record.workload), "Trained parameters": f"{parameters:,}"}
+    # A user's subclass may have another model than its settings name.
+    if (architecture := record.settings.get("model.architecture")) and ":" not in record.workload:
+        facts["Architecture"] = _code(architecture)
     if step is not None:
         facts["Step"] = f"{step:,} of {record.steps:,}"
     if record.started_from:
@@ -45,7 +50,10 @@ def model_card(
         "## Use",
         *_in_transformers(form, is_whole, config),
         *_use(record),
-        "## Held-out results",
+        *_test_results(test),
+        "## Validation results" if record.is_tuned else "## Held-out results",
+        *["These rows chose the head and the best step, so they flatter the model."]
+        * record.is_tuned,
         *_results(evaluation),
         "## Settings",
         _table(("Key", "Value"), settings),
@@ -90,6 +98,13 @@ def _use(record: RunRecord) -> Iterable[str]:
         yield f"Encode input as in training, with `metadata` in `{EXPORT_RECORD}`: {names}."
 
 
+def _test_results(test: Mapping[str, Any] | None) -> Iterable[str]:
+    if test:
+        header, *rows = score_rows(test)
+        yield from ("## Test results", f"On {test['items']:,} items.", _table(header, rows))
+        yield test["verdict"]
+
+
 def _results(evaluation: Mapping[str, Any]) -> Iterable[str]:
     if not evaluation:
         yield "These weights were not evaluated."
@@ -104,9 +119,10 @@ def _results(evaluation: Mapping[str, Any]) -> Iterable[str]:
     yield _table(("Metric", "Value"), numbers)
 
 
-def _table(header: tuple[str, str], rows: Iterable[tuple[str, str]]) -> str:
-    lines = [[cell.replace("|", r"\|") for cell in row] for row in (header, ("---", "---"), *rows)]
-    return "\n".join(f"| {left} | {right} |" for left, right in lines)
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = header, ["---"] * len(header), *rows
+    cells = ([cell.replace("|", r"\|") for cell in line] for line in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
 
 
 def _code(value: object) -> str:

@@ -33,9 +33,10 @@ def read_record(directory: Location, reader: Workload | None = None) -> RunRecor
         return RunRecord.read(directory)
     if (directory / EXPORT_RECORD).exists():
         return RunRecord.read(directory, EXPORT_RECORD, FORMAT_VERSION)
+    reason = f"it has no {RECORD} or {CONFIG}" if directory.exists() else "it does not exist"
     raise InputError(
-        f"{directory} is not a run's directory, an export or a release: it has no {RECORD} or "
-        f"{CONFIG}. Give the path that `orchestra pretrain` or `orchestra export` printed, "
+        f"{directory} is not a run's directory, an export or a release: {reason}. "
+        "Give the path that `orchestra pretrain`, `finetune` or `export` printed, "
         "or for a model on the Hugging Face hub, hf://OWNER/NAME."
     )
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import orchestra
+from orchestra.cli.stored import show_summary, with_best
 from orchestra.workloads.expression import Expression
 from orchestra.workloads.genome import Genome
 from tests.audio import sounds
@@ -142,7 +143,7 @@ def test_cells_get_their_predictions_in_a_copy(tune, small_run, tmp_path):
     assert list(out.obs.kind) == list(cells.obs.kind)
 
 
-def test_a_workload_of_ones_own_needs_only_embed(tmp_path):
+def test_a_workload_of_ones_own_needs_only_embed(tmp_path, capsys):
     pretrained = own.trained(own.Embeds, tmp_path)
     np.save(tmp_path / "new.npy", x := own.points(300))
     labels = saved(pd.DataFrame({"id": range(300), "label": x[:, 0] > 0}), tmp_path / "labels.csv")
@@ -150,6 +151,14 @@ def test_a_workload_of_ones_own_needs_only_embed(tmp_path):
     run = orchestra.finetune(pretrained, tmp_path / "new.npy", labels, settings)
     assert run.summary["test"]["accuracy"] > 0.9
     assert list(run.summary["test"]["baselines"]) == ["constant"]
+    test = run.summary["test"]
+    for step in (50, 100):
+        orchestra.export(run, tmp_path / str(step), checkpoint=step)
+        card = (tmp_path / str(step) / "README.md").read_text()
+        assert (f"| Tuned model | {test['mcc']:.3f} |" in card) == (step == test["step"])
+        assert "## Validation results" in card
+    show_summary(with_best(run.summary | {"path": run.path}))
+    assert f"step {test['step']}, with a held-out MCC of" in capsys.readouterr().out
     export = orchestra.export(run, tmp_path / "export").path
     found = predictions(export, tmp_path / "new.npy", tmp_path / "p.parquet", workload=own.Embeds)
     assert np.mean((found.prediction == "True") == (x[:, 0] > 0)) > 0.9
