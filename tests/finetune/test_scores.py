@@ -12,6 +12,7 @@ from sklearn import metrics
 
 import orchestra
 from orchestra.cli import main
+from orchestra.runs.report.scores import matrices
 from tests.audio import sounds
 from tests.finetune.helpers import (
     LEARNS,
@@ -170,6 +171,12 @@ def test_the_commands_write_text_that_no_spreadsheet_runs(small_run, folder, tmp
     assert main(["predict", tuned, str(folder), str(folder / "dev.csv.gz"), *here]) == 2
     assert main(["predict", small_run("hyenadna").path, str(new), "p.csv", *here]) == 2
     assert "not fine-tuned" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("classes", "numbered"), [(["fly", "2"], False), (["human", "1"], True)])
+def test_a_matrix_numbers_all_its_columns_or_none(classes, numbered):
+    (shown,) = matrices({"test": {"classes": classes, "matrix": [[1, 0], [0, 1]]}}, {})
+    assert shown["numbered"] == numbered
 
 
 def test_a_workloads_own_confusion_is_shown(small_run, capsys):

@@ -7,7 +7,7 @@ from orchestra.runs.journal import Record, is_number
 from orchestra.runs.progress import METRIC_NAMES
 from orchestra.runs.report.wording import NOTHING, figure, text
 
-_MOST_CLASSES = 40
+_MOST_CLASSES, _LONGEST_HEADING = 40, 4
 _PREDICTORS = {"simple_features": "Linear, on simple features", "constant": "Constant"}
 
 
@@ -57,7 +57,10 @@ def matrices(summary: Record, evaluation: Record) -> list[Record]:
             (names[at], [(matrix[at][to], matrix[at][to] / max(1, sum(matrix[at]))) for to in kept])
             for at in kept
         ]
-        shown.append({"name": text(name, 60), "rows": rows, "left_out": len(names) - len(kept)})
+        # All columns or none: a number among names would pass for a class.
+        numbered = any(len(names[at]) > _LONGEST_HEADING for at in kept)
+        table = {"rows": rows, "numbered": numbered, "left_out": len(names) - len(kept)}
+        shown.append({"name": text(name, 60), **table})
     return shown
 
 
