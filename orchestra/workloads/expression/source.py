@@ -67,7 +67,6 @@ class ExpressionSource(Source):
         self._surveys = surveys = self.workspace.map(look, training + valid)
         check_copies(surveys, len(training), settings)
         self._training = len(training)
-        self._genes = listed
         self._join([self])
         for one in surveys[len(training) :]:
             Vocabulary(self._genes).align(one.label, one.names, settings.gene_key)
@@ -135,8 +134,7 @@ class ExpressionSource(Source):
 
         surveys = (one for source in sources for one in source._surveys[: source._training])
         distinct = {one.packed_names: one for one in surveys}.values()
-        listed = self._genes if self.settings.genes else []
-        genes = listed or build_vocabulary(
+        genes = self._listed_genes() or build_vocabulary(
             [(one.label, one.names) for one in distinct], self.settings.gene_key
         )
         for source in sources:
