@@ -12,12 +12,13 @@ _READ_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Span(InputFile):
-    """`size` bytes of a file, from `start`."""
+    """The bytes from `start` to `stop`. `size` is the whole file's, as a bucket's stream needs."""
 
     start: int = 0
+    stop: int = 0
 
     def open(self) -> io.BufferedReader:
-        return io.BufferedReader(_Window(super().open(), self.start, self.size))
+        return io.BufferedReader(_Window(super().open(), self.start, self.stop))
 
 
 def span_from(file: InputFile, first: int) -> Span:
@@ -29,7 +30,7 @@ def span_from(file: InputFile, first: int) -> Span:
             stop = _next_header(stream, last, file.size) if start < last else last
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error}. Every node must see the file.") from None
-    return Span(file.uri, file.name, stop - start, start=start)
+    return Span(file.uri, file.name, file.size, start=start, stop=stop)
 
 
 def _next_header(stream: io.BufferedReader, first: int, last: int) -> int:
@@ -43,8 +44,8 @@ def _next_header(stream: io.BufferedReader, first: int, last: int) -> int:
 
 
 class _Window(io.RawIOBase):
-    def __init__(self, stream: io.BufferedReader, start: int, size: int) -> None:
-        self._stream, self._start, self._stop = stream, start, start + size
+    def __init__(self, stream: io.BufferedReader, start: int, stop: int) -> None:
+        self._stream, self._start, self._stop = stream, start, stop
         stream.seek(start)
 
     def readable(self) -> bool:
