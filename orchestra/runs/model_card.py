@@ -11,7 +11,7 @@ from orchestra.runs.differences import spelled_out
 from orchestra.runs.mixture import mix_of
 from orchestra.runs.progress import main_figures
 from orchestra.runs.record import RunRecord
-from orchestra.runs.report.scores import score_rows
+from orchestra.runs.report.scores import caption, score_rows
 from orchestra.training.exported import EXPORT_RECORD
 
 
@@ -101,8 +101,8 @@ def _use(record: RunRecord) -> Iterable[str]:
 def _test_results(test: Mapping[str, Any] | None) -> Iterable[str]:
     if test:
         header, *rows = score_rows(test)
-        yield from ("## Test results", f"On {test['items']:,} items.", _table(header, rows))
-        yield test["verdict"]
+        about = caption({**test, "groups": test.get("groups") and _code(test["groups"])})
+        yield from ("## Test results", about, _table(header, rows), test["verdict"])
 
 
 def _results(evaluation: Mapping[str, Any]) -> Iterable[str]:

@@ -156,6 +156,7 @@ def test_a_workload_of_ones_own_needs_only_embed(tmp_path, capsys):
         orchestra.export(run, tmp_path / str(step), checkpoint=step)
         card = (tmp_path / str(step) / "README.md").read_text()
         assert (f"| Tuned model | {test['mcc']:.3f} |" in card) == (step == test["step"])
+        assert (f"Tested on {test['items']} items" in card) == (step == test["step"])
         assert "## Validation results" in card
     show_summary(with_best(run.summary | {"path": run.path}))
     assert f"step {test['step']}, with a held-out MCC of" in capsys.readouterr().out
