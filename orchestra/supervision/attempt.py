@@ -74,6 +74,7 @@ class Attempt:
         )
         self._failed_copies: dict[int, CopyFailed] = {}
         self._failed_rescues: set[int] = set()
+        self._failed_steps: set[int] = set()
         self._measured: dict[int, Measured] = {}
         self._listened = self._surveyed = time.monotonic()
 
@@ -147,6 +148,8 @@ class Attempt:
                     self._failed_copies[rank] = report
                 case SaveFailed(rescue=True):
                     self._failed_rescues.add(rank)
+                case SaveFailed(step):
+                    self._failed_steps.add(step)
                 case Measured():
                     self._measured[rank] = report
                 case Failed():
@@ -171,6 +174,8 @@ class Attempt:
             for rank in frozen:
                 self._group.dump_and_kill(rank)
             self._rescue()
+            for rank in list(halts):
+                self._await_last_save(rank)
             self._listen_until(lambda: {*frozen} <= {*evidence.lost}, _DUMP_S)
         finally:
             self._group.send(Quit())
@@ -195,6 +200,18 @@ class Attempt:
                 ledger.saved_step >= step
                 or rank in self._failed_rescues
                 or rank in self._failed_copies
+                or self._is_gone(rank, self._watchdog.silence_limit_s)
+            ),
+            self._watchdog.long_s,
+        )
+
+    def _await_last_save(self, rank: int) -> None:
+        """A save that is under way has its own copy, which is whole even if the state is not."""
+        step = self._evidence.halts[rank].last_save
+        self._listen_until(
+            lambda: (
+                self._ledger.saved_step >= step
+                or step in self._failed_steps
                 or self._is_gone(rank, self._watchdog.silence_limit_s)
             ),
             self._watchdog.long_s,

@@ -30,6 +30,8 @@ class Halting(BaseException):
 
 
 class Rescuable(Protocol):
+    last_begun: int
+
     def freeze(self) -> int | None:
         """Allow no more updates. Give the last completed step, or None if the state is torn."""
 
@@ -136,7 +138,8 @@ class DriverChannel:
 
     def _answer_halt(self, stack: str) -> None:
         step = self.rescuable.freeze() if self.rescuable else None
-        self.send(Halted(self.step if step is None else step, step is not None, stack))
+        last_save = self.rescuable.last_begun if self.rescuable else 0
+        self.send(Halted(self.step if step is None else step, step is not None, stack, last_save))
 
     def _stack(self) -> str:
         frame = sys._current_frames().get(self._trainer)

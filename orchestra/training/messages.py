@@ -158,6 +158,8 @@ class Halted(Report):
     step: int
     can_save: bool
     stack: str
+    last_save: int = 0
+    """The step of the last save that it began, which may still be under way."""
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,8 @@ class Saver:
         self._patience_s = plan.workload.config.cluster.patience_s
         self.lacks_space = False
         """Training must then `wait`: a step that is made now might never be saved."""
+        self.last_begun = 0
+        """The step of the last save that went to the background."""
         self._saved_step = state.step
         self._saved_at = time.monotonic()
         self._cost_s = 0.0
@@ -57,6 +59,7 @@ class Saver:
                     target=self._write, args=[self._state.snapshot()], daemon=True
                 )
                 self._writer.start()
+                self.last_begun = self._state.step
 
     def wait(self) -> None:
         self._channel.proceed(Stage.SAVE)

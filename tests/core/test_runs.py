@@ -388,11 +388,30 @@ class TornUpdate(Toy):
         return Failing(groups, lr=0.1)
 
 
-def test_half_an_update_is_never_saved(train, tmp_path):
+@pytest.mark.parametrize("write_s", [0, 2])
+def test_half_an_update_is_never_saved_but_a_save_under_way_is(
+    train, tmp_path, monkeypatch, write_s
+):
+    write = Checkpoint.write
+    monkeypatch.setattr(Checkpoint, "write", lambda *given: time.sleep(write_s) or write(*given))
     with pytest.raises(orchestra.TrainingError, match="half done"):
         train(TornUpdate, checkpoint__every=5)
     assert os.listdir(tmp_path / "run/checkpoints") == ["step-5"]
     assert json.loads((tmp_path / "run/summary.json").read_text())["steps_lost"] == 2
+
+
+@pytest.mark.parametrize("write_s", [0, 2])
+def test_a_save_that_fails_beside_half_an_update_is_told(train, tmp_path, monkeypatch, write_s):
+    def write(*_):
+        time.sleep(write_s)
+        raise orchestra.StorageError("unplugged")
+
+    monkeypatch.setattr(Checkpoint, "write", write)
+    with pytest.raises(orchestra.TrainingError, match="half done"):
+        train(TornUpdate, checkpoint__every=5)
+    faults = journal(tmp_path / "run", event="fault")
+    assert [(fault["kind"], fault["step"]) for fault in faults] == [("storage", 5), ("error", 8)]
+    assert json.loads((tmp_path / "run/summary.json").read_text())["steps_lost"] == 7
 
 
 class Wide(Toy):

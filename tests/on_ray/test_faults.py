@@ -1,6 +1,7 @@
 """Real signals to real workers. Every run must end with the weights of an undisturbed one."""
 
 import ctypes
+import itertools
 import json
 import os
 import signal
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from orchestra.storage import Location
 from orchestra.training.checkpoint import Checkpoint
@@ -270,6 +272,27 @@ def test_rescues_that_fail_or_block_go_back_to_the_checkpoint(tmp_path):
     assert [crashed[key] for key in ("ranks", "step", "steps_lost")] == [[5], 7, 1]
     assert "(Aborted" in crashed["detail"]
     assert crashed["lost_because"].startswith("rank 0 could not save: the copy")
+
+
+class TornWhileSaving(Paced):
+    """Every rank's eighth update fails half done, while a slow disk still takes step 5."""
+
+    def optimizer(self, groups):
+        write, optimizer = Checkpoint.write, torch.optim.SGD(groups, lr=0.1)
+        Checkpoint.write = lambda *given: time.sleep(3) or write(*given)
+        updates = itertools.count(1)
+        optimizer.register_step_post_hook(lambda *_: 1 / (8 - next(updates)))
+        return optimizer
+
+
+@pytest.mark.slow
+def test_a_save_under_way_is_finished_when_no_rank_has_a_whole_state(ray_address, tmp_path):
+    settings = {"cluster.address": ray_address, "cluster.workers": 2}
+    settings |= {"train.steps": 10, "checkpoint.every": 5}
+    with Driver(tmp_path, settings, TornWhileSaving) as driver:
+        (fault,) = driver.finish()["faults"]
+    assert [fault[key] for key in ("kind", "step", "steps_lost")] == ["error", 8, 2]
+    assert [event["step"] for event in driver.events("group_started")] == [0, 5]
 
 
 class SlowToLoad(Paced):
