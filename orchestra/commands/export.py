@@ -117,9 +117,9 @@ def _write(saved: Saved, draft: Location, with_code: bool) -> int:
     record = _without_local_details(saved)
     record.settings.update(merged)
     evaluation = evaluation_at(saved.place.directory, saved.step)
-    label, test = saved.record.training_rows_label, _test_of(saved)
+    trained, test = saved.record, _test_of(saved)
     card = model_card(
-        record, config, saved.step, parameters, evaluation, form, is_whole, label, test
+        record, config, saved.step, parameters, evaluation, form, is_whole, trained, test
     )
     (draft / CARD).write_bytes(card.encode(errors="backslashreplace"))
     try:

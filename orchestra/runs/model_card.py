@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from orchestra import __version__
+from orchestra.config.mix import SIZE, WEIGHT
 from orchestra.contract.stock import StockForm
-from orchestra.runs.differences import spelled_out
 from orchestra.runs.mixture import mix_of
 from orchestra.runs.progress import main_figures
 from orchestra.runs.record import RunRecord
@@ -23,10 +23,13 @@ def model_card(
     evaluation: Mapping[str, Any],
     form: StockForm | None,
     is_whole: bool,
-    rows_label: str,
+    trained: RunRecord,
     test: Mapping[str, Any] | None,
 ) -> str:
-    """`is_whole` says that transformers can run all of the model, by that `form`."""
+    """`is_whole` says that transformers can run all of the model, by that `form`.
+
+    `record` is the export's. `trained` is the run's, which names files and must not be copied.
+    """
     facts = {"Workload": _code(record.workload), "Trained parameters": f"{parameters:,}"}
     # A user's subclass may have another model than its settings name.
     if (architecture := record.settings.get("model.architecture")) and ":" not in record.workload:
@@ -35,12 +38,14 @@ def model_card(
         facts["Step"] = f"{step:,} of {record.steps:,}"
     if record.started_from:
         facts["Started from"] = _code(record.started_from)
-    for split, label in (("train", rows_label), ("valid", "Held-out rows")):
+    for split, label in (("train", trained.training_rows_label), ("valid", "Held-out rows")):
         if split in record.dataset.rows:
             facts[label] = f"{record.dataset.rows[split]:,}"
     for column, shape in record.dataset.shapes.items():
         facts[f"Column {_code(column)}"] = _code(f"{record.dataset.dtypes.get(column)} {[*shape]}")
-    stored = spelled_out(record.settings)
+    stored = dict(record.settings)
+    for name, source in (trained.settings.get("mix") or {}).items():
+        stored[f"mix.{name}.{WEIGHT}"] = SIZE if (weight := source.get(WEIGHT)) is None else weight
     settings = ((_code(key), _code(json.dumps(value))) for key, value in stored.items())
     sections = [
         "---\n" + "library_name: transformers\n" * is_whole + "tags:\n- orchestra\n---",

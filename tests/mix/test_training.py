@@ -141,6 +141,17 @@ def test_counts_of_rows_say_whether_they_hold_a_source_that_joins_later(
     assert f"rows: {sum(manifest.source_rows('train')):,}," in capsys.readouterr().out
 
 
+def test_a_model_card_has_each_sources_weights_and_not_its_path(genomes, tmp_path):
+    run = train(tmp_path, 4, mix=mix_of(genomes, a="size", b={3: 2}, c=0))
+    card = Path(orchestra.export(run, tmp_path / "out").path, "README.md").read_text()
+    assert [line for line in card.splitlines() if line.startswith("| `mix")] == [
+        '| `mix.a.weight` | `"size"` |',
+        '| `mix.b.weight` | `{"0": 0, "3": 2}` |',
+        "| `mix.c.weight` | `0` |",
+    ]
+    assert str(Path(genomes["a"]).parent) not in card
+
+
 @pytest.mark.parametrize(("later", "marks"), [({0: 1}, []), ({0: 1, 19: 4}, [19])])
 def test_a_change_of_weights_is_marked_only_if_the_longer_run_has_it(
     genomes, tmp_path, later, marks
