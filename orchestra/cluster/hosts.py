@@ -39,6 +39,7 @@ _LISTEN_S = 0.4
 _FROZEN_S = _RETRY_S = 5.0
 _ANSWER_S, _NO_JOB = 2.0, -1
 _MEMORY_MONITOR = "running low on memory"
+_NO_MAILBOX = "the driver's process ray::Mailbox is gone, and every worker ends with it"
 Listener = Callable[[Message | Exited], None]
 
 
@@ -166,8 +167,7 @@ class Hosts:
                     host.hello.set_exception(ConnectionError(reason))
             for job in [job for job in self._jobs.values() if job.host in hosts]:
                 by_ray = _MEMORY_MONITOR in reason
-                how = "Ray's memory monitor ended its host" if by_ray else "its Ray worker is gone"
-                self._enter(Exited(job.number, how, out_of_memory=by_ray))
+                self._enter(Exited(job.number, _describe_loss(reason), out_of_memory=by_ray))
             self.changed.notify_all()
 
     def close(self, ray_died: bool) -> None:
@@ -192,6 +192,8 @@ class Hosts:
                         self._enter(letter)
                     self._kill_frozen_hosts()
                     self.changed.notify_all()
+        except ray.exceptions.RayActorError as error:
+            self.failure = self.failure or f"{_NO_MAILBOX}: {error}"
         except Exception as error:
             self.failure = self.failure or str(error)
         with self.changed:
@@ -227,6 +229,12 @@ class Hosts:
 def run_on(node: str, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
     future: Future[Any] = _call.options(**_on(node)).remote(function, *arguments).future()
     return future
+
+
+def _describe_loss(reason: str) -> str:
+    if _MEMORY_MONITOR in reason:
+        return "Ray's memory monitor ended its host"
+    return _NO_MAILBOX if reason.startswith(_NO_MAILBOX) else "its Ray worker is gone"
 
 
 def _on(node: str) -> dict[str, Any]:

@@ -140,6 +140,7 @@ def test_the_mailbox_is_replaced_too(cluster):
     waiting = job.call(time.sleep, 600)
     ray.kill(cluster._hosts.mailbox)
     assert waiting.result(60).kinds == (KILLED,)
+    assert "ray::Mailbox is gone" in waiting.result().error
     assert [one.ask(120, abs, -1).value for one in workers_of(cluster)[0]] == [1, 1]
 
 
