@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
 from unittest import mock
 from xml.etree import ElementTree
 
@@ -100,3 +103,17 @@ def test_the_page_has_each_chosen_figure_its_method_and_the_chart_of_them():
     names, methods = {figure.benchmark for figure in FIGURES}, page.partition("## Methods")[2]
     assert names <= set(runner.benchmarks())
     assert [name for name in names if f"| `{name}` |" not in methods] == []
+
+
+def test_make_bench_installs_what_the_benchmarks_share_with_the_tests():
+    project = tomllib.loads((runner.FOLDER.parent / "pyproject.toml").read_text("utf-8"))["project"]
+    test, bench = (
+        {re.match(r"[\w-]+", line)[0].lower() for line in project["optional-dependencies"][extra]}
+        for extra in ("test", "bench")
+    )
+    code = "".join(path.read_text("utf-8") for path in runner.FOLDER.rglob("*.py"))
+    modules = re.findall(r"^ *(?:import|from) (\w+)", code, re.MULTILINE)
+    providers = packages_distributions()
+    used = {name.lower() for module in modules for name in providers.get(module, [])}
+    assert "transformers" in used
+    assert used & test <= bench
