@@ -115,6 +115,7 @@ def test_a_driver_that_slept_through_a_takeover_writes_nothing_more(proxy, monke
 def test_a_run_that_is_taken_over_ends_and_leaves_it_to_the_other(root):
     run, ended = root / "run", threading.Event()
     settings = {"cluster.address": "none", "run.storage": str(root), "run.name": "run"}
+    settings["eval.every"] = 0  # An evaluation saves, and one may come before the takeover does.
 
     def take_over():
         wait_until((run / "metrics.jsonl").exists)
